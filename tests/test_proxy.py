@@ -1,0 +1,65 @@
+"""The proxy does to a call what it says, and supplies what the emulator lacks."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import boto3
+import pytest
+from botocore.config import Config
+from botocore.exceptions import ConnectionClosedError
+
+from harness.aws import REGION, error_code
+
+
+@pytest.fixture
+def client(cloud):
+    """Makes an AWS client that goes through the proxy and never retries."""
+    config = Config(proxies={}, retries={"total_max_attempts": 1})
+    session = boto3.Session("test", "test", region_name=REGION)
+    return lambda service: session.client(
+        service, endpoint_url=cloud.proxy.url, verify=str(cloud.authority.path), config=config
+    )
+
+
+def test_a_failed_call_has_no_effect_and_one_whose_reply_is_lost_has(cloud, client, issuer):
+    ssm, name = client("ssm"), f"/proxy/{issuer}"
+    put = {"Name": name, "Value": "x", "Type": "String"}
+    with cloud.proxy.record() as calls:
+        with cloud.proxy.throttle(target=name):
+            assert error_code(ssm.put_parameter, **put) == "ThrottlingException"
+        assert error_code(ssm.get_parameter, Name=name) == "ParameterNotFound"
+        with cloud.proxy.lose(target=name, write=True), pytest.raises(ConnectionClosedError):
+            ssm.put_parameter(**put)
+        assert error_code(ssm.get_parameter, Name=name) is None
+    assert [(call.operation, call.write, call.fault) for call in calls] == [
+        ("PutParameter", True, "throttled"),
+        ("GetParameter", False, None),
+        ("PutParameter", True, "reply lost"),
+        ("GetParameter", False, None),
+    ]
+
+
+def test_a_held_call_lands_when_it_is_released(cloud, client, issuer):
+    s3 = client("s3")
+    s3.create_bucket(Bucket=issuer)
+    with ThreadPoolExecutor() as pool, cloud.proxy.hold(operation="PutObject") as held:
+        put = pool.submit(s3.put_object, Bucket=issuer, Key="k", Body=b"body")
+        held.wait()
+        assert error_code(s3.head_object, Bucket=issuer, Key="k") == "404"
+        held.release()
+        put.result()
+    assert s3.get_object(Bucket=issuer, Key="k")["Body"].read() == b"body"
+
+
+def test_edits_of_a_provider_reach_the_emulator(cloud, client, issuer):
+    iam = client("iam")
+    made = iam.create_open_id_connect_provider(Url=f"https://{issuer}.test/a", ClientIDList=["a"])
+    arn = {"OpenIDConnectProviderArn": made["OpenIDConnectProviderArn"]}
+    iam.add_client_id_to_open_id_connect_provider(ClientID="b", **arn)
+    iam.tag_open_id_connect_provider(Tags=[{"Key": "k", "Value": "v"}], **arn)
+    stored = cloud.aws.iam.get_open_id_connect_provider(**arn)
+    assert (stored["ClientIDList"], stored["Tags"]) == (["a", "b"], [{"Key": "k", "Value": "v"}])
+    assert iam.get_open_id_connect_provider(**arn)["Url"] == f"{issuer}.test/a"
+    iam.delete_open_id_connect_provider(**arn)
+    assert error_code(iam.add_client_id_to_open_id_connect_provider, ClientID="c", **arn) == (
+        "NoSuchEntity"
+    )
