@@ -1,0 +1,47 @@
+"""The real template over the debug binaries, in the place of a slow `sam build`."""
+
+import hashlib
+import re
+import shutil
+import subprocess
+import tempfile
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from harness.tools import DEBUG, ROOT, TOOLS
+
+CODE_URI = re.compile(r"(?<=CodeUri: )functions/(\w+)")
+
+
+def debug_template(directory: Path) -> Path:
+    """Write `template.yaml` to `directory`, with each CodeUri at an archive of its binary."""
+    template = (ROOT / "template.yaml").read_text()
+    functions = CODE_URI.findall(template)
+    with ThreadPoolExecutor() as pool:
+        for function, archive in zip(functions, pool.map(_archive, functions), strict=True):
+            shutil.copy(archive, directory / f"{function}.zip")
+    path = directory / "template.yaml"
+    path.write_text(CODE_URI.sub(r"\1.zip", template))
+    return path
+
+
+def _archive(function: str) -> Path:
+    binary = DEBUG / f"keywell-{function}"
+    if not binary.exists():
+        raise FileNotFoundError(f"no {binary}: run `make build`")
+    cache = TOOLS / "archives"
+    cache.mkdir(exist_ok=True)
+    version = hashlib.sha256(f"{binary}{binary.stat().st_mtime_ns}".encode()).hexdigest()[:12]
+    archive = cache / f"{function}-{version}.zip"
+    if archive.exists():
+        return archive
+    for stale in cache.glob(f"{function}-*.zip"):
+        stale.unlink(missing_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache) as scratch:
+        bootstrap, partial = Path(scratch, "bootstrap"), Path(scratch, "zip")
+        subprocess.run(["strip", "-o", bootstrap, binary], check=True)
+        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as output:
+            output.write(bootstrap, bootstrap.name)
+        partial.rename(archive)
+    return archive

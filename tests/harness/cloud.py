@@ -1,0 +1,112 @@
+"""An AWS account on loopback: MiniStack with IAM enforced, behind the HTTPS fault proxy."""
+
+import shutil
+import subprocess
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from harness.aws import ACCOUNT, REGION, Clients
+from harness.build import debug_template
+from harness.proxy import Proxy
+from harness.stack import Stack
+from harness.tls import Authority
+from harness.tools import ROOT, TOOLS, Process, environment, free_port, http_session
+from harness.waiting import until
+
+
+class Cloud:
+    """Functions, the CLI and verifiers use `proxy`. `aws` and SAM go straight to the emulator."""
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.authority = Authority(directory / "tls")
+        self.http = http_session(self.authority.path)
+        self._port = free_port()
+        self.aws = Clients(f"http://127.0.0.1:{self._port}")
+
+    def __enter__(self) -> Self:
+        with ExitStack() as started:
+            self.proxy = started.enter_context(Proxy(self.authority, self.aws.endpoint))
+            self.env = environment(
+                self.directory,
+                AWS_ACCESS_KEY_ID="test",
+                AWS_SECRET_ACCESS_KEY="test",
+                AWS_REGION=REGION,
+                AWS_DEFAULT_REGION=REGION,
+                AWS_ENDPOINT_URL=self.proxy.url,
+                AWS_CA_BUNDLE=str(self.authority.path),
+                SSL_CERT_FILE=str(self.authority.path),
+            )
+            emulator = Process(
+                [TOOLS / "emulator/bin/python", "-P", Path(__file__).with_name("emulator.py")],
+                self.env | self._emulator_settings(),
+                self.directory / "emulator.log",
+            )
+            started.callback(emulator.stop)
+            emulator.wait_until(self._is_idle)
+            self.proxy.emulator_pid = emulator.pid
+            self._running = started.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._running.close()
+
+    def deploy(
+        self, name: str = "keywell", template: Path | None = None, **parameters: str
+    ) -> Stack:
+        """Create or update a stack with `sam deploy`. Unless told to, it never sweeps by itself."""
+        bucket = parameters.get("ExistingBucket", f"{name}-public-{ACCOUNT}-{REGION}-an")
+        defaults = {
+            "Name": name,
+            "BaseUrl": f"{self.proxy.url}/{bucket}",
+            "SweepSchedule": "rate(365 days)",
+        }
+        overrides = [f'{key}="{value}"' for key, value in (defaults | parameters).items()]
+        self.sam(
+            *("deploy", "--stack-name", name, "--no-confirm-changeset", "--no-progressbar"),
+            *("--parameter-overrides", *overrides),
+            directory=(template or self._template).parent,
+        )
+        return Stack(self, name)
+
+    def sam(self, *arguments: str, directory: Path | None = None) -> str:
+        """Run SAM in a folder with a template and its samconfig.toml."""
+        done = subprocess.run(
+            [TOOLS / "sam/bin/sam", *arguments],
+            cwd=directory or self._template.parent,
+            env=self.env | {"AWS_ENDPOINT_URL": self.aws.endpoint, "SAM_CLI_POLL_DELAY": "0.3"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        if done.returncode:
+            raise RuntimeError(f"sam {arguments[0]} failed:\n{done.stdout[-6000:]}")
+        return done.stdout
+
+    def settle(self, timeout: float = 180) -> None:
+        """Wait until no function runs and no event is on its way, in any stack."""
+        until(self._is_idle, "the functions to go idle", timeout, interval=0.05)
+
+    @cached_property
+    def _template(self) -> Path:
+        directory = self.directory / "build"
+        directory.mkdir()
+        shutil.copy(ROOT / "samconfig.toml", directory)
+        return debug_template(directory)
+
+    def _is_idle(self) -> bool:
+        return self.http.get(f"{self.aws.endpoint}/_busy", timeout=60).text == "0"
+
+    def _emulator_settings(self) -> dict[str, str]:
+        return {
+            "AUTH": "true",
+            "BIND_HOST": "127.0.0.1",
+            "GATEWAY_PORT": str(self._port),
+            "IOT_MTLS_ENABLED": "0",
+            "SFTP_ENABLED": "0",
+            "MINISTACK_ACCOUNT_ID": ACCOUNT,
+            "LAMBDA_ASYNC_RETRY_BASE_SECONDS": "0.1",
+        }
