@@ -1,17 +1,76 @@
 PYTHON ?= python3
+# x86_64 or arm64, for `make dist`.
+ARCH ?= x86_64
 
 BIN := .tools/test/bin
-VENVS := $(patsubst %,.tools/%/installed,test emulator sam)
-SERVERS := kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd vault=2.0.1 minio-server
+VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+RELEASE := keywell-$(VERSION)-$(ARCH)
+FUNCTIONS := Rotate Publish Register Mint
+SAM := PATH="$(CURDIR)/.tools/sam/bin:$$PATH" SAM_CLI_TELEMETRY=0 AWS_EC2_METADATA_DISABLED=true sam
 
-.PHONY: build tools
+export PATH := $(CURDIR)/.tools/conda/bin:$(PATH)
+
+.PHONY: help demo local test test-rust test-stack test-install lint dist build tools servers
+.NOTPARALLEL:
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "%-14s%s\n", $$1, $$2}'
+
+demo: tools build ## Run the main job once, on loopback
+	@$(BIN)/python tests/demo.py
+
+local: tools build ## The same stack, left running until Ctrl-C
+	@$(BIN)/python tests/demo.py --stay
+
+test: lint dist test-install test-rust test-stack ## Run everything
+
+test-rust: ## Unit, property and snapshot tests
+	cargo test --locked --workspace
+
+test-stack: tools servers build ## Scenarios on the deployed template; ARGS goes to pytest
+	$(BIN)/pytest $(ARGS)
+
+test-install: ## Install the CLI from Git and from its packages
+	tests/install.sh
+
+lint: tools servers ## Formatting, lints, types, licences and the template
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(BIN)/ruff format --check --quiet tests
+	$(BIN)/ruff check --quiet tests
+	$(BIN)/mypy
+	$(BIN)/shellcheck .ci/run tests/*.sh
+	$(SAM) validate --lint --region us-east-1
+	@if command -v cargo-deny >/dev/null; then cargo deny --locked check bans licenses sources; \
+	else echo "SKIPPED: cargo deny is not installed"; test -z "$$CI"; fi
+
+dist: .tools/sam/installed ## A release archive that deploys with SAM alone
+	$(SAM) build --parameter-overrides Architecture=$(ARCH) EnableMint=true
+	rm -rf dist/$(RELEASE)
+	for function in $(FUNCTIONS); do \
+	  folder=dist/$(RELEASE)/functions/$$(echo $$function | tr A-Z a-z); \
+	  mkdir -p $$folder && cp .aws-sam/build/$${function}Function/bootstrap $$folder || exit; \
+	done
+	sed 's/Default: x86_64/Default: $(ARCH)/; s/\[x86_64, arm64\]/[$(ARCH)]/' template.yaml \
+	  > dist/$(RELEASE)/template.yaml
+	cp -R samconfig.toml README.md LICENSE-* docs examples dist/$(RELEASE)
+	tar -czf dist/$(RELEASE).tar.gz -C dist $(RELEASE)
+	rm -r dist/$(RELEASE)
 
 build:
 	cargo build --locked --workspace --bins
 
-tools: $(VENVS)
+tools: $(patsubst %,.tools/%/installed,test emulator sam)
 
 .tools/%/installed: tests/requirements/%.txt
 	$(PYTHON) -m venv .tools/$*
 	.tools/$*/bin/python -m pip install --quiet --no-compile --no-deps --requirement $<
+	@touch $@
+
+# Without micromamba these are taken from PATH, and what needs a missing one is skipped.
+servers: $(if $(shell command -v micromamba),.tools/conda/installed)
+
+.tools/conda/installed: tests/requirements/conda.txt
+	rm -rf .tools/conda
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/conda --channel conda-forge --file $<
 	@touch $@

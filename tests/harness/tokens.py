@@ -61,8 +61,10 @@ class Key:
         """Sign exactly these claims."""
         return jwt.encode(claims, self.private, self.alg, {"kid": self.kid, **headers})
 
-    def token(self, issuer: str, service_account: str, audience: str, **claims: Any) -> str:
-        """A ten-minute token of the service account `namespace/name`."""
+    def token(
+        self, issuer: str, service_account: str, audience: str, lifetime: int = 600, **claims: Any
+    ) -> str:
+        """A token of the service account `namespace/name`."""
         namespace, name = service_account.split("/")
         now = int(time.time())
         standard = {
@@ -71,7 +73,7 @@ class Key:
             "aud": [audience],
             "iat": now,
             "nbf": now,
-            "exp": now + 600,
+            "exp": now + lifetime,
             "kubernetes.io": {"namespace": namespace, "serviceaccount": {"name": name}},
         }
         return self.sign(standard | claims)

@@ -19,11 +19,11 @@ DEBUG = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug"
 
 
 class MissingToolError(Exception):
-    """A server program is not installed. The test is skipped, or fails in CI."""
+    """A program or an artefact is not there. The test is skipped, or fails in CI."""
 
 
 def find(program: str) -> str:
-    path = os.pathsep.join([str(TOOLS / "servers/bin"), os.environ["PATH"]])
+    path = os.pathsep.join([str(TOOLS / "conda/bin"), os.environ["PATH"]])
     if found := shutil.which(program, path=path):
         return found
     raise MissingToolError(f"no {program}: put it on PATH, or install micromamba and run make")

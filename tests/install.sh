@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Installs the CLI as users do, from Git and from its packages, and runs it outside the checkout.
+# Both builds are debug builds in the workspace's target/, so only keywell's own crates compile.
+set -euo pipefail
+
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+cd "$checkout"
+export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$checkout/target}
+# An install reads neither .cargo/config.toml nor, from a package, the workspace's profiles.
+export AWS_LC_SYS_NO_JITTER_ENTROPY=1 CARGO_PROFILE_DEV_DEBUG=false
+
+cargo install --quiet --locked --debug --root "$scratch/git" --git "file://$checkout" keywell
+
+cargo package --quiet --locked --no-verify --allow-dirty -p keywell-shared -p keywell \
+  --target-dir "$scratch"
+cd "$scratch"
+for package in package/*.crate; do tar -xzf "$package"; done
+shared=$(echo keywell-shared-*)
+cargo install --quiet --offline --debug --root "$scratch/packaged" --path keywell-[0-9]* \
+  --config "patch.crates-io.keywell-shared.path='$scratch/$shared'"
+
+for origin in git packaged; do
+  keywell=$scratch/$origin/bin/keywell
+  mkdir "$scratch/$origin/work" && cd "$_"
+  "$keywell" init home
+  "$keywell" validate home.yaml
+  "$keywell" schema | grep -q '"identities"'
+  echo "installed ($origin): $("$keywell" --version)"
+done

@@ -1,0 +1,59 @@
+"""`make demo` and `make local`, in a shell that is set up for someone's own AWS account."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fakes.server import Response, Server
+from harness.tools import ROOT, TOOLS
+
+DEMO = [sys.executable, ROOT / "tests/demo.py"]
+
+
+@pytest.fixture
+def shell(cloud, tmp_path):
+    """The user's environment. Afterwards their account has had no call, and nothing is left."""
+    calls = []
+    with Server(cloud.authority, lambda request: calls.append(request) or Response(403)) as theirs:
+        yield os.environ | {
+            "TMPDIR": str(tmp_path),
+            "AWS_PROFILE": "production",
+            "AWS_ENDPOINT_URL": theirs.url,
+            "AWS_CA_BUNDLE": str(cloud.authority.path),
+            "KEYWELL_STACK": "production",
+        }
+    assert calls == []
+    assert list(tmp_path.iterdir()) == []
+    folders = [os.path.realpath(link) for link in Path("/proc").glob("[0-9]*/cwd") if running(link)]
+    assert [folder for folder in folders if folder.startswith(str(tmp_path))] == []
+
+
+def running(link):
+    try:
+        return link.readlink()
+    except OSError:
+        return None
+
+
+def test_the_demo_fits_one_screen(shell):
+    story = subprocess.run(DEMO, env=shell, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert "access token for tag:k8s-operator" in story
+    assert "credentials of keywell-home-crossplane" in story
+    assert story.count("refused") == 2
+    assert len(story.splitlines()) <= 45
+
+
+def test_local_runs_the_commands_it_suggests_until_ctrl_c(shell):
+    with subprocess.Popen([*DEMO, "--stay"], env=shell, stdout=subprocess.PIPE, text=True) as local:
+        try:
+            assert any("another terminal" in line for line in local.stdout)
+            commands = "".join(local.stdout.readline() for _ in range(4))
+            subprocess.run(["sh", "-ec", commands], env=shell, check=True)
+        finally:
+            local.send_signal(signal.SIGINT)
+    assert local.returncode == 130
+    assert not (TOOLS / "local.env").exists()
