@@ -85,8 +85,6 @@ Conditions:
   HasExtraPrefix: !Not [!Equals [!Ref ExtraParameterPrefix, ""]]
   HasAlarmEmail: !Not [!Equals [!Ref AlarmEmail, ""]]
   HasMint: !Equals [!Ref EnableMint, "true"]
-  # The account number that AWS emulators report. No real account has it.
-  IsEmulated: !Equals [!Ref AWS::AccountId, "000000000000"]
 
 # The control bucket depends on the functions it triggers, so functions and roles spell out its
 # name: a Ref would be a cycle.
@@ -531,15 +529,6 @@ Resources:
                   - iam:DeleteRolePolicy
                   - iam:DeleteRole
                 Resource: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${Name}/workloads/*
-              # Stock MiniStack matches neither role paths, nor the boundary, nor these two reads'
-              # names. The tests correct that and use another account number, so they run without this.
-              - !If
-                - IsEmulated
-                - Sid: StockEmulator
-                  Effect: Allow
-                  Action: [iam:*Role*, ssm:GetParameters, ssm:GetParametersByPath]
-                  Resource: "*"
-                - !Ref AWS::NoValue
 
   # mint
 

@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from harness.cloud import Cloud
 from harness.examples import CROSSPLANE, reference
 from harness.stack import STAGES
 from harness.tools import ROOT
@@ -78,17 +77,6 @@ def test_a_reinstalled_stack_finds_what_it_made(cloud, tailscale, issuer, key):
     assert (after["uid"], after["outputs"]) == (before["uid"], before["outputs"])
     assert after["generation"] > before["generation"]
     assert len(tailscale.identities(after["url"])) == 1
-
-
-def test_the_template_works_under_stock_ministacks_iam(tmp_path, key):
-    manifest = reference("home")
-    del manifest["identities"]["tailscale-operator"]
-    with Cloud(tmp_path, stock_iam=True) as cloud:
-        stack = cloud.deploy()
-        stack.apply(manifest, key.jwks)
-        assert "identities/crossplane/aws/role-arn" in stack.parameters("home")
-        stack.apply({"name": "signer", "keys": {"source": "kms"}}, ready=False)
-        assert stack.served_keys("signer")
 
 
 def test_the_schedule_sweeps_every_stage(ticking, key):

@@ -19,9 +19,7 @@ from harness.waiting import until
 class Cloud:
     """Functions, the CLI and verifiers use `proxy`. `aws` and SAM go straight to the emulator."""
 
-    def __init__(self, directory: Path, *, stock_iam: bool = False) -> None:
-        self.account = "000000000000" if stock_iam else ACCOUNT
-        self._stock_iam = stock_iam
+    def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.authority = Authority(directory / "tls")
         self.http = http_session(self.authority.path)
@@ -59,7 +57,7 @@ class Cloud:
         self, name: str = "keywell", template: Path | None = None, **parameters: str
     ) -> Stack:
         """Create or update a stack with `sam deploy`. Unless told to, it never sweeps by itself."""
-        bucket = parameters.get("ExistingBucket", f"{name}-public-{self.account}-{REGION}-an")
+        bucket = parameters.get("ExistingBucket", f"{name}-public-{ACCOUNT}-{REGION}-an")
         defaults = {
             "Name": name,
             "BaseUrl": f"{self.proxy.url}/{bucket}",
@@ -109,7 +107,6 @@ class Cloud:
             "GATEWAY_PORT": str(self._port),
             "IOT_MTLS_ENABLED": "0",
             "SFTP_ENABLED": "0",
-            "MINISTACK_ACCOUNT_ID": self.account,
-            "STOCK_IAM": "1" if self._stock_iam else "",
+            "MINISTACK_ACCOUNT_ID": ACCOUNT,
             "LAMBDA_ASYNC_RETRY_BASE_SECONDS": "0.1",
         }

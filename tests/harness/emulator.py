@@ -1,6 +1,6 @@
 """MiniStack, corrected where it authorises differently from AWS. Runs in MiniStack's own venv.
 
-Without the corrections, which STOCK_IAM turns off, much of the template would go untested:
+Without the corrections, the template's least-privilege policies would not work here:
 
 - a role is matched by its ARN with its path, and `iam:PermissionsBoundary` is set;
 - `GetParameters` and `GetParametersByPath` are matched by name, not as `*`;
@@ -29,15 +29,11 @@ def replaces(module: Any, name: str) -> Callable[[Patch], None]:
     return lambda patch: setattr(module, name, lambda *a, **k: patch(original, *a, **k))
 
 
-def corrects(module: Any, name: str) -> Callable[[Patch], None]:
-    return (lambda _: None) if os.getenv("STOCK_IAM") else replaces(module, name)
-
-
 def query(params: dict[str, Any], name: str) -> Any:
     return iam_actions._query_param(params, name)
 
 
-@corrects(iam_actions, "extract_resource_arn")
+@replaces(iam_actions, "extract_resource_arn")
 def _resources(original: Patch, *request: Any) -> Any:
     service, _method, _path, headers, body, params, region, account = request
     if service == "iam" and (name := query(params, "RoleName")):
@@ -51,7 +47,7 @@ def _resources(original: Patch, *request: Any) -> Any:
     return original(*request)
 
 
-@corrects(iam_evaluator, "enforce")
+@replaces(iam_evaluator, "enforce")
 def _enforce_each(original: Patch, *request: Any, **options: Any) -> Any:
     resources = options.get("resource_arn")
     if not isinstance(resources, tuple):
@@ -60,7 +56,7 @@ def _enforce_each(original: Patch, *request: Any, **options: Any) -> Any:
     return next(filter(None, denials), None)
 
 
-@corrects(iam_actions, "request_tag_context")
+@replaces(iam_actions, "request_tag_context")
 def _boundary(original: Patch, service: str, action: str, body: bytes, params: Any) -> Any:
     context = original(service, action, body, params)
     if service == "iam":
@@ -71,7 +67,7 @@ def _boundary(original: Patch, service: str, action: str, body: bytes, params: A
     return context
 
 
-@corrects(iam_evaluator, "_resolve_condition_key")
+@replaces(iam_evaluator, "_resolve_condition_key")
 def _principal_arn(original: Patch, key: str, context: Any) -> Any:
     if key.lower() == "aws:principalarn" and ":assumed-role/" in context.principal_arn:
         return iam._roles.get(context.principal_arn.split("/")[1], {}).get("Arn")
