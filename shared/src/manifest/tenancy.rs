@@ -1,0 +1,146 @@
+//! Issuers that sign for the whole world, and how their tokens name a customer.
+//!
+//! Anyone can get a token from these, with any audience. Only a claim that names the owner in full
+//! keeps strangers out: `repo:acme*` also matches `repo:acme-evil/x`.
+
+use url::Url;
+
+pub(super) struct SharedIssuer {
+    pub name: &'static str,
+    hosts: &'static [&'static str],
+    /// Whether an issuer with a path on these hosts belongs to one customer.
+    path_is_private: bool,
+    /// How a subject may begin. `<...>` stands for the owner, and what follows it ends the owner.
+    subjects: &'static [&'static str],
+    /// Claims whose value, up to the first `/`, is the owner.
+    claims: &'static [&'static str],
+}
+
+const SHARED: &[SharedIssuer] = &[
+    SharedIssuer {
+        name: "GitHub Actions",
+        hosts: &["token.actions.githubusercontent.com"],
+        path_is_private: true,
+        subjects: &[
+            "repo:<owner>/",
+            "repository_owner:<owner>:",
+            "repository_owner_id:<id>:",
+            "repository_id:<id>:",
+        ],
+        claims: &["repository", "repository_id", "repository_owner", "repository_owner_id"],
+    },
+    SharedIssuer {
+        name: "HCP Terraform",
+        hosts: &["app.terraform.io", "app.eu.terraform.io"],
+        path_is_private: false,
+        subjects: &["organization:<name>:"],
+        claims: &["terraform_organization_id", "terraform_organization_name"],
+    },
+    SharedIssuer {
+        name: "GitLab.com",
+        hosts: &["gitlab.com"],
+        path_is_private: false,
+        subjects: &["project_path:<group>/", "project_id:<id>:"],
+        claims: &["namespace_id", "namespace_path", "project_id", "project_path"],
+    },
+    SharedIssuer {
+        name: "Buildkite",
+        hosts: &["agent.buildkite.com"],
+        path_is_private: false,
+        subjects: &["organization:<slug>:"],
+        claims: &["organization_id", "organization_slug"],
+    },
+    SharedIssuer {
+        name: "Pulumi Cloud",
+        hosts: &["api.pulumi.com"],
+        path_is_private: false,
+        subjects: &["pulumi:deploy:org:<name>:", "pulumi:environments:org:<name>:"],
+        claims: &[],
+    },
+    SharedIssuer {
+        name: "Vercel",
+        hosts: &["oidc.vercel.com"],
+        path_is_private: true,
+        subjects: &["owner:<team>:"],
+        claims: &["owner", "owner_id"],
+    },
+    SharedIssuer {
+        name: "Google",
+        hosts: &["accounts.google.com"],
+        path_is_private: false,
+        subjects: &["<id>"],
+        claims: &["email"],
+    },
+];
+
+impl SharedIssuer {
+    pub(super) fn at(issuer: &str) -> Option<&'static Self> {
+        let url = Url::parse(issuer).ok()?;
+        let host = url.host_str()?.trim_end_matches('.');
+        let has_path = !url.path().trim_matches('/').is_empty();
+        let shared = SHARED.iter().find(|shared| shared.hosts.contains(&host));
+        shared.filter(|shared| !(shared.path_is_private && has_path))
+    }
+
+    /// Whether all tokens whose `claim` matches `pattern` belong to one customer.
+    pub(super) fn confines(&self, claim: &str, pattern: &str) -> bool {
+        match claim.strip_prefix('/').unwrap_or(claim) {
+            "sub" => self.subjects.iter().any(|form| names_owner(form, pattern)),
+            claim => self.claims.contains(&claim) && names_owner("<owner>/", pattern),
+        }
+    }
+
+    pub(super) fn hint(&self) -> String {
+        let forms = self.subjects.join("`, `");
+        format!("begin the subject with your own name in full, before any `*`: `{forms}`")
+    }
+}
+
+fn names_owner(form: &str, pattern: &str) -> bool {
+    let (prefix, _) = form.split_once('<').unwrap_or_default();
+    let (_, end) = form.split_once('>').unwrap_or_default();
+    let Some(rest) = pattern.strip_prefix(prefix) else { return false };
+    let owner = rest.split_once(end).filter(|_| !end.is_empty()).map_or(rest, |(owner, _)| owner);
+    // IAM also takes `?` for a wildcard.
+    !owner.is_empty() && !owner.contains(['*', '?'])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GITHUB: &str = "https://token.actions.githubusercontent.com";
+
+    #[test]
+    fn a_subject_must_name_its_owner_in_full() {
+        for (issuer, confined, open) in [
+            (GITHUB, "repo:acme/*", "repo:acme*"),
+            (GITHUB, "repo:acme/web:ref:refs/heads/main", "repo:*/web:*"),
+            (GITHUB, "repository_owner_id:42:*", "environment:production"),
+            (GITHUB, "repo:a/*", "repo:acm?/*"),
+            ("https://App.Terraform.io./", "organization:acme:*", "organization:*:project:web:*"),
+            ("https://gitlab.com:443", "project_path:acme/*", "*"),
+            ("https://accounts.google.com", "1078", "1078*"),
+        ] {
+            let shared = SharedIssuer::at(issuer).unwrap();
+            assert!(shared.confines("sub", confined), "{confined}");
+            assert!(!shared.confines("sub", open), "{open}");
+        }
+    }
+
+    #[test]
+    fn another_claim_may_name_the_owner() {
+        let github = SharedIssuer::at(GITHUB).unwrap();
+        assert!(github.confines("repository_owner", "acme"));
+        assert!(github.confines("/repository", "acme/*"));
+        assert!(!github.confines("repository_owner", "acme*"));
+        assert!(!github.confines("ref", "refs/heads/main"));
+    }
+
+    #[test]
+    fn an_issuer_of_one_customer_is_not_shared() {
+        for issuer in [&format!("{GITHUB}/acme"), "https://gitlab.acme.example"] {
+            assert!(SharedIssuer::at(issuer).is_none(), "{issuer}");
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! `mint`: trades another issuer's token for one that a KMS key signs (RFC 8693).
+//!
+//! Anyone who may invoke the function can write the whole event, so nothing in it counts as proof
+//! but the token's signature.
+
+mod cache;
+mod request;
+mod rules;
+mod signer;
+mod token;
+mod upstream;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+use std::time::Duration;
+
+use aws_lambda_events::lambda_function_urls::{LambdaFunctionUrlRequest, LambdaFunctionUrlResponse};
+use futures_util::future::join_all;
+use jiff::Timestamp;
+use lambda_runtime::{LambdaEvent, service_fn};
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+use self::cache::Cache;
+use self::request::{Exchange, Refusal};
+use self::rules::{Decision, Verified};
+use self::token::Presented;
+use self::upstream::Upstreams;
+use crate::keys::PublicKey;
+use crate::lambda::{self, Environment};
+use crate::manifest::MintRule;
+use crate::name::random_id;
+use crate::problem::one_line;
+use crate::state::{Keyring, Lifecycle, SIGNER_CACHE};
+use crate::store::Control;
+use crate::{Name, Problem, Reason, Result};
+
+/// Within the function's timeout, so that the caller gets a 503 and not Lambda's own error.
+const DEADLINE: Duration = Duration::from_secs(12);
+
+/// Answers requests until the process ends.
+pub async fn serve(env: Environment) -> Result<(), lambda::Error> {
+    let mint = &Mint::new(&env);
+    let answer = |event: LambdaEvent<Value>| async move { Ok::<_, Problem>(mint.handle(event.payload).await) };
+    lambda_runtime::run(service_fn(answer)).await
+}
+
+struct Mint {
+    control: Control,
+    kms: aws_sdk_kms::Client,
+    keyrings: Cache<Name, Option<Rc<Keyring>>>,
+    upstreams: Upstreams,
+}
+
+impl Mint {
+    fn new(env: &Environment) -> Self {
+        Self {
+            control: Control::new(env),
+            kms: aws_sdk_kms::Client::new(&env.sdk),
+            keyrings: Cache::new(SIGNER_CACHE),
+            upstreams: Upstreams::new(env.http.clone()),
+        }
+    }
+
+    /// Answers one function URL event. Every failure is an OAuth error reply.
+    async fn handle(&self, event: Value) -> LambdaFunctionUrlResponse {
+        let exchange = serde_json::from_value::<LambdaFunctionUrlRequest>(event)
+            .map_err(|_| Refusal::Malformed("the event is not a function URL request"))
+            .and_then(|event| Exchange::parse(&event));
+        let exchange = match exchange {
+            Ok(exchange) => exchange,
+            Err(refusal) => return refusal.reply(),
+        };
+        let issuer = exchange.issuer.as_str();
+        let outcome = timeout(DEADLINE, self.exchange_or_retry(&exchange)).await.unwrap_or_else(|_| {
+            let hint = "this usually passes; try again";
+            Err(Problem::new(Reason::Unavailable, "S3 or KMS gave no answer in time", hint).into())
+        });
+        outcome.unwrap_or_else(|refusal| {
+            match &refusal {
+                Refusal::Unavailable(problem) => {
+                    tracing::error!(issuer, cause = %problem, hint = problem.hint, "cannot mint");
+                }
+                cause => tracing::warn!(issuer, %cause, "token refused"),
+            }
+            refusal.reply()
+        })
+    }
+
+    async fn exchange_or_retry(&self, exchange: &Exchange) -> Result<LambdaFunctionUrlResponse, Refusal> {
+        let was_cached = self.keyrings.get(&exchange.issuer, Timestamp::now()).is_some();
+        match self.exchange(exchange).await {
+            // The key may have been replaced and disabled since the keyring was read.
+            Err(Refusal::Unavailable(_)) if was_cached => {
+                self.keyrings.forget(&exchange.issuer);
+                self.exchange(exchange).await
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn exchange(&self, exchange: &Exchange) -> Result<LambdaFunctionUrlResponse, Refusal> {
+        let token = Presented::parse(&exchange.subject_token)?;
+        // Taken first: a key outlasts only the tokens dated within SIGNER_CACHE of reading it.
+        let now = Timestamp::now();
+        let keyring = self.keyring(&exchange.issuer, now).await?;
+        let issuer = keyring.as_deref().and_then(|ring| Some((ring, ring.url.as_deref()?, ring.manifest()?)));
+        let (keyring, url, manifest) = issuer.ok_or_else(|| Refusal::token("there is no such issuer"))?;
+
+        let verified = self.verify(&token, &manifest.mint, url, now).await?;
+        let Decision { rule, subject, audience, ttl } =
+            rules::decide(&manifest.mint, &verified, exchange.audience.as_deref())?;
+        let id = random_id();
+        let claims = json!({
+            "iss": url,
+            "sub": subject,
+            "aud": audience,
+            "iat": now.as_second(),
+            "nbf": now.as_second(),
+            "exp": ttl.after(now).as_second(),
+            "jti": id,
+        });
+        let minted = signer::sign(&self.kms, keyring, &claims).await?;
+        let (issuer, caller) = (&exchange.issuer, verified.caller());
+        tracing::info!(%issuer, %rule, caller, subject, audience, jti = id, "token minted");
+        Ok(request::issued(&minted, ttl))
+    }
+
+    /// Checks the token against each issuer that the rules name and that it claims to be from.
+    async fn verify<'r>(
+        &self,
+        token: &Presented<'_>,
+        rules: &'r BTreeMap<Name, MintRule>,
+        audience: &str,
+        now: Timestamp,
+    ) -> Result<Verified<'r>, Refusal> {
+        let sources: BTreeSet<_> = rules.values().map(|rule| rule.from.as_str()).collect();
+        let keys = join_all(sources.iter().map(|from| self.key_from(from, token, now))).await;
+
+        let mut verified = Verified { claims: Value::Null, by: Vec::new() };
+        let claimed = one_line(&token.claimed_issuer, 300);
+        let mut refusal = Refusal::Token(format!("no rule takes tokens from `{claimed}`"));
+        for (from, key) in sources.into_iter().zip(keys) {
+            match key.transpose().map(|key| token.verify(&key?, audience)) {
+                None => {}
+                Some(Ok(claims)) => {
+                    verified.claims = claims;
+                    verified.by.push(from);
+                }
+                Some(Err(cause)) => refusal = cause,
+            }
+        }
+        if verified.by.is_empty() { Err(refusal) } else { Ok(verified) }
+    }
+
+    /// The key of `from` that the token names, or `None` if the token claims another issuer.
+    async fn key_from(
+        &self,
+        from: &str,
+        token: &Presented<'_>,
+        now: Timestamp,
+    ) -> Result<Option<PublicKey>, Refusal> {
+        let url = &token.claimed_issuer;
+        let Ok(name) = from.parse() else {
+            return if from == url { self.upstreams.key(url, token).await.map(Some) } else { Ok(None) };
+        };
+        let keyring = self.keyring(&name, now).await?;
+        let Some(keyring) = keyring.filter(|keyring| keyring.url.as_ref() == Some(url)) else {
+            return Ok(None);
+        };
+        // The keyring knows of a revocation before any published copy does.
+        let key = if keyring.site.is_some() {
+            let keys: Vec<_> = keyring.public_keys().cloned().collect();
+            token.key_among(&keys).cloned().ok_or_else(|| token.unknown_key())?
+        } else {
+            self.upstreams.key(url, token).await?
+        };
+        if keyring.revoked.contains_key(key.fingerprint()) {
+            return Err(Refusal::token("its key is revoked"));
+        }
+        Ok(Some(key))
+    }
+
+    /// `None` for an issuer that does not exist or is being torn down.
+    async fn keyring(&self, issuer: &Name, now: Timestamp) -> Result<Option<Rc<Keyring>>> {
+        if let Some(known) = self.keyrings.get(issuer, now) {
+            return Ok(known);
+        }
+        let keyring = self.control.read::<Keyring>(issuer).await?.map(|stored| stored.value);
+        let keyring = keyring.filter(|keyring| keyring.lifecycle == Lifecycle::Active).map(Rc::new);
+        self.keyrings.put(issuer.clone(), keyring.clone(), now);
+        Ok(keyring)
+    }
+}

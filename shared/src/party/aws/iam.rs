@@ -1,0 +1,234 @@
+//! The calls to IAM.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use aws_sdk_iam::Client;
+use aws_sdk_iam::types::Tag;
+use backon::{ExponentialBuilder, Retryable};
+use percent_encoding::percent_decode_str;
+
+use super::plan::{Edit, Provider, Role};
+use crate::iam_policy::{Policy, one_or_many};
+use crate::sdk::{SdkResult, unbuildable};
+use crate::stack::MARKER_TAG;
+use crate::{Problem, Reason, Result};
+
+const ABSENT: &[&str] = &["NoSuchEntity"];
+const TAKEN: &[&str] = &["EntityAlreadyExists"];
+
+pub(super) struct Iam(pub Client);
+
+/// Role names by the ARN of a provider that they trust.
+pub(super) type Trusting = BTreeMap<String, BTreeSet<String>>;
+
+impl Iam {
+    pub(super) async fn provider(&self, arn: &str) -> Result<Option<Provider>> {
+        let request = self.0.get_open_id_connect_provider().open_id_connect_provider_arn(arn);
+        let reply = Box::pin(request.send()).await.unless(ABSENT, "read the OIDC provider")?;
+        Ok(reply.map(|reply| Provider {
+            marker: marker(reply.tags()),
+            audiences: reply.client_id_list.into_iter().flatten().collect(),
+        }))
+    }
+
+    /// `false` if it exists already.
+    pub(super) async fn create_provider(
+        &self,
+        url: &str,
+        audiences: &BTreeSet<String>,
+        marker: &str,
+    ) -> Result<bool> {
+        let request = self.0.create_open_id_connect_provider().url(url).tags(tag(marker)?);
+        let request = request.set_client_id_list(Some(audiences.iter().cloned().collect()));
+        Ok(Box::pin(request.send()).await.unless(TAKEN, "create the OIDC provider")?.is_some())
+    }
+
+    pub(super) async fn add_audiences(
+        &self,
+        arn: &str,
+        audiences: &BTreeSet<String>,
+    ) -> Result<()> {
+        for audience in audiences {
+            let request = self.0.add_client_id_to_open_id_connect_provider().client_id(audience);
+            let reply = Box::pin(request.open_id_connect_provider_arn(arn).send()).await;
+            reply.or_cannot("add an audience to the OIDC provider")?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn delete_provider(&self, arn: &str) -> Result<()> {
+        let request = self.0.delete_open_id_connect_provider().open_id_connect_provider_arn(arn);
+        Box::pin(request.send()).await.unless(ABSENT, "delete the OIDC provider").map(drop)
+    }
+
+    pub(super) async fn roles_by_provider(&self, path: &str) -> Result<Trusting> {
+        let mut pages =
+            self.0.list_roles().path_prefix(path).max_items(200).into_paginator().send();
+        let mut trusting = Trusting::new();
+        while let Some(page) = pages.next().await {
+            for role in page.or_cannot("list roles")?.roles {
+                let trust = decode(role.assume_role_policy_document());
+                let principals = trust
+                    .statements()
+                    .iter()
+                    .flat_map(|s| one_or_many(&s["Principal"]["Federated"]));
+                for provider in principals.filter_map(|principal| principal.as_str()) {
+                    trusting.entry(provider.to_owned()).or_default().insert(role.role_name.clone());
+                }
+            }
+        }
+        Ok(trusting)
+    }
+
+    /// Its policies are read only if it lies under `path`.
+    pub(super) async fn role(&self, name: &str, path: &str) -> Result<Option<Role>> {
+        let reply = Box::pin(self.0.get_role().role_name(name).send()).await;
+        let Some(role) =
+            reply.unless(ABSENT, format!("read the role {name}"))?.and_then(|reply| reply.role)
+        else {
+            return Ok(None);
+        };
+        let mut role = Role {
+            marker: marker(role.tags()),
+            trust: decode(role.assume_role_policy_document()),
+            boundary: role
+                .permissions_boundary
+                .and_then(|b| b.permissions_boundary_arn)
+                .unwrap_or_default(),
+            name: role.role_name,
+            id: role.role_id,
+            arn: role.arn,
+            path: role.path,
+            ..Role::default()
+        };
+        if role.path == path {
+            (role.attached, role.inline) =
+                tokio::try_join!(self.attached(&role.name), self.inline(&role.name))?;
+        }
+        Ok(Some(role))
+    }
+
+    async fn attached(&self, role: &str) -> Result<BTreeSet<String>> {
+        let policies =
+            self.0.list_attached_role_policies().role_name(role).into_paginator().items();
+        let policies = policies
+            .send()
+            .try_collect()
+            .await
+            .or_cannot(format!("list the policies of {role}"))?;
+        Ok(policies.into_iter().filter_map(|policy| policy.policy_arn).collect())
+    }
+
+    async fn inline(&self, role: &str) -> Result<BTreeMap<String, Policy>> {
+        let action = format!("read the inline policies of {role}");
+        let names = self.0.list_role_policies().role_name(role).into_paginator().items();
+        let mut policies = BTreeMap::new();
+        for name in names.send().try_collect().await.or_cannot(&action)? {
+            let request = self.0.get_role_policy().role_name(role).policy_name(&name);
+            let reply = Box::pin(request.send()).await.or_cannot(&action)?;
+            policies.insert(name, decode(Some(reply.policy_document())));
+        }
+        Ok(policies)
+    }
+
+    /// Creates the role without its policies, and returns its ID.
+    pub(super) async fn create_role(&self, role: &Role) -> Result<String> {
+        let request = (self.0.create_role().role_name(&role.name).path(&role.path))
+            .assume_role_policy_document(role.trust.to_string())
+            .permissions_boundary(&role.boundary)
+            .tags(tag(&role.marker)?);
+        let action = format!("create the role {}", role.name);
+        let created =
+            propagating(|| async { request.clone().send().await.unless(TAKEN, &action) }).await?;
+        if let Some(created) = created.and_then(|reply| reply.role) {
+            return Ok(created.role_id);
+        }
+        // A retried create can meet its own first attempt.
+        match self.role(&role.name, "").await? {
+            Some(found) if found.marker == role.marker => Ok(found.id),
+            _ => {
+                let message = format!("cannot {action}: the name has just been taken");
+                Err(Problem::new(Reason::Conflict, message, "the next run looks again"))
+            }
+        }
+    }
+
+    pub(super) async fn delete_role(&self, role: &Role) -> Result<()> {
+        let detach = role.attached.iter().cloned().map(Edit::Detach);
+        for edit in detach.chain(role.inline.keys().cloned().map(Edit::DeleteInline)) {
+            self.edit(&role.name, &edit).await?;
+        }
+        let reply = Box::pin(self.0.delete_role().role_name(&role.name).send()).await;
+        reply.unless(ABSENT, format!("delete the role {}", role.name)).map(drop)
+    }
+
+    pub(super) async fn edit(&self, role: &str, edit: &Edit) -> Result<()> {
+        propagating(|| self.edit_once(role, edit)).await
+    }
+
+    async fn edit_once(&self, role: &str, edit: &Edit) -> Result<()> {
+        let action = format!("change the role {role}");
+        let iam = &self.0;
+        match edit {
+            Edit::Mark(marker) => {
+                let request = iam.tag_role().role_name(role).tags(tag(marker)?);
+                request.send().await.or_cannot(action).map(drop)
+            }
+            Edit::Unmark => {
+                let request = iam.untag_role().role_name(role).tag_keys(MARKER_TAG);
+                request.send().await.unless(ABSENT, action).map(drop)
+            }
+            Edit::Boundary(arn) => {
+                let request = iam.put_role_permissions_boundary().role_name(role);
+                request.permissions_boundary(arn).send().await.or_cannot(action).map(drop)
+            }
+            Edit::Trust(policy) => {
+                let request = iam.update_assume_role_policy().role_name(role);
+                request.policy_document(policy.to_string()).send().await.or_cannot(action).map(drop)
+            }
+            Edit::Attach(arn) => {
+                let request = iam.attach_role_policy().role_name(role).policy_arn(arn);
+                request.send().await.or_cannot(action).map(drop)
+            }
+            Edit::Detach(arn) => {
+                let request = iam.detach_role_policy().role_name(role).policy_arn(arn);
+                request.send().await.unless(ABSENT, action).map(drop)
+            }
+            Edit::PutInline(name, policy) => {
+                let request = iam.put_role_policy().role_name(role).policy_name(name);
+                request.policy_document(policy.to_string()).send().await.or_cannot(action).map(drop)
+            }
+            Edit::DeleteInline(name) => {
+                let request = iam.delete_role_policy().role_name(role).policy_name(name);
+                request.send().await.unless(ABSENT, action).map(drop)
+            }
+        }
+    }
+}
+
+/// Waits some seconds for IAM to learn of a provider or role that was just created.
+async fn propagating<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
+    // The codes alone also cover a bad policy and a missing managed one, which will not heal.
+    let is_too_new = |problem: &Problem| {
+        let text = &problem.message;
+        text.contains("Invalid principal")
+            || (text.contains("NoSuchEntity") && !text.contains("arn:"))
+    };
+    let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(400));
+    (|| Box::pin(attempt())).retry(backoff.with_max_times(5)).when(is_too_new).await
+}
+
+fn tag(marker: &str) -> Result<Tag> {
+    Tag::builder().key(MARKER_TAG).value(marker).build().map_err(unbuildable)
+}
+
+fn marker(tags: &[Tag]) -> String {
+    tags.iter().find(|tag| tag.key == MARKER_TAG).map(|tag| tag.value.clone()).unwrap_or_default()
+}
+
+/// IAM returns documents percent-encoded. One that does not parse equals none that keywell wants.
+fn decode(document: Option<&str>) -> Policy {
+    let json = percent_decode_str(document.unwrap_or_default()).decode_utf8_lossy();
+    Policy::parse(&json).unwrap_or_default()
+}

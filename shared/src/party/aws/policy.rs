@@ -1,0 +1,92 @@
+//! The policies that keywell writes for a workload's role.
+
+use serde_json::{Map, Value, json};
+
+use crate::iam_policy::Policy;
+use crate::pattern;
+use crate::stack::Stack;
+
+/// IAM's name for an issuer, in its provider's ARN and in condition keys.
+fn provider_name(url: &str) -> &str {
+    url.strip_prefix("https://").unwrap_or(url)
+}
+
+pub(super) fn provider_arn(stack: &Stack, url: &str) -> String {
+    stack.iam_arn(&format!("oidc-provider/{}", provider_name(url)))
+}
+
+pub(super) fn trust(stack: &Stack, url: &str, subject: &str, audience: &str) -> Policy {
+    let key = |claim| format!("{}:{claim}", provider_name(url));
+    let mut condition = json!({"StringEquals": {key("aud"): literal(audience)}});
+    if subject.contains('*') {
+        condition["StringLike"] = json!({key("sub"): literal(subject).replace('?', "${?}")});
+    } else {
+        condition["StringEquals"][key("sub")] = literal(subject).into();
+    }
+    Policy::of([json!({
+        "Effect": "Allow",
+        "Principal": {"Federated": provider_arn(stack, url)},
+        "Action": "sts:AssumeRoleWithWebIdentity",
+        "Condition": condition,
+    })])
+}
+
+/// Whether `current` already trusts every token that a role for `subject` would.
+pub(super) fn trust_covers(
+    current: &Policy,
+    trust: impl Fn(&str) -> Policy,
+    subject: &str,
+) -> bool {
+    let mut subjects = current.condition_values(":sub").filter(|old| pattern::covers(old, subject));
+    subjects.any(|old| current.includes(&trust(old)))
+}
+
+pub(super) fn inline(document: &Map<String, Value>) -> Policy {
+    let mut document = document.clone();
+    // Without it IAM falls back to the language of 2008.
+    document.entry("Version").or_insert_with(|| "2012-10-17".into());
+    Policy::from(document)
+}
+
+pub(super) fn read_parameters(stack: &Stack, names: &[String]) -> Policy {
+    let Stack { partition, region, account, .. } = stack;
+    let arn = |name| format!("arn:{partition}:ssm:{region}:{account}:parameter{name}");
+    Policy::of([json!({
+        "Effect": "Allow",
+        "Action": ["ssm:GetParameter", "ssm:GetParameters"],
+        "Resource": names.iter().map(arn).collect::<Vec<_>>(),
+    })])
+}
+
+/// Keeps `${…}` in a user's text from being read as a policy variable.
+fn literal(text: &str) -> String {
+    text.replace("${", "${$}{")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn trusting(subject: &str) -> Policy {
+        trust(&Stack::example(), "https://id.example/home", subject, "sts")
+    }
+
+    #[test]
+    fn only_a_wildcard_brings_string_like() {
+        assert!(!trusting("a:b").to_string().contains("StringLike"));
+        assert!(
+            trusting("a:*").to_string().contains(r#""StringLike":{"id.example/home:sub":"a:*"}"#)
+        );
+    }
+
+    #[test]
+    fn a_subject_stays_text() {
+        assert!(trusting("a?${aws:userid}*").to_string().contains("a${?}${$}{aws:userid}*"));
+    }
+
+    #[test]
+    fn a_tighter_pattern_is_covered() {
+        assert!(trust_covers(&trusting("a:*"), trusting, "a:b"));
+        assert!(!trust_covers(&trusting("a:b"), trusting, "a:*"));
+    }
+}

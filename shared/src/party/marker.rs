@@ -1,0 +1,85 @@
+//! The mark on each identity's object: `keywell-<issuer hash>-<tenure> <identity>`.
+//!
+//! It says whose the object is and whether it may be deleted, so both outlive the state.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Name;
+
+/// Tailscale cuts a description to 50 characters, and the rest of the marker takes 23.
+const LABEL_LEN: usize = 27;
+
+/// How keywell holds an object. Of two opinions, the greater one is the safer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Tenure {
+    /// Goes with its identity.
+    Owned,
+    /// Stays, for as long as the manifest said so last.
+    Retained,
+    /// Stays, whatever a later manifest says.
+    Adopted,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Marker {
+    pub tenure: Tenure,
+    /// The identity's name, shortened if it is long.
+    pub label: Name,
+}
+
+impl Marker {
+    pub(super) fn new(identity: &Name, tenure: Tenure) -> Self {
+        Self { tenure, label: identity.shortened(LABEL_LEN) }
+    }
+
+    /// `None` unless `text` is a marker of this issuer. `_` may stand for the space.
+    pub(super) fn parse(issuer_marker: &str, text: &str) -> Option<Self> {
+        let (tenure, label) = text.strip_prefix(issuer_marker)?.split_once([' ', '_'])?;
+        let tenure = match tenure {
+            "-o" => Tenure::Owned,
+            "-r" => Tenure::Retained,
+            "-a" => Tenure::Adopted,
+            _ => return None,
+        };
+        Some(Self { tenure, label: label.parse().ok()? })
+    }
+
+    /// Whether `text` is the marker of any issuer, in any stack.
+    pub(super) fn is_anyones(text: &str) -> bool {
+        let issuer = text.get(..20).filter(|issuer| issuer.starts_with("keywell-"));
+        issuer.is_some_and(|issuer| Self::parse(issuer, text).is_some())
+    }
+
+    pub(super) fn is_for(&self, identity: &Name) -> bool {
+        self.label == identity.shortened(LABEL_LEN)
+    }
+
+    pub(super) fn text(&self, issuer_marker: &str) -> String {
+        let tenure = match self.tenure {
+            Tenure::Owned => 'o',
+            Tenure::Retained => 'r',
+            Tenure::Adopted => 'a',
+        };
+        format!("{issuer_marker}-{tenure} {}", self.label)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::stack::Stack;
+
+    #[test]
+    fn a_marker_fits_tailscale_and_is_read_only_by_its_issuer() {
+        let [home, lab] =
+            ["home", "lab"].map(|name| Stack::example().issuer_marker(&Name::literal(name)));
+        let identity: Name = "x".repeat(63).parse().unwrap();
+        let text = Marker::new(&identity, Tenure::Adopted).text(&home);
+        assert_eq!(text.len(), 50);
+        let marker = Marker::parse(&home, &text).unwrap();
+        assert!(marker.is_for(&identity) && marker.tenure == Tenure::Adopted);
+        assert_eq!(Marker::parse(&lab, &text), None);
+        assert!(Marker::is_anyones(&text) && !Marker::is_anyones("keywell-operator for home"));
+    }
+}

@@ -1,0 +1,247 @@
+//! Tailscale: one federated identity for each of the manifest's.
+
+mod plan;
+mod policy;
+mod settings;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use secrecy::{ExposeSecret, SecretString};
+use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex;
+
+pub use self::plan::has_scope;
+use self::plan::{Action, Federated, Observed};
+use self::policy::TagOwners;
+pub use self::settings::TailscaleSettings;
+use super::rest::{Rest, is_path_safe, nullable, required};
+use super::{Assignment, OVERLAP, Party, Plan, Services};
+use crate::connection::{Access, Connection};
+use crate::http::{Method, Repeat};
+use crate::memo::{Memo, Recency};
+use crate::preview::join;
+use crate::state::Holding;
+use crate::{Problem, Reason, Result};
+
+const KEYS: &str = "tailnet/-/keys";
+const POLICY: &str = "tailnet/-/acl";
+const FEDERATED: &str = "federated";
+const HUJSON: &str = "application/hujson";
+
+pub(super) struct Tailscale {
+    api: Rest,
+    access: Access,
+    may_edit_policy: bool,
+    /// Client IDs by description.
+    listing: Memo<BTreeSet<(String, String)>>,
+    tag_owners: Memo<TagOwners>,
+    /// Keeps this run's own edits from racing each other.
+    editing: Mutex<()>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Key {
+    id: String,
+    #[serde(default)]
+    key_type: String,
+    /// A deleted key still answers 200, with this set.
+    #[serde(default)]
+    invalid: bool,
+    #[serde(flatten)]
+    fields: Federated,
+}
+
+impl Key {
+    fn is_live_identity(&self) -> bool {
+        self.key_type == FEDERATED && !self.invalid && is_path_safe(&self.id)
+    }
+}
+
+impl Party for Tailscale {
+    type Settings = TailscaleSettings;
+    type Observed = Observed;
+    type Action = Action;
+
+    async fn connect(services: &Services, connection: &Connection) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Token {
+            access_token: SecretString,
+            #[serde(default)]
+            scope: String,
+            #[serde(default)]
+            tags: String,
+        }
+        let mut api = Rest::new(&services.http, connection, "/api/v2")?;
+        let id = required(connection.client_id.as_ref(), "clientId")?.as_str();
+        let (route, field, proof) = match &connection.client_secret {
+            Some(secret) => ("oauth/token", "client_secret", secret.clone()),
+            None => {
+                let generated = format!("api.tailscale.com/{id}");
+                let audience = connection.audience.as_ref().unwrap_or(&generated);
+                ("oauth/token-exchange", "jwt", services.own_token(audience).await?)
+            }
+        };
+        api.conceal(&proof);
+        let mut form = vec![("client_id", id), (field, proof.expose_secret().trim())];
+        form.extend(
+            connection.client_secret.as_ref().map(|_| ("grant_type", "client_credentials")),
+        );
+        let request = api.request(Method::POST, route).form(&form);
+        let token: Token = api.send(request, Repeat::Safe, "log in to Tailscale").await?.json()?;
+        api.authenticate(token.access_token);
+
+        let words = |text: &str| {
+            text.split([' ', ',']).filter(|word| !word.is_empty()).map(str::to_owned).collect()
+        };
+        Ok(Self {
+            access: Access {
+                scopes: words(&token.scope),
+                tags: words(&token.tags),
+                ..api.access(connection)
+            },
+            api,
+            may_edit_policy: connection.edit_policy,
+            listing: Memo::default(),
+            tag_owners: Memo::default(),
+            editing: Mutex::default(),
+        })
+    }
+
+    fn access(&self) -> Access {
+        self.access.clone()
+    }
+
+    async fn observe(
+        &self,
+        assignment: &Assignment<'_, TailscaleSettings>,
+        recency: Recency,
+    ) -> Result<Observed> {
+        // Without this scope the list leaves identities out and a GET is a 404: all seem absent.
+        if !has_scope(&self.access.scopes, "federated_keys") {
+            let message = "the connection's credential lacks the scope federated_keys";
+            return Err(Problem::new(Reason::Denied, message, "add it to that credential"));
+        }
+        let grants = || assignment.wanted.values().map(|wanted| wanted.grant);
+        let tag_owners = async {
+            if grants().all(|grant| grant.settings.tag_owners.is_empty()) {
+                return Ok(Rc::default());
+            }
+            let read = async { policy::tag_owners(&self.policy().await?.0) };
+            self.tag_owners.get(recency, read).await
+        };
+        let identities = async {
+            let listing = self.listing.get(recency, self.list()).await?;
+            let marker = &assignment.issuer_marker;
+            let marked = listing.range((marker.clone(), String::new())..);
+            let marked = marked.take_while(|(text, _)| text.starts_with(marker)).map(|(_, id)| id);
+            let held = assignment.held.identities.values().map(|holding| &holding.id);
+            let adopted = grants().filter_map(|grant| grant.adopt.as_ref());
+            self.identities(marked.chain(held).chain(adopted).collect()).await
+        };
+        let (identities, tag_owners) = tokio::join!(identities, tag_owners);
+        Ok(Observed {
+            identities: identities?,
+            tag_owners,
+            may_edit_policy: self.may_edit_policy,
+            scopes: self.access.scopes.clone(),
+        })
+    }
+
+    fn plan(assignment: &Assignment<'_, TailscaleSettings>, observed: &Observed) -> Plan<Action> {
+        plan::plan(assignment, observed)
+    }
+
+    async fn apply(&self, action: &Action) -> Result<Option<Holding>> {
+        match action {
+            Action::AddTagOwners(owners) => self.add_tag_owners(owners).await?,
+            Action::Create(identity, tenure) => {
+                let created = self.write(None, identity).await?;
+                return Ok(Some(created.fields.holding(&created.id, *tenure)));
+            }
+            Action::Update(id, identity) => drop(self.write(Some(id), identity).await?),
+            Action::Delete(id) => {
+                self.api.delete(&format!("{KEYS}/{id}"), "delete the identity").await?
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Tailscale {
+    async fn list(&self) -> Result<BTreeSet<(String, String)>> {
+        #[derive(Deserialize)]
+        struct Listing {
+            #[serde(default, deserialize_with = "nullable")]
+            keys: Vec<Key>,
+        }
+        let listing: Listing = self.api.get(&format!("{KEYS}?all=true"), "list identities").await?;
+        let identities = listing.keys.into_iter().filter(Key::is_live_identity);
+        Ok(identities.map(|key| (key.fields.description, key.id)).collect())
+    }
+
+    /// The list is a reduced view, so each is read by itself.
+    async fn identities(&self, ids: BTreeSet<&String>) -> Result<BTreeMap<String, Federated>> {
+        let read = async |id| {
+            let key = self.api.find::<Key>(&format!("{KEYS}/{id}"), "read an identity").await?;
+            Ok::<_, Problem>(key.filter(Key::is_live_identity).map(|key| (key.id, key.fields)))
+        };
+        let ids = ids.into_iter().filter(|id| is_path_safe(id));
+        let found: Vec<_> = stream::iter(ids).map(read).buffered(OVERLAP).try_collect().await?;
+        Ok(found.into_iter().flatten().collect())
+    }
+
+    async fn write(&self, id: Option<&str>, fields: &Federated) -> Result<Key> {
+        #[derive(Serialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Body<'a> {
+            key_type: &'a str,
+            #[serde(flatten)]
+            fields: &'a Federated,
+        }
+        let (method, path, repeat, action) = match id {
+            None => (Method::POST, KEYS.to_owned(), Repeat::Unsafe, "create the identity"),
+            Some(id) => (Method::PUT, format!("{KEYS}/{id}"), Repeat::Safe, "update the identity"),
+        };
+        let request = self.api.request(method, &path).json(&Body { key_type: FEDERATED, fields });
+        match self.api.send(request, repeat, action).await {
+            Err(problem) if problem.message.contains("requested tags") => Err(problem.with_hint(format!(
+                "each tag must be in the policy's tagOwners, owned by one of the credential's tags [{}]",
+                join(&self.access.tags),
+            ))),
+            other => other?.json(),
+        }
+    }
+
+    /// The policy file as its owner wrote it, and its ETag.
+    async fn policy(&self) -> Result<(String, String)> {
+        let action = "read the tailnet policy";
+        let request = self.api.request(Method::GET, POLICY).header("accept", HUJSON);
+        let reply = self.api.send(request, Repeat::Safe, action).await?;
+        let etag = reply.header("etag").map(str::to_owned);
+        String::from_utf8(reply.body).ok().zip(etag).ok_or_else(|| {
+            let message = format!("cannot {action}: the reply is not text with an ETag");
+            Problem::new(Reason::Refused, message, "check the connection's URL")
+        })
+    }
+
+    async fn add_tag_owners(&self, owners: &TagOwners) -> Result<()> {
+        let _turn = self.editing.lock().await;
+        let mut attempts_left = 4;
+        loop {
+            let (text, etag) = self.policy().await?;
+            let Some(edited) = policy::with_owners(&text, owners)? else {
+                return Ok(());
+            };
+            let request = self.api.request(Method::POST, POLICY).body(edited);
+            let request = request.header("content-type", HUJSON).header("if-match", etag);
+            attempts_left -= 1;
+            match self.api.send(request, Repeat::Safe, "edit the tailnet policy").await {
+                Err(problem) if problem.reason == Reason::Conflict && attempts_left > 0 => {}
+                outcome => return outcome.map(drop),
+            }
+        }
+    }
+}

@@ -1,0 +1,358 @@
+//! What to write in Vault. A role's ID is `<mount>/<role>`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::VaultSettings;
+use super::settings::{AUDIENCE, MOUNT, ROLE};
+use crate::party::marker::Marker;
+use crate::party::rest::nullable;
+use crate::party::{self, Plan, Step, Tenure, Track};
+use crate::preview::Action::{Create, Delete, Release, Update};
+use crate::preview::{self, Change, join};
+use crate::state::Holding;
+use crate::store::Claim;
+use crate::{Problem, Reason, Result, pattern};
+
+pub(super) type Assignment<'a> = party::Assignment<'a, VaultSettings>;
+type Wanted<'a> = party::Wanted<'a, VaultSettings>;
+
+/// A role has no description, so its marker is the name under which this claim is mapped.
+const MARKED_CLAIM: &str = "iss";
+
+pub(crate) struct Observed {
+    /// The issuer's own mount.
+    pub(super) mount: Option<Mount>,
+    /// By mount.
+    pub(super) configs: BTreeMap<String, Config>,
+    /// All on the issuer's own mount, and those held or to be adopted on others.
+    pub(super) roles: BTreeMap<String, Role>,
+    pub(super) issuer_ca_pem: String,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Mount {
+    description: String,
+    /// New each time a mount is enabled.
+    accessor: String,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Config {
+    oidc_discovery_url: String,
+    oidc_discovery_ca_pem: String,
+    bound_issuer: String,
+    #[serde(deserialize_with = "nullable")]
+    jwt_supported_algs: Vec<String>,
+}
+
+/// A write merges into the stored role, so every field that matters is always sent.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Role {
+    role_type: String,
+    user_claim: String,
+    groups_claim: String,
+    #[serde(deserialize_with = "nullable")]
+    bound_audiences: BTreeSet<String>,
+    bound_subject: String,
+    #[serde(deserialize_with = "nullable")]
+    bound_claims: BTreeMap<String, Value>,
+    bound_claims_type: String,
+    #[serde(deserialize_with = "nullable")]
+    claim_mappings: BTreeMap<String, String>,
+    #[serde(deserialize_with = "nullable")]
+    token_policies: BTreeSet<String>,
+    token_ttl: u64,
+    token_max_ttl: u64,
+    token_period: u64,
+}
+
+#[derive(Debug)]
+pub(crate) enum Action {
+    Enable { mount: String, marker: String },
+    Mark { mount: String, marker: String },
+    Configure { mount: String, config: Config },
+    Disable { mount: String },
+    WriteRole(String, Box<Role>),
+    DeleteRole(String),
+}
+
+pub(super) fn plan(assignment: &Assignment<'_>, observed: &Observed) -> Plan<Action> {
+    let mount = mount_path(assignment);
+    let on_mount = |id: &str| split(id).0 == mount;
+    let wanted_ids: BTreeSet<_> =
+        assignment.wanted.values().map(|wanted| role_id(assignment, wanted)).collect();
+    let needs_mount = wanted_ids.iter().any(|id| on_mount(id));
+
+    let mut plan = Plan::default();
+    if needs_mount {
+        plan.shared = Track::planned(|track| converge_mount(track, assignment, observed));
+    }
+    for (&name, wanted) in &assignment.wanted {
+        let track = Track::planned(|track| converge_role(track, assignment, observed, wanted));
+        plan.identities.insert(name.clone(), track);
+    }
+
+    let mut others_remain = false;
+    for (id, role) in observed.roles.iter().filter(|(id, _)| !wanted_ids.contains(*id)) {
+        let owner = assignment.owner(id, role.marker());
+        others_remain |= on_mount(id) && !matches!(owner, Some((_, Tenure::Owned)));
+        match owner {
+            Some((name, Tenure::Owned)) => {
+                let change =
+                    Change::new(Delete, describe(id)).note("its tokens last until they expire");
+                plan.track(&name)
+                    .steps
+                    .push(Step::narrowing(change, Action::DeleteRole(id.clone())));
+            }
+            Some((name, _)) if role.marker().starts_with(&assignment.issuer_marker) => {
+                let mut unmarked = Box::new(role.clone());
+                unmarked.claim_mappings.remove(MARKED_CLAIM);
+                let change = Change::new(Release, describe(id));
+                plan.track(&name)
+                    .steps
+                    .push(Step::narrowing(change, Action::WriteRole(id.clone(), unmarked)));
+            }
+            _ => {}
+        }
+    }
+
+    if !needs_mount
+        && !others_remain
+        && observed.mount.as_ref().is_some_and(|found| is_ours(assignment, found))
+    {
+        let change = Change::new(Delete, describe_mount(&mount))
+            .note("this revokes every Vault token that was issued through it");
+        plan.cleanup.push(Step::narrowing(change, Action::Disable { mount }));
+    }
+    plan
+}
+
+pub(super) fn mount_path(assignment: &Assignment<'_>) -> String {
+    format!("{}-{}", assignment.stack.name, assignment.issuer)
+}
+
+pub(super) fn role_id(assignment: &Assignment<'_>, wanted: &Wanted<'_>) -> String {
+    let standard = || format!("{}/{}", mount_path(assignment), wanted.name);
+    wanted.grant.adopt.clone().unwrap_or_else(standard)
+}
+
+/// The mount and the role's name.
+pub(super) fn split(id: &str) -> (&str, &str) {
+    id.rsplit_once('/').unwrap_or(("", id))
+}
+
+pub(super) fn is_ours(assignment: &Assignment<'_>, mount: &Mount) -> bool {
+    let is_held = assignment.held.shared.as_ref().is_some_and(|held| held.id == mount.accessor);
+    is_held || mount.description == assignment.issuer_marker
+}
+
+impl Mount {
+    pub(super) fn holding(&self) -> Holding {
+        Holding::new(&self.accessor, Tenure::Owned, [])
+    }
+}
+
+fn converge_mount(
+    track: &mut Track<Action>,
+    assignment: &Assignment<'_>,
+    observed: &Observed,
+) -> Result<()> {
+    let mount = mount_path(assignment);
+    let marker = assignment.issuer_marker.clone();
+    let object = describe_mount(&mount);
+    match &observed.mount {
+        None => {
+            let action = Action::Enable { mount: mount.clone(), marker };
+            track.steps.push(Step::widening(Change::new(Create, &object), action));
+        }
+        Some(found) if !is_ours(assignment, found) => {
+            let hint = "move that mount, or manage a role on it with `adopt: MOUNT/ROLE`";
+            let is_only_adopted =
+                assignment.wanted.values().all(|wanted| wanted.grant.adopt.is_some());
+            return if is_only_adopted {
+                Ok(())
+            } else {
+                Err(party::plan::foreign(&object).with_hint(hint))
+            };
+        }
+        Some(found) => {
+            track.holding = Some(found.holding());
+            if found.description != marker {
+                let change =
+                    Change::new(Update, &object).field("description", &found.description, &marker);
+                track
+                    .steps
+                    .push(Step::narrowing(change, Action::Mark { mount: mount.clone(), marker }));
+            }
+        }
+    }
+    track
+        .claims
+        .push(Claim::new("Vault mount", format_args!("{mount} at {}", assignment.connection)));
+
+    let current = observed.configs.get(&mount).cloned().unwrap_or_default();
+    let config = Config {
+        oidc_discovery_url: assignment.url.to_owned(),
+        oidc_discovery_ca_pem: observed.issuer_ca_pem.clone(),
+        bound_issuer: assignment.url.to_owned(),
+        jwt_supported_algs: Vec::new(),
+    };
+    if current != config {
+        let size = |pem: &str| {
+            if pem.is_empty() { String::new() } else { format!("{} bytes of PEM", pem.len()) }
+        };
+        let change = Change::new(Update, object)
+            .field("discovery URL", &current.oidc_discovery_url, &config.oidc_discovery_url)
+            .field("issuer", &current.bound_issuer, &config.bound_issuer)
+            .field("algorithms", join(&current.jwt_supported_algs), "")
+            .field("CA", size(&current.oidc_discovery_ca_pem), size(&config.oidc_discovery_ca_pem));
+        track.steps.push(Step::widening(change, Action::Configure { mount, config }));
+    }
+    Ok(())
+}
+
+fn converge_role(
+    track: &mut Track<Action>,
+    assignment: &Assignment<'_>,
+    observed: &Observed,
+    wanted: &Wanted<'_>,
+) -> Result<()> {
+    let id = role_id(assignment, wanted);
+    let (mount, name) = split(&id);
+    let current = observed.roles.get(&id);
+    let tenure = match current {
+        Some(role) => assignment.take_over(wanted, &id, role.marker(), &describe(&id))?,
+        None => wanted.check_may_create().map(|()| wanted.tenure())?,
+    };
+    let trusts_issuer = |config: &Config| {
+        [&config.oidc_discovery_url, &config.bound_issuer].iter().any(|url| *url == assignment.url)
+    };
+    let is_own_mount = mount == mount_path(assignment)
+        && observed.mount.as_ref().is_some_and(|found| is_ours(assignment, found));
+    if wanted.grant.adopt.is_some()
+        && !is_own_mount
+        && !observed.configs.get(mount).is_some_and(trusts_issuer)
+    {
+        return Err(Problem::new(
+            Reason::Foreign,
+            format!("{} does not trust {}", describe_mount(mount), assignment.url),
+            "keywell does not configure a mount that it did not make; do that, or remove `adopt`",
+        ));
+    }
+
+    let audience =
+        wanted.grant.settings.audience.as_deref().unwrap_or(assignment.connection.as_str());
+    let marker = Marker::new(wanted.name, tenure).text(&assignment.issuer_marker);
+    let desired = Role::wanted(wanted, audience, &marker);
+    track.holding =
+        Some(Holding::new(&id, tenure, [(MOUNT, mount), (ROLE, name), (AUDIENCE, audience)]));
+    if tenure == Tenure::Adopted {
+        track
+            .claims
+            .push(Claim::new("Vault role", format_args!("{id} at {}", assignment.connection)));
+    }
+    let write = |role: &Role| Action::WriteRole(id.clone(), Box::new(role.clone()));
+    match current {
+        None => track
+            .steps
+            .push(Step::widening(Role::default().diff(&desired, Create, &id), write(&desired))),
+        Some(current) if *current != desired => {
+            let change = current.diff(&desired, Update, &id);
+            track.steps.push(Step::replacing(
+                change,
+                [current, &current.common(&desired), &desired],
+                write,
+            ));
+        }
+        Some(_) => {}
+    }
+    Ok(())
+}
+
+impl Role {
+    fn wanted(wanted: &Wanted<'_>, audience: &str, marker: &str) -> Self {
+        let settings = &wanted.grant.settings;
+        let role = Self {
+            role_type: "jwt".to_owned(),
+            user_claim: "sub".to_owned(),
+            bound_audiences: [audience.to_owned()].into(),
+            // The name becomes a metadata key, which may hold no space.
+            claim_mappings: [(MARKED_CLAIM.to_owned(), marker.replace(' ', "_"))].into(),
+            token_policies: settings.policies.iter().map(|name| name.to_lowercase()).collect(),
+            token_ttl: settings.ttl.map_or(0, |ttl| ttl.as_secs()),
+            ..Self::default()
+        };
+        role.with_subject(wanted.identity.subject())
+    }
+
+    /// `bound_subject` knows no wildcards.
+    fn with_subject(mut self, subject: String) -> Self {
+        if subject.contains('*') {
+            self.bound_claims.insert("sub".to_owned(), subject.into());
+            Self { bound_subject: String::new(), bound_claims_type: "glob".to_owned(), ..self }
+        } else {
+            self.bound_claims.remove("sub");
+            Self { bound_subject: subject, bound_claims_type: "string".to_owned(), ..self }
+        }
+    }
+
+    fn subject(&self) -> &str {
+        match self.bound_claims.get("sub") {
+            _ if !self.bound_subject.is_empty() => &self.bound_subject,
+            Some(pattern) => pattern.as_str().unwrap_or_default(),
+            None => "*",
+        }
+    }
+
+    fn marker(&self) -> &str {
+        self.claim_mappings.get(MARKED_CLAIM).map_or("", String::as_str)
+    }
+
+    /// As much of `desired` as adds no trust to `self`.
+    fn common(&self, desired: &Self) -> Self {
+        let audiences = &self.bound_audiences & &desired.bound_audiences;
+        let common = Self {
+            bound_audiences: if audiences.is_empty() {
+                self.bound_audiences.clone()
+            } else {
+                audiences
+            },
+            bound_subject: self.bound_subject.clone(),
+            bound_claims: self.bound_claims.clone(),
+            bound_claims_type: self.bound_claims_type.clone(),
+            token_policies: &self.token_policies & &desired.token_policies,
+            ..desired.clone()
+        };
+        let subject_narrows = pattern::covers(self.subject(), desired.subject());
+        if subject_narrows { common.with_subject(desired.subject().to_owned()) } else { common }
+    }
+
+    fn diff(&self, to: &Self, action: preview::Action, id: &str) -> Change {
+        let [from, to] = [self, to].map(|role| serde_json::json!(role));
+        let show = |value: &Value| match value {
+            Value::String(text) => text.clone(),
+            Value::Array(items) => join(items.iter().filter_map(Value::as_str)),
+            Value::Object(members) if members.is_empty() => String::new(),
+            zero if zero == 0 => String::new(),
+            other => other.to_string(),
+        };
+        let fields = to.as_object().into_iter().flatten();
+        fields.fold(Change::new(action, describe(id)), |change, (field, value)| {
+            change.field(field, show(&from[field]), show(value))
+        })
+    }
+}
+
+fn describe(id: &str) -> String {
+    format!("Vault role {id}")
+}
+
+fn describe_mount(mount: &str) -> String {
+    format!("Vault auth mount {mount}")
+}

@@ -1,0 +1,146 @@
+//! The crate's one error type: a stable reason, what happened, and how to fix it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub type Result<T, E = Problem> = std::result::Result<T, E>;
+
+/// Something that went wrong, in a form that can be logged, stored in a status and shown to a user.
+///
+/// The text is one line and holds no secret. It leaves out request IDs and times, so that a
+/// failure that persists does not rewrite the status on every sweep.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Problem {
+    pub reason: Reason,
+    pub message: String,
+    pub hint: String,
+}
+
+impl Problem {
+    pub fn new(reason: Reason, message: impl AsRef<str>, hint: impl AsRef<str>) -> Self {
+        Self {
+            reason,
+            message: one_line(message.as_ref(), MAX_CHARS),
+            hint: one_line(hint.as_ref(), MAX_CHARS),
+        }
+    }
+
+    /// Names the thing that the problem concerns.
+    #[must_use]
+    pub fn about(self, subject: impl fmt::Display) -> Self {
+        Self::new(self.reason, format!("{subject}: {}", self.message), self.hint)
+    }
+
+    /// Replaces the hint with one from a caller that knows better.
+    #[must_use]
+    pub fn with_hint(self, hint: impl AsRef<str>) -> Self {
+        Self::new(self.reason, self.message, hint)
+    }
+
+    /// Folds several problems into one, which has the first one's reason.
+    pub(crate) fn merge(problems: impl IntoIterator<Item = Self>) -> Option<Self> {
+        problems.into_iter().reduce(|mut all, next| {
+            for (text, more) in [(&mut all.message, next.message), (&mut all.hint, next.hint)] {
+                if !text.contains(&more) {
+                    *text = one_line(&format!("{text}; {more}"), MAX_CHARS);
+                }
+            }
+            all
+        })
+    }
+}
+
+/// The kind of a [`Problem`]. Programs may match on these names in a status.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Reason {
+    InvalidManifest,
+    InvalidKeys,
+    /// An object under `input/` that is neither a manifest nor a key file is wrong.
+    InvalidInput,
+    InvalidConnection,
+    InvalidEvent,
+    /// The stack's parameters or a function's environment are wrong.
+    InvalidStack,
+    PrivateKey,
+    LimitExceeded,
+    NoManifest,
+    NoKeys,
+    /// The manifest removes so many identities that it needs a confirmation.
+    RemovalHeld,
+    /// The manifest would change the issuer's URL.
+    UrlPinned,
+    /// Another issuer has this name or key.
+    Claimed,
+    /// The object exists, and keywell neither made it nor was told to adopt it.
+    Foreign,
+    NotPublic,
+    /// The public URL does not serve what it should.
+    NotServed,
+    TagOwnersMissing,
+    UnsupportedAlgorithm,
+    NotFound,
+    /// A credential lacks a permission.
+    Denied,
+    /// A service refused the request itself.
+    Refused,
+    /// A service did not answer, or answered with a passing fault.
+    Unavailable,
+    /// Someone else wrote first.
+    Conflict,
+    /// Nothing is wrong, but time has to pass.
+    Pending,
+    Destroying,
+    Destroyed,
+    /// A state object was written by a later release.
+    NewerFormat,
+    CorruptState,
+    /// A reason from a later release.
+    #[serde(other)]
+    Other,
+}
+
+impl Reason {
+    /// Whether the problem may go away with no one doing anything.
+    pub fn is_transient(self) -> bool {
+        matches!(self, Self::Unavailable | Self::Conflict | Self::Pending)
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+const MAX_CHARS: usize = 2000;
+
+/// Makes outside text safe for one line of a log or a terminal.
+pub(crate) fn one_line(text: &str, max_chars: usize) -> String {
+    let mut chars = text.trim().chars().map(|c| if c.is_control() { ' ' } else { c });
+    let mut line: String = chars.by_ref().take(max_chars).collect();
+    if chars.next().is_some() {
+        line.push('…');
+    }
+    line
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn outside_text_cannot_steer_a_terminal() {
+        let problem = Problem::new(Reason::Refused, "a\x1b[2J\nb", "x".repeat(5000));
+        assert_eq!(problem.message, "a [2J b");
+        assert_eq!(problem.hint.chars().count(), MAX_CHARS + 1);
+    }
+
+    #[test]
+    fn merging_keeps_each_message_and_one_copy_of_a_hint() {
+        let problems = ["a", "b"].map(|text| Problem::new(Reason::Denied, text, "fix it"));
+        let merged = Problem::merge(problems).unwrap();
+        assert_eq!((&*merged.message, &*merged.hint), ("a; b", "fix it"));
+    }
+}

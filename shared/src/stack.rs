@@ -1,0 +1,91 @@
+//! What the template tells a function about its stack.
+
+use crate::name::short_hash;
+use crate::{Name, Problem, Reason, Result};
+
+#[derive(Debug, Clone)]
+pub(crate) struct Stack {
+    pub name: String,
+    pub partition: String,
+    pub account: String,
+    pub region: String,
+    pub control_bucket: String,
+    pub public_bucket: String,
+    /// Has no trailing slash.
+    pub base_url: String,
+    pub manages_public_access: bool,
+    /// Has no trailing slash.
+    pub extra_parameter_prefix: Option<String>,
+    pub role_boundary_arn: String,
+    pub rotate_role_arn: String,
+    pub mint_role_arn: String,
+}
+
+impl Stack {
+    pub(crate) fn from_env() -> Result<Self> {
+        let optional = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+        let required = |name| {
+            optional(name).ok_or_else(|| {
+                let hint = "deploy the function with keywell's template";
+                Problem::new(Reason::InvalidStack, format!("{name} is not set"), hint)
+            })
+        };
+        let without_slash = |text: String| text.trim_end_matches('/').to_owned();
+        Ok(Self {
+            name: required("KEYWELL_NAME")?,
+            partition: required("KEYWELL_PARTITION")?,
+            account: required("KEYWELL_ACCOUNT")?,
+            region: required("AWS_REGION")?,
+            control_bucket: required("KEYWELL_CONTROL_BUCKET")?,
+            public_bucket: required("KEYWELL_PUBLIC_BUCKET")?,
+            base_url: without_slash(required("KEYWELL_BASE_URL")?),
+            manages_public_access: required("KEYWELL_MANAGE_PUBLIC_ACCESS")? == "true",
+            extra_parameter_prefix: optional("KEYWELL_EXTRA_PARAMETER_PREFIX").map(without_slash),
+            role_boundary_arn: required("KEYWELL_ROLE_BOUNDARY_ARN")?,
+            rotate_role_arn: required("KEYWELL_ROTATE_ROLE_ARN")?,
+            mint_role_arn: required("KEYWELL_MINT_ROLE_ARN")?,
+        })
+    }
+
+    /// Marks what belongs to the stack as a whole. It is derived, never stored, so it outlives
+    /// both the state and a reinstall.
+    pub(crate) fn marker(&self) -> String {
+        self.marker_for("")
+    }
+
+    /// Marks what belongs to one issuer.
+    pub(crate) fn issuer_marker(&self, issuer: &Name) -> String {
+        self.marker_for(issuer.as_str())
+    }
+
+    fn marker_for(&self, issuer: &str) -> String {
+        let Self { account, region, name, .. } = self;
+        format!("keywell-{}", short_hash(&format!("{account}/{region}/{name}/{issuer}"), 12))
+    }
+
+    pub(crate) fn iam_arn(&self, resource: &str) -> String {
+        format!("arn:{}:iam::{}:{resource}", self.partition, self.account)
+    }
+
+    #[cfg(test)]
+    pub(crate) fn example() -> Self {
+        let iam = |resource| format!("arn:aws:iam::111122223333:{resource}");
+        Self {
+            name: "keywell".into(),
+            partition: "aws".into(),
+            account: "111122223333".into(),
+            region: "eu-west-1".into(),
+            control_bucket: "control".into(),
+            public_bucket: "public".into(),
+            base_url: "https://id.example".into(),
+            manages_public_access: true,
+            extra_parameter_prefix: Some("/lab".into()),
+            role_boundary_arn: iam("policy/boundary"),
+            rotate_role_arn: iam("role/rotate"),
+            mint_role_arn: iam("role/mint"),
+        }
+    }
+}
+
+/// The tag that holds a marker on IAM, KMS and SSM objects.
+pub(crate) const MARKER_TAG: &str = "keywell:marker";

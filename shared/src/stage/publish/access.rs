@@ -1,0 +1,193 @@
+//! The public bucket's access block and policy.
+
+use aws_sdk_s3::types::PublicAccessBlockConfiguration as Block;
+use serde_json::{Value, json};
+
+use crate::iam_policy::{Policy, one_or_many};
+use crate::issuer::{DISCOVERY_PATH, KEY_SET_PATH};
+use crate::sdk::SdkResult;
+use crate::stack::Stack;
+use crate::state::Site;
+use crate::store::Bucket;
+use crate::{Problem, Reason, Result};
+
+/// The one statement that keywell owns.
+const SID: &str = "KeywellPublicDocuments";
+
+#[derive(Debug, Clone, Default)]
+pub(super) struct Access {
+    pub block: Option<Block>,
+    pub policy: Option<Policy>,
+}
+
+impl Access {
+    pub(super) async fn observe(bucket: &Bucket) -> Result<Self> {
+        let Bucket { client, name, owner } = bucket;
+        let block = client.get_public_access_block().bucket(name).expected_bucket_owner(owner);
+        let policy = client.get_bucket_policy().bucket(name).expected_bucket_owner(owner);
+        let (block, policy) = tokio::join!(Box::pin(block.send()), Box::pin(policy.send()));
+        let block = block
+            .unless(&["NoSuchPublicAccessBlockConfiguration"], "read the public access block")?;
+        let policy = policy.unless(&["NoSuchBucketPolicy"], "read the bucket policy")?;
+        let parse = |json: String| {
+            let hint = "save it again in the S3 console";
+            Policy::parse(&json)
+                .ok_or_else(|| Problem::new(Reason::Refused, "the bucket policy is not JSON", hint))
+        };
+        Ok(Self {
+            block: block.and_then(|reply| reply.public_access_block_configuration),
+            policy: policy.and_then(|reply| reply.policy).map(parse).transpose()?,
+        })
+    }
+
+    /// The block with its two policy flags off, if they are not. The two for ACLs stay.
+    pub(super) fn lifted_block(&self) -> Result<Option<Block>> {
+        let Some(mut block) = self.block.clone().filter(|_| self.blocks_policies()) else {
+            return Ok(None);
+        };
+        if self.statements().any(|statement| !is_ours(statement) && is_public(statement)) {
+            return Err(Problem::new(
+                Reason::Foreign,
+                "the bucket policy has someone else's public statement, which lifting the access block would bring to life",
+                "remove that statement, or lift BlockPublicPolicy and RestrictPublicBuckets yourself",
+            ));
+        }
+        block.block_public_policy = Some(false);
+        block.restrict_public_buckets = Some(false);
+        Ok(Some(block))
+    }
+
+    /// The policy with keywell's statement set right, if it is not. All others stay.
+    pub(super) fn mended_policy(&self, stack: &Stack) -> Option<Policy> {
+        // Patterns, so that the statement does not grow with the number of issuers.
+        let paths = ["", "*/"]
+            .map(|folder| [DISCOVERY_PATH, KEY_SET_PATH].map(|path| format!("{folder}{path}")));
+        let resources: Vec<_> = paths
+            .iter()
+            .flatten()
+            .map(|path| object_arn(stack, &stack.public_bucket, path))
+            .collect();
+        let ours = json!({"Sid": SID, "Effect": "Allow", "Principal": "*", "Action": "s3:GetObject", "Resource": resources});
+        let statements =
+            self.statements().filter(|statement| !is_ours(statement)).cloned().chain([ours]);
+        let mended = self.policy.clone().unwrap_or_else(|| Policy::of([])).with(statements);
+        (self.policy.as_ref() != Some(&mended)).then_some(mended)
+    }
+
+    fn blocks_policies(&self) -> bool {
+        let flags = self
+            .block
+            .iter()
+            .flat_map(|block| [block.block_public_policy, block.restrict_public_buckets]);
+        flags.flatten().any(|is_set| is_set)
+    }
+
+    fn statements(&self) -> impl Iterator<Item = &Value> {
+        self.policy.iter().flat_map(Policy::statements)
+    }
+}
+
+/// Says what stands between the public and documents that answer 403.
+pub(super) fn explain(stack: &Stack, site: &Site, access: Option<&Access>) -> String {
+    let Site { bucket, discovery_key, key_set_key, .. } = site;
+    let objects = format!(
+        "{} and {}",
+        object_arn(stack, bucket, discovery_key),
+        object_arn(stack, bucket, key_set_key)
+    );
+    let missing = match access {
+        None => format!("anyone must be allowed s3:GetObject on {objects}"),
+        Some(access) if access.blocks_policies() => format!(
+            "the bucket's own access block is on: turn off BlockPublicPolicy and RestrictPublicBuckets on {bucket}, and allow anyone s3:GetObject on {objects}"
+        ),
+        Some(access) if !access.statements().any(is_public) => {
+            format!(
+                "the bucket policy has no public statement: allow anyone s3:GetObject on {objects}"
+            )
+        }
+        Some(_) => format!(
+            "the bucket's own block is off, so unless its policy is seconds old, denies the read or leaves out {objects}, {}",
+            wider_block(stack)
+        ),
+    };
+    if stack.manages_public_access {
+        return missing;
+    }
+    format!(
+        "keywell does not manage this bucket's access; let the CDN at BaseUrl read it, or without one: {missing}"
+    )
+}
+
+pub(super) fn wider_block(stack: &Stack) -> String {
+    format!(
+        "the account's or the organization's Block Public Access is on: see `aws s3control get-public-access-block --account-id {}`; \
+         if the account may not change it, the organization set it, and ManagePublicAccess=false with a CDN works under it",
+        stack.account,
+    )
+}
+
+pub(super) async fn put_block(bucket: &Bucket, block: &Block) -> Result<()> {
+    let request = bucket
+        .client
+        .put_public_access_block()
+        .bucket(&bucket.name)
+        .expected_bucket_owner(&bucket.owner);
+    let reply = Box::pin(request.public_access_block_configuration(block.clone()).send()).await;
+    reply.or_cannot("lift the public access block").map(drop)
+}
+
+pub(super) async fn put_policy(bucket: &Bucket, policy: &Policy) -> Result<()> {
+    let request =
+        bucket.client.put_bucket_policy().bucket(&bucket.name).expected_bucket_owner(&bucket.owner);
+    Box::pin(request.policy(policy.to_string()).send())
+        .await
+        .or_cannot("write the bucket policy")
+        .map(drop)
+}
+
+fn object_arn(stack: &Stack, bucket: &str, key: &str) -> String {
+    format!("arn:{}:s3:::{bucket}/{key}", stack.partition)
+}
+
+fn is_ours(statement: &Value) -> bool {
+    statement["Sid"] == SID
+}
+
+/// Errs towards yes: a condition does not make a statement private.
+fn is_public(statement: &Value) -> bool {
+    let principal = &statement["Principal"];
+    let names_anyone =
+        principal == "*" || one_or_many(&principal["AWS"]).iter().any(|who| who == "*");
+    statement["Effect"] == "Allow" && (names_anyone || statement.get("NotPrincipal").is_some())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn blocked(statement: Value) -> Access {
+        let block = Block::builder().block_public_acls(true).block_public_policy(true).build();
+        Access { block: Some(block), policy: Some(Policy::of([statement])) }
+    }
+
+    #[test]
+    fn the_block_is_not_lifted_over_a_foreign_public_statement() {
+        let access =
+            blocked(json!({"Effect": "Allow", "Principal": {"AWS": ["*"]}, "Action": "s3:*"}));
+        assert_eq!(access.lifted_block().unwrap_err().reason, Reason::Foreign);
+    }
+
+    #[test]
+    fn only_keywells_own_flags_and_statement_change() {
+        let theirs = json!({"Sid": "Tls", "Effect": "Deny", "Principal": "*", "Action": "s3:*"});
+        let mut access = blocked(theirs.clone());
+        access.block = access.lifted_block().unwrap();
+        access.policy = access.mended_policy(&Stack::example());
+        assert_eq!(access.block.as_ref().unwrap().block_public_acls, Some(true));
+        assert_eq!(access.statements().next(), Some(&theirs));
+        assert_eq!(
+            (access.lifted_block(), access.mended_policy(&Stack::example())),
+            (Ok(None), None)
+        );
+    }
+}

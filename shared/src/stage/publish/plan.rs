@@ -1,0 +1,210 @@
+//! What to write in the public bucket, and what to record of it.
+
+use std::collections::BTreeMap;
+
+use aws_sdk_s3::types::PublicAccessBlockConfiguration as Block;
+use jiff::Timestamp;
+
+use super::access::Access;
+use crate::iam_policy::Policy;
+use crate::issuer::{Pointers, discovery_document};
+use crate::keys::{KeySet, PublicKey};
+use crate::preview::{Action, Change, join};
+use crate::stack::Stack;
+use crate::state::{FORMAT, Keyring, Published, Sighting, Site, encode};
+use crate::store::{Headers, Object};
+use crate::{Problem, Result};
+
+/// The two objects as the bucket holds them.
+pub(super) struct Documents {
+    pub key_set: Result<Option<Object>>,
+    pub discovery: Result<Option<Object>>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Plan {
+    /// These come first. If one fails the documents are still written, for a revocation's sake.
+    pub access: Vec<(Change, Step)>,
+    pub documents: Vec<(Change, Step)>,
+    pub access_problem: Option<Problem>,
+    pub document_problem: Option<Problem>,
+}
+
+#[derive(Debug)]
+pub(super) enum Step {
+    LiftBlock(Block),
+    PutPolicy(Policy),
+    Put { key: String, body: Vec<u8>, headers: Headers, replaces: Option<String> },
+    Delete { key: String },
+}
+
+impl Plan {
+    /// `access` is `None` where keywell does not manage it.
+    pub(super) fn serve(
+        stack: &Stack,
+        keyring: &Keyring,
+        site: &Site,
+        access: Option<Result<&Access>>,
+        documents: &Documents,
+    ) -> Self {
+        let mut plan = Self::default();
+        plan.access_problem = access.and_then(|access| plan.open(stack, access).err());
+        plan.document_problem = plan.write(stack, keyring, site, documents).err();
+        plan
+    }
+
+    /// Discovery goes first, so that it never points at nothing.
+    pub(super) fn withdraw(site: &Site) -> Self {
+        let delete = |key: &String| {
+            (Change::new(Action::Delete, describe(site, key)), Step::Delete { key: key.clone() })
+        };
+        let keys = [&site.discovery_key, &site.key_set_key].into_iter().filter(|_| !site.adopted);
+        Self { documents: keys.map(delete).collect(), ..Self::default() }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.access.is_empty() && self.documents.is_empty()
+    }
+
+    fn open(&mut self, stack: &Stack, access: Result<&Access>) -> Result<()> {
+        let (access, bucket) = (access?, &stack.public_bucket);
+        if let Some(block) = access.lifted_block()? {
+            let change = Change::new(Action::Update, format!("public access block of {bucket}"));
+            self.access.push((
+                change.field("public policies", "blocked", "allowed"),
+                Step::LiftBlock(block),
+            ));
+        }
+        if let Some(policy) = access.mended_policy(stack) {
+            let change = Change::new(Action::Update, format!("bucket policy of {bucket}"));
+            self.access.push((
+                change.note("anyone may read issuers' two documents"),
+                Step::PutPolicy(policy),
+            ));
+        }
+        Ok(())
+    }
+
+    fn write(
+        &mut self,
+        stack: &Stack,
+        keyring: &Keyring,
+        site: &Site,
+        documents: &Documents,
+    ) -> Result<()> {
+        let headers = Headers {
+            cache_control: keyring
+                .manifest()
+                .map(|manifest| format!("public, max-age={}", manifest.cache_for.as_secs())),
+            // Without it the documents count as someone else's, even when the state is lost.
+            marker: (!site.adopted).then(|| stack.issuer_marker(&keyring.name)),
+            ..Headers::json()
+        };
+        let mut put = |key: &String,
+                       body: Vec<u8>,
+                       current: &Option<Object>,
+                       detail: &dyn Fn(Change) -> Change| {
+            if current
+                .as_ref()
+                .is_some_and(|current| current.body == body && current.headers == headers)
+            {
+                return;
+            }
+            let action = if current.is_some() { Action::Update } else { Action::Create };
+            let caching =
+                current.as_ref().and_then(|current| current.headers.cache_control.as_deref());
+            let change = detail(Change::new(action, describe(site, key))).field(
+                "Cache-Control",
+                caching.unwrap_or_default(),
+                headers.cache_control.as_deref().unwrap_or_default(),
+            );
+            let replaces = current.as_ref().map(|current| current.etag.clone());
+            self.documents.push((
+                change,
+                Step::Put { key: key.clone(), body, headers: headers.clone(), replaces },
+            ));
+        };
+
+        let keys: Vec<_> = keyring.public_keys().cloned().collect();
+        let kids = |keys: &[PublicKey]| join(keys.iter().map(PublicKey::kid));
+        let stored = documents.stored_keys().unwrap_or_default();
+        let mut body = encode(&KeySet { keys: keys.clone() });
+        // An ETag is a hash of the bytes. A blank line for each revocation makes it one that no
+        // earlier run has seen, so a delayed write of the revoked key fails its `If-Match`.
+        body.resize(body.len() + keyring.revoked.len(), b'\n');
+        put(&site.key_set_key, body, &documents.key_set.clone()?, &|change| {
+            change.field("keys", kids(&stored), kids(&keys))
+        });
+
+        let pointers = Pointers {
+            issuer: keyring.url.clone().unwrap_or_default(),
+            jwks_uri: site.jwks_uri.clone(),
+        };
+        let current = documents.discovery.clone()?;
+        let old = current
+            .as_ref()
+            .and_then(|object| serde_json::from_slice::<Pointers>(&object.body).ok());
+        let old = old.map(|old| old.issuer).unwrap_or_default();
+        let body = encode(&discovery_document(&pointers, &keys));
+        put(&site.discovery_key, body, &current, &|change| {
+            change.field("issuer", &old, &pointers.issuer)
+        });
+        Ok(())
+    }
+}
+
+impl Documents {
+    /// `None` if the key set could not be read.
+    pub(super) fn stored_keys(&self) -> Option<Vec<PublicKey>> {
+        let object = self.key_set.as_ref().ok()?.as_ref();
+        Some(
+            object
+                .and_then(|object| KeySet::from_served(&object.body).ok())
+                .map(|set| set.keys)
+                .unwrap_or_default(),
+        )
+    }
+}
+
+/// What a run has found out.
+#[derive(Default)]
+pub(crate) struct Findings {
+    /// The keys in the bucket before the run, if known.
+    pub stored: Option<Vec<PublicKey>>,
+    /// Whether the anonymous check passed after the run.
+    pub is_served: bool,
+    pub problem: Option<Problem>,
+    pub withdrawn: bool,
+}
+
+/// The record that follows `previous`.
+pub(crate) fn record(
+    keyring: &Keyring,
+    previous: Option<&Published>,
+    findings: Findings,
+    now: Timestamp,
+) -> Published {
+    let previous =
+        previous.filter(|old| old.keyring.uid == keyring.uid && old.keyring.url == keyring.url);
+    let sighting = |key: &PublicKey| {
+        // A verifier may have cached the set while the key was missing, so its clock starts again.
+        let was_missing = findings.stored.as_ref().is_some_and(|stored| !stored.contains(key));
+        let earlier = previous.and_then(|old| old.seen_at(key)).filter(|_| !was_missing);
+        let at = earlier.or(findings.is_served.then_some(now))?;
+        Some((key.kid().to_owned(), Sighting { fingerprint: key.fingerprint().clone(), at }))
+    };
+    let sightings: BTreeMap<_, _> = keyring.public_keys().filter_map(sighting).collect();
+    Published {
+        format: FORMAT,
+        keyring: keyring.clone(),
+        was_served: findings.is_served || previous.is_some_and(|old| old.was_served),
+        sightings,
+        problem: findings.problem,
+        withdrawn: findings.withdrawn,
+        repairs: previous.map(|old| old.repairs.clone()).unwrap_or_default(),
+    }
+}
+
+fn describe(site: &Site, key: &str) -> String {
+    format!("document s3://{}/{key}", site.bucket)
+}

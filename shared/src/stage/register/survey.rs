@@ -1,0 +1,191 @@
+//! Observing the parties and SSM for one issuer.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures_util::future::join_all;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+
+use super::outputs::{self, Observed, Output};
+use super::{Register, trust};
+use crate::keys::KeySet;
+use crate::manifest::Manifest;
+use crate::memo::{Memo, Recency};
+use crate::party::{self, Brief, Deferred, Effect, OVERLAP, Plan, Session};
+use crate::state::{Holdings, Keyring, Lifecycle, Published, Registered};
+use crate::{Name, Problem, Reason, Result, issuer, layout};
+
+/// One issuer, as a run of `register` sees it.
+pub(super) struct Task<'a> {
+    pub keyring: &'a Keyring,
+    /// `None` in a preview, which takes the issuer as served.
+    pub published: Option<&'a Published>,
+    pub record: &'a Registered,
+    pub recency: Recency,
+}
+
+pub(super) struct Survey {
+    /// By connection, with only the steps that may run.
+    pub plans: BTreeMap<Name, Result<Plan<Deferred>>>,
+    pub values: Result<BTreeMap<String, String>>,
+}
+
+impl Task<'_> {
+    /// `None` in a teardown, which wants nothing.
+    pub(super) fn manifest(&self) -> Option<&Manifest> {
+        self.keyring.manifest().filter(|_| self.keyring.lifecycle == Lifecycle::Active)
+    }
+
+    pub(super) fn wanted_connections(&self) -> BTreeSet<Name> {
+        self.manifest().into_iter().flat_map(party::connections).collect()
+    }
+
+    pub(super) fn held(&self, connection: &Name) -> &Holdings {
+        const NOTHING: &Holdings =
+            &Holdings { identities: BTreeMap::new(), shared: None, settled: None };
+        self.record.connections.get(connection).unwrap_or(NOTHING)
+    }
+}
+
+impl Register {
+    pub(super) async fn survey(&self, task: &Task<'_>) -> Survey {
+        let mut connections = task.wanted_connections();
+        connections.extend(task.record.connections.keys().cloned());
+        let served = &Memo::default();
+        let plans = connections.into_iter().map(async |connection| {
+            let plan = self.survey_party(task, &connection, served).await;
+            (connection, plan)
+        });
+        let (plans, values) = tokio::join!(join_all(plans), self.parameter_values(task));
+        Survey { plans: plans.into_iter().collect(), values }
+    }
+
+    pub(super) fn outputs(
+        &self,
+        task: &Task<'_>,
+        held: &BTreeMap<Name, Holdings>,
+    ) -> BTreeMap<String, Output> {
+        let url = task
+            .keyring
+            .url
+            .as_deref()
+            .filter(|_| task.published.is_none_or(|record| record.was_served));
+        task.manifest()
+            .map(|manifest| outputs::wanted(&self.env.stack, manifest, url, held))
+            .unwrap_or_default()
+    }
+
+    /// Adds to `values` what only the parameters' tags can tell.
+    pub(super) async fn observe_parameters(
+        &self,
+        task: &Task<'_>,
+        wanted: &BTreeMap<String, Output>,
+        values: BTreeMap<String, String>,
+    ) -> Result<Observed> {
+        let marker = Some(self.env.stack.issuer_marker(&task.keyring.name));
+        let check = async |name: &String| {
+            Ok::<_, Problem>((self.parameters.marker(name).await? == marker).then(|| name.clone()))
+        };
+        let marked: Vec<_> = stream::iter(outputs::doubtful(wanted, &values))
+            .map(check)
+            .buffered(OVERLAP)
+            .try_collect()
+            .await?;
+        Ok(Observed { values, marked: marked.into_iter().flatten().collect() })
+    }
+
+    async fn survey_party(
+        &self,
+        task: &Task<'_>,
+        connection: &Name,
+        served: &Memo<KeySet>,
+    ) -> Result<Plan<Deferred>> {
+        let keyring = task.keyring;
+        let brief = Brief {
+            stack: &self.env.stack,
+            issuer: &keyring.name,
+            url: keyring.url.as_deref().unwrap_or_default(),
+            connection,
+            manifest: task.manifest(),
+            owns_url: keyring.site.as_ref().is_some_and(|site| !site.adopted),
+            held: task.held(connection),
+            now: Timestamp::now(),
+        };
+        let session = self.sessions.get(connection).await?;
+        let mut plan = session.clone().survey(brief, task.recency).await?;
+        let widens = plan.steps().any(|step| matches!(step.effect, Effect::Widens { .. }));
+        let barrier =
+            if widens { self.check_served(task, &*session, served).await.err() } else { None };
+        trust::admit(&mut plan, barrier.as_ref());
+        if task.recency == Recency::ThisRun {
+            self.drop_claimed(&keyring.name, &mut plan).await?;
+        }
+        Ok(plan)
+    }
+
+    /// Trust is widened only in an issuer that this function has itself just fetched.
+    async fn check_served(
+        &self,
+        task: &Task<'_>,
+        session: &dyn Session,
+        served: &Memo<KeySet>,
+    ) -> Result<()> {
+        let algorithms: BTreeSet<_> = match task.published {
+            Some(published) => {
+                let waiting =
+                    |problem: Problem| problem.about("waiting for the issuer to be served");
+                published.problem.clone().map_or(Ok(()), Err).map_err(waiting)?;
+                let keys = served
+                    .get(Recency::ThisRun, issuer::verify(&self.env.http, task.keyring))
+                    .await
+                    .map_err(waiting)?;
+                keys.keys.iter().map(|key| key.algorithm()).collect()
+            }
+            None => task.keyring.public_keys().map(|key| key.algorithm()).collect(),
+        };
+        if algorithms.is_empty() || algorithms.iter().any(|&algorithm| session.accepts(algorithm)) {
+            return Ok(());
+        }
+        Err(Problem::new(
+            Reason::UnsupportedAlgorithm,
+            format!(
+                "the issuer signs with {}, which this party does not accept",
+                crate::preview::join(algorithms)
+            ),
+            "give the issuer an RSA key, or correct the connection's `algorithms`",
+        ))
+    }
+
+    /// Under the lease, taking a claim shows the same.
+    async fn drop_claimed(&self, issuer: &Name, plan: &mut Plan<Deferred>) -> Result<()> {
+        for track in plan.identities.values_mut().filter(|track| !track.steps.is_empty()) {
+            for claim in &track.claims {
+                if let Some(owner) =
+                    self.claims().owner(claim).await?.filter(|owner| owner != issuer)
+                {
+                    track.problem = Some(claim.held_by(&owner));
+                    track.steps.clear();
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn parameter_values(&self, task: &Task<'_>) -> Result<BTreeMap<String, String>> {
+        let path = layout::issuer_parameters(&self.env.stack.name, &task.keyring.name);
+        let prefix = format!("{path}/");
+        let names = self
+            .outputs(task, &BTreeMap::new())
+            .into_keys()
+            .chain(task.record.parameters.keys().cloned());
+        let elsewhere = Vec::from_iter(
+            names.filter(|name| !name.starts_with(&prefix)).collect::<BTreeSet<_>>(),
+        );
+        let (mut values, others) = tokio::try_join!(
+            self.parameters.values_under(&path),
+            self.parameters.values(&elsewhere)
+        )?;
+        values.extend(others);
+        Ok(values)
+    }
+}

@@ -1,0 +1,56 @@
+//! The difference between two keyrings, in words.
+
+use crate::preview::{Action, Change, join};
+use crate::state::{Key, Keyring, Phase};
+
+pub(super) fn between(before: Option<&Keyring>, after: &Keyring) -> Vec<Change> {
+    let [old, new] = [before, Some(after)].map(settings);
+    let action = if before.is_some_and(|before| before.manifest.is_some()) {
+        Action::Update
+    } else {
+        Action::Create
+    };
+    let fields = old.into_iter().zip(new);
+    let issuer = fields.fold(
+        Change::new(action, format!("issuer {}", after.name)),
+        |change, ((field, old), (_, new))| change.field(field, old, new),
+    );
+
+    let old_keys = before.map(|before| &before.keys[..]).unwrap_or_default();
+    let object = |key: &Key| format!("key {}", key.public.kid());
+    let kept = after.keys.iter().map(|key| {
+        let old = old_keys.iter().find(|old| old.public == key.public);
+        Change::new(if old.is_some() { Action::Update } else { Action::Create }, object(key))
+            .field("state", old.map_or("", phase), phase(key))
+            .field("sources", join(old.iter().flat_map(|old| &old.sources)), join(&key.sources))
+    });
+    let gone = old_keys.iter().filter(|old| after.public_keys().all(|key| *key != old.public));
+    let changed = std::iter::once(issuer).chain(kept).filter(|change| !change.fields.is_empty());
+    changed.chain(gone.map(|key| Change::new(Action::Delete, object(key)))).collect()
+}
+
+/// The settings that no later stage's changes would show.
+fn settings(keyring: Option<&Keyring>) -> [(&'static str, String); 4] {
+    let manifest = keyring.and_then(Keyring::manifest);
+    let json = |value: serde_json::Value| {
+        if value.as_object().is_none_or(|members| members.is_empty()) {
+            String::new()
+        } else {
+            value.to_string()
+        }
+    };
+    [
+        ("url", keyring.and_then(|keyring| keyring.url.clone()).unwrap_or_default()),
+        ("cacheFor", manifest.map(|manifest| manifest.cache_for.to_string()).unwrap_or_default()),
+        ("keys", json(serde_json::json!(manifest.map(|manifest| &manifest.keys)))),
+        ("mint", json(serde_json::json!(manifest.map(|manifest| &manifest.mint)))),
+    ]
+}
+
+fn phase(key: &Key) -> &'static str {
+    match key.phase {
+        Phase::Next => "next",
+        Phase::Current => "current",
+        Phase::Retiring => "retiring",
+    }
+}

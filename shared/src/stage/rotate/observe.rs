@@ -1,0 +1,226 @@
+//! Builds the draft. Each decision is the draft's own; this fetches what the next one needs.
+
+use std::collections::BTreeMap;
+
+use futures_util::future::try_join_all;
+use jiff::Timestamp;
+use secrecy::ExposeSecret;
+
+use super::draft::Draft;
+use super::schedule::KmsFacts;
+use super::site::{self, Location};
+use super::sources::{self, FETCHED};
+use super::uploads::{self, Listing, Uploads};
+use super::{Inputs, Rotate};
+use crate::connection::KeySourceConnection;
+use crate::keys::{Algorithm, PublicKey};
+use crate::layout::{self, Input};
+use crate::manifest::{KeySource, Manifest};
+use crate::memo::Recency;
+use crate::name::random_id;
+use crate::state::{Keyring, Lifecycle};
+use crate::store::{Claim, Parameters};
+use crate::{Name, Problem, Reason, Result};
+
+/// How far back to look for a good manifest when the state is lost and the newest one is bad.
+const MAX_OLD_MANIFESTS: usize = 20;
+
+impl Inputs {
+    pub(super) fn begin(&self) -> Draft {
+        let blank = Keyring::new(self.issuer.clone(), random_id());
+        let stored = self.keyring.as_ref().map(|stored| &stored.value);
+        Draft::begin(blank, stored, self.published.clone(), self.status.clone(), Timestamp::now())
+    }
+}
+
+impl Rotate {
+    /// Returns the algorithm of a KMS key that has to be created, if one has.
+    pub(super) async fn complete(
+        &self,
+        draft: &mut Draft,
+        listing: &Listing,
+        uploads: &Uploads,
+        recency: Recency,
+    ) -> Result<Option<Algorithm>> {
+        if draft.keyring.lifecycle == Lifecycle::Destroyed
+            && uploads.bytes(Input::Manifest).is_some()
+        {
+            draft.revive(random_id());
+        }
+        let had_manifest = draft.keyring.manifest.is_some();
+        let source_before = draft.source();
+        let may_add_keys = self.settle_manifest(draft, listing, uploads).await?;
+        draft.take_requests(uploads);
+        draft.drop_revoked();
+        draft.keyring.key_problem = None;
+        if draft.keyring.lifecycle == Lifecycle::Destroying {
+            return Ok(None);
+        }
+
+        let is_new_to_kms =
+            draft.source() == Some(KeySource::Kms) && source_before != draft.source();
+        let search = is_new_to_kms || draft.keyring.kms.search_until.is_some();
+        let (kms, fetched) = tokio::join!(
+            self.observe_kms(&draft.keyring, search, recency),
+            self.fetch_keys(&draft.keyring)
+        );
+        if let Some(problem) =
+            kms.problem.as_ref().filter(|_| !had_manifest && draft.keyring.pinned)
+        {
+            // Keys that were just recovered would be taken for ones that KMS no longer has.
+            return Err(problem.clone());
+        }
+        if is_new_to_kms && !kms.searched {
+            draft.keyring.kms.search_until = Some(draft.now);
+        }
+        let mut offers = sources::uploaded(uploads);
+        offers.extend(fetched.map(|keys| (FETCHED.to_owned(), Some(keys))));
+        let offered = offers.values().flatten().flatten().flatten();
+        let new = offered.filter(|&key| draft.keyring.public_keys().all(|known| known != key));
+        let owners =
+            self.other_owners(&draft.keyring.name, new.map(sources::claim).collect()).await?;
+
+        // Deadlines count from as close to the keyring's write as can be.
+        draft.now = Timestamp::now();
+        if !may_add_keys {
+            return Ok(None);
+        }
+        draft.take_offers(offers, &owners);
+        Ok(draft.advance(kms))
+    }
+
+    /// Returns whether the manifest in force still has a place for its documents.
+    async fn settle_manifest(
+        &self,
+        draft: &mut Draft,
+        listing: &Listing,
+        uploads: &Uploads,
+    ) -> Result<bool> {
+        if let Some(bytes) = uploads.bytes(Input::Manifest) {
+            let version_id = uploads.latest_versions.get(&Input::Manifest.to_string());
+            let is_confirmed = uploads.word(Input::Confirm).as_ref() == version_id;
+            match self.try_manifest(draft, bytes, is_confirmed).await? {
+                Ok(()) => return Ok(true),
+                Err(problem) => draft.refuse(Input::Manifest, problem),
+            }
+        }
+        match draft.keyring.manifest.clone() {
+            // Until the first key, someone else can still publish at the path.
+            Some(manifest) if draft.needs_location(&manifest) => {
+                let warnings = draft.keyring.warnings.clone();
+                let verdict = self.locate_and_accept(draft, manifest, warnings).await?;
+                draft.refusals.extend(
+                    verdict.clone().err().map(|problem| (Input::Manifest.to_string(), problem)),
+                );
+                return Ok(verdict.is_ok());
+            }
+            None if draft.keyring.pinned => {
+                for version in listing.history(&Input::Manifest.to_string()).take(MAX_OLD_MANIFESTS)
+                {
+                    let bytes =
+                        uploads::body(&self.control.bucket, version).await?.unwrap_or_default();
+                    if self.try_manifest(draft, &bytes, false).await?.is_ok() {
+                        break;
+                    }
+                }
+            }
+            _ => {}
+        }
+        Ok(true)
+    }
+
+    /// The outer error is a failure to find out; the inner one is a refusal.
+    async fn try_manifest(
+        &self,
+        draft: &mut Draft,
+        bytes: &[u8],
+        is_confirmed: bool,
+    ) -> Result<Result<()>> {
+        let vetted = Manifest::parse(bytes).and_then(|(manifest, warnings)| {
+            draft.vet(&self.env.stack, &manifest)?;
+            if !is_confirmed {
+                draft.check_removals(&manifest)?;
+            }
+            Ok((manifest, warnings))
+        });
+        match vetted {
+            Ok((manifest, warnings)) => self.locate_and_accept(draft, manifest, warnings).await,
+            Err(problem) => Ok(Err(problem)),
+        }
+    }
+
+    async fn locate_and_accept(
+        &self,
+        draft: &mut Draft,
+        manifest: Manifest,
+        warnings: Vec<String>,
+    ) -> Result<Result<()>> {
+        if !draft.needs_location(&manifest) {
+            return Ok(draft.accept(manifest, warnings, None));
+        }
+        let stack = &self.env.stack;
+        let bucket = self.control.bucket.sibling(&stack.public_bucket);
+        let location =
+            match Location::observe(&bucket, stack, &manifest, draft.keyring.pinned).await {
+                Ok(location) => location,
+                Err(problem) if problem.reason.is_transient() => return Err(problem),
+                Err(problem) => return Ok(Err(problem)),
+            };
+        let owners = self.other_owners(&manifest.name, site::claims(&location.site).into()).await?;
+        Ok(match owners.first_key_value() {
+            Some((claim, owner)) => Err(claim.held_by(owner)),
+            None => draft.accept(manifest, warnings, Some(location)),
+        })
+    }
+
+    async fn other_owners(
+        &self,
+        issuer: &Name,
+        claims: Vec<Claim>,
+    ) -> Result<BTreeMap<Claim, Name>> {
+        let mut others = BTreeMap::new();
+        for claims in claims.chunks(8) {
+            let owners =
+                try_join_all(claims.iter().map(|claim| self.claims().owner(claim))).await?;
+            let owned = claims
+                .iter()
+                .zip(owners)
+                .filter_map(|(claim, owner)| Some((claim.clone(), owner?)));
+            others.extend(owned.filter(|(_, owner)| owner != issuer));
+        }
+        Ok(others)
+    }
+
+    async fn observe_kms(&self, keyring: &Keyring, search: bool, recency: Recency) -> KmsFacts {
+        let has_keys =
+            keyring.kms.unread.is_some() || keyring.keys.iter().any(|key| key.kms_arn.is_some());
+        if search || has_keys {
+            Box::pin(self.kms().observe(keyring, search, recency)).await
+        } else {
+            KmsFacts::default()
+        }
+    }
+
+    /// `None` unless the manifest's key source is a URL.
+    async fn fetch_keys(&self, keyring: &Keyring) -> Option<Result<Vec<PublicKey>>> {
+        let settings =
+            &keyring.manifest().filter(|manifest| manifest.keys.source == KeySource::Url)?.keys;
+        let name = layout::key_source_parameter(
+            &self.env.stack.name,
+            settings.connection.as_ref().unwrap_or(&keyring.name),
+        );
+        let fetch = async {
+            let json = Parameters::new(&self.env).secret(&name).await?.ok_or_else(|| {
+                Problem::new(
+                    Reason::InvalidConnection,
+                    "it does not exist",
+                    "create it with `keywell connect`",
+                )
+            })?;
+            KeySourceConnection::parse(json.expose_secret())?.fetch(&self.env.http).await
+        };
+        Some(Box::pin(fetch).await.map_err(|problem| {
+            problem.about(format_args!("the published keys stay as they are: key source {name}"))
+        }))
+    }
+}

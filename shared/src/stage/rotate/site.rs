@@ -1,0 +1,139 @@
+//! Where an issuer's documents go, and whether anything is there already.
+
+use crate::issuer::{DISCOVERY_PATH, KEY_SET_PATH, Pointers};
+use crate::keys::{KeySet, PublicKey};
+use crate::manifest::Manifest;
+use crate::stack::Stack;
+use crate::state::Site;
+use crate::store::{Bucket, Claim, Object};
+use crate::{Period, Problem, Reason, Result};
+
+/// A place for the documents, and what it holds.
+#[derive(Debug, Clone)]
+pub(super) struct Location {
+    pub url: String,
+    pub site: Site,
+    pub keys: Vec<PublicKey>,
+    pub max_age: Option<Period>,
+}
+
+impl Location {
+    /// `was_ours` says that the status shows this issuer as published, though its state is lost.
+    pub(super) async fn observe(
+        bucket: &Bucket,
+        stack: &Stack,
+        manifest: &Manifest,
+        was_ours: bool,
+    ) -> Result<Self> {
+        let mut location = Self::standard(stack, manifest.path())?;
+        let Site { discovery_key, key_set_key, .. } = &location.site;
+        let (discovery, mut key_set) =
+            tokio::try_join!(bucket.get(discovery_key), bucket.get(key_set_key))?;
+
+        let marker = stack.issuer_marker(&manifest.name);
+        let markers = || {
+            [&discovery, &key_set]
+                .into_iter()
+                .flatten()
+                .map(|object| object.headers.marker.as_ref())
+        };
+        if markers().flatten().any(|found| *found != marker) {
+            let message = format!("another issuer or stack publishes {}", location.url);
+            return Err(Problem::new(Reason::Claimed, message, "choose another `path`"));
+        }
+        if markers().count() > 0 && markers().flatten().count() == 0 {
+            if !manifest.adopt && !was_ours {
+                return Err(Problem::new(
+                    Reason::Foreign,
+                    format!("documents that keywell did not write are already at {}", location.url),
+                    "set `adopt: true` to take them over with their keys, or choose another `path`",
+                ));
+            }
+            location.site.adopted = true;
+            if let Some(discovery) = &discovery {
+                location.follow(stack, manifest.path(), discovery)?;
+                key_set = bucket.get(&location.site.key_set_key).await?;
+            }
+        }
+        if let Some(object) = key_set {
+            match KeySet::from_served(&object.body) {
+                Ok(set) => location.keys = set.keys,
+                Err(problem) if location.site.adopted => {
+                    return Err(problem.about(&location.site.jwks_uri));
+                }
+                Err(_) => {}
+            }
+            location.max_age = object.headers.cache_control.as_deref().and_then(max_age);
+        }
+        Ok(location)
+    }
+
+    fn standard(stack: &Stack, path: &str) -> Result<Self> {
+        let bucket = &stack.public_bucket;
+        if bucket.contains('.') && stack.base_url.starts_with(&format!("https://{bucket}.s3")) {
+            return Err(Problem::new(
+                Reason::InvalidStack,
+                format!(
+                    "S3's certificate cannot match {}, since the bucket's name has dots",
+                    stack.base_url
+                ),
+                format!(
+                    "set BaseUrl to https://s3.{}.amazonaws.com/{bucket}, or to a CDN",
+                    stack.region
+                ),
+            ));
+        }
+        let key =
+            |name: &str| if path.is_empty() { name.to_owned() } else { format!("{path}/{name}") };
+        let site = Site {
+            bucket: bucket.clone(),
+            discovery_key: key(DISCOVERY_PATH),
+            key_set_key: key(KEY_SET_PATH),
+            jwks_uri: format!("{}/{}", stack.base_url, key(KEY_SET_PATH)),
+            adopted: false,
+        };
+        let url = format!("{}/{path}", stack.base_url).trim_end_matches('/').to_owned();
+        Ok(Self { url, site, keys: Vec::new(), max_age: None })
+    }
+
+    /// Keeps the issuer string and the key set's path of a document that someone else wrote.
+    fn follow(&mut self, stack: &Stack, path: &str, discovery: &Object) -> Result<()> {
+        let refuse = |why: &str| {
+            let message = format!("cannot adopt {}: {why}", self.site.discovery_key);
+            Problem::new(
+                Reason::Foreign,
+                message,
+                "correct that document, `path` or the stack's BaseUrl",
+            )
+        };
+        let text = crate::text::decode(&discovery.body);
+        let Pointers { issuer, jwks_uri } =
+            serde_json::from_str(&text).map_err(|_| refuse("it has no `issuer` and `jwks_uri`"))?;
+        let root = issuer
+            .trim_end_matches('/')
+            .strip_suffix(path)
+            .filter(|_| issuer.starts_with("https://"));
+        let root =
+            root.ok_or_else(|| refuse("its issuer is not an https URL that ends in the path"))?;
+        let roots = [root.trim_end_matches('/'), &stack.base_url];
+        let key = roots.iter().find_map(|root| jwks_uri.strip_prefix(root)?.strip_prefix('/'));
+        let key = key.filter(|key| {
+            !key.is_empty() && !key.contains(['?', '#', '%']) && !key.ends_with(DISCOVERY_PATH)
+        });
+        self.site.key_set_key =
+            key.ok_or_else(|| refuse("its `jwks_uri` is not an object in this bucket"))?.to_owned();
+        self.site.jwks_uri = jwks_uri;
+        self.url = issuer;
+        Ok(())
+    }
+}
+
+pub(super) fn claims(site: &Site) -> [Claim; 2] {
+    [&site.discovery_key, &site.key_set_key]
+        .map(|key| Claim::new("path", format_args!("{}/{key}", site.bucket)))
+}
+
+fn max_age(cache_control: &str) -> Option<Period> {
+    let seconds = cache_control.split(',').find_map(|part| part.trim().strip_prefix("max-age="))?;
+    format!("{seconds}s").parse().ok()
+}

@@ -1,0 +1,129 @@
+//! Running a stage over many issuers.
+
+use std::pin::pin;
+
+use futures_util::{StreamExt, future, stream};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::time::{Instant, timeout_at};
+use tracing::Instrument;
+
+use super::{Health, Outcome, Stage, out_of_time, reconcile};
+use crate::state::FORMAT;
+use crate::store::{Control, Stored};
+use crate::{Name, Problem, Reason, Result};
+
+/// Bounds memory, and the rate at which a sweep calls any one service.
+const ISSUERS_AT_ONCE: usize = 8;
+
+/// A function's reply.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Summary {
+    pub issuers: usize,
+    pub changed: usize,
+    pub busy: usize,
+    pub failed: usize,
+    pub not_ready: usize,
+    /// Left for the next sweep, for want of time.
+    pub skipped: usize,
+    #[serde(skip)]
+    problems: Vec<Problem>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct SweepRecord {
+    format: u32,
+    finished_at: Timestamp,
+    /// The next sweep starts here, so that none is left out twice.
+    resume_at: Option<Name>,
+    #[serde(flatten)]
+    summary: Summary,
+}
+
+pub(super) async fn run<S: Stage>(stage: &S, deadline: Instant) -> Result<Summary> {
+    let key = record_key(S::NAME);
+    let (issuers, last) = tokio::try_join!(stage.issuers(), stage.control().bucket.get(&key))?;
+    let resume_at =
+        match last.as_ref().map(|object| crate::state::decode::<SweepRecord>(&key, &object.body)) {
+            Some(Err(problem)) if problem.reason == Reason::NewerFormat => return Err(problem),
+            record => record.and_then(Result::ok).and_then(|record| record.resume_at),
+        };
+    let mut issuers = Vec::from_iter(issuers);
+    let start = issuers.partition_point(|issuer| Some(issuer) < resume_at.as_ref());
+    issuers.rotate_left(start);
+
+    let summary = visit(stage, &issuers, deadline).await;
+    stage.after_sweep(&summary).await;
+    let resume_at = issuers.get(issuers.len() - summary.skipped).cloned();
+    let record = SweepRecord { format: FORMAT, finished_at: Timestamp::now(), resume_at, summary };
+    let expect = last.as_ref().map(|object| object.etag.as_str());
+    match stage.control().write_at(&key, &record, expect).await {
+        // Of two sweeps at once, either's record will do.
+        Err(problem) if problem.reason != Reason::Conflict => Err(problem),
+        _ => Ok(record.summary),
+    }
+}
+
+/// Reconciles `issuers` in order, until time runs short.
+pub(super) async fn visit<S: Stage>(stage: &S, issuers: &[Name], deadline: Instant) -> Summary {
+    // The last quarter is for those under way, so that they are rarely cut off.
+    let last_start = deadline - deadline.saturating_duration_since(Instant::now()) / 4;
+    let one = async |issuer: &Name| {
+        let work = reconcile(stage, issuer).instrument(tracing::info_span!("reconcile", %issuer));
+        let outcome =
+            timeout_at(deadline, Box::pin(work)).await.unwrap_or_else(|_| Err(out_of_time()));
+        outcome.map_err(|problem| problem.about(issuer))
+    };
+    let started = stream::iter(issuers).take_while(|_| future::ready(Instant::now() < last_start));
+    let mut outcomes = pin!(started.map(one).buffer_unordered(ISSUERS_AT_ONCE));
+    let mut summary =
+        Summary { issuers: issuers.len(), skipped: issuers.len(), ..Summary::default() };
+    while let Some(outcome) = outcomes.next().await {
+        summary.count(outcome);
+    }
+    tracing::info!(
+        stage = S::NAME,
+        summary.issuers,
+        summary.changed,
+        summary.failed,
+        summary.skipped,
+        "run finished"
+    );
+    summary
+}
+
+/// When `stage` last finished a sweep.
+pub(super) async fn last_finished(control: &Control, stage: &str) -> Option<Timestamp> {
+    let record: Stored<SweepRecord> = control.read_at(&record_key(stage)).await.ok()??;
+    Some(record.value.finished_at)
+}
+
+impl Summary {
+    /// A failure is an error, so that Lambda retries the event and at last raises the alarm.
+    pub(super) fn into_reply(mut self) -> Result<Value> {
+        Problem::merge(self.problems.drain(..)).map_or_else(|| Ok(json!(self)), Err)
+    }
+
+    fn count(&mut self, outcome: Result<Outcome>) {
+        self.skipped -= 1;
+        match outcome {
+            Ok(Outcome::Busy) => self.busy += 1,
+            Ok(outcome @ (Outcome::Changed(health) | Outcome::Unchanged(health))) => {
+                self.changed += usize::from(matches!(outcome, Outcome::Changed(_)));
+                self.not_ready += usize::from(health == Health::NotReady);
+            }
+            Err(problem) => {
+                tracing::error!(reason = %problem.reason, %problem, hint = problem.hint, "an issuer failed");
+                self.failed += 1;
+                self.problems.push(problem);
+            }
+        }
+    }
+}
+
+fn record_key(stage: &str) -> String {
+    format!("state/sweeps/{stage}.json")
+}

@@ -1,0 +1,221 @@
+//! `rotate`'s record: the accepted manifest and the keys.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{FORMAT, Record};
+use crate::keys::{Fingerprint, PublicKey};
+use crate::manifest::{KeySettings, Manifest};
+use crate::{Name, Period, Problem};
+
+/// How long `mint` may go on using a keyring that it has read.
+pub(crate) const SIGNER_CACHE: Period = Period::from_secs(5);
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Keyring {
+    pub(crate) format: u32,
+    pub(crate) name: Name,
+    /// Tells this issuer from an earlier one of the same name.
+    pub(crate) uid: String,
+    pub(crate) generation: u64,
+    pub(crate) lifecycle: Lifecycle,
+    /// The last manifest that was accepted.
+    pub(crate) manifest: Option<Manifest>,
+    pub(crate) warnings: Vec<String>,
+    pub(crate) url: Option<String>,
+    /// `None` for an external issuer.
+    pub(crate) site: Option<Site>,
+    /// Set with the first key. From then on `url` and `site` never change.
+    pub(crate) pinned: bool,
+    pub(crate) inputs: BTreeMap<String, InputRecord>,
+    /// By path: the newest version that has been searched for private keys.
+    pub(crate) scanned: BTreeMap<String, String>,
+    /// The keys to publish. No two have the same `kid`.
+    pub(crate) keys: Vec<Key>,
+    pub(crate) revoked: BTreeMap<Fingerprint, Revocation>,
+    /// Why the last attempt to fetch or create a key failed.
+    pub(crate) key_problem: Option<Problem>,
+    pub(crate) kms: KmsLedger,
+    pub(crate) caching: Caching,
+    /// Connections at which what cannot be removed is forgotten.
+    pub(crate) abandoned: BTreeSet<Name>,
+}
+
+impl Record for Keyring {
+    const PREFIX: &'static str = "state/keyring/";
+}
+
+impl Keyring {
+    pub(crate) fn new(name: Name, uid: String) -> Self {
+        Self {
+            format: FORMAT,
+            name,
+            uid,
+            generation: 0,
+            lifecycle: Lifecycle::Active,
+            manifest: None,
+            warnings: Vec::new(),
+            url: None,
+            site: None,
+            pinned: false,
+            inputs: BTreeMap::new(),
+            scanned: BTreeMap::new(),
+            keys: Vec::new(),
+            revoked: BTreeMap::new(),
+            key_problem: None,
+            kms: KmsLedger::default(),
+            caching: Caching::default(),
+            abandoned: BTreeSet::new(),
+        }
+    }
+
+    /// The manifest in force.
+    pub fn manifest(&self) -> Option<&Manifest> {
+        self.manifest.as_ref()
+    }
+
+    /// The key that `mint` signs with, and its ARN.
+    pub(crate) fn signer(&self) -> Option<(&PublicKey, &str)> {
+        let mut current = self.keys.iter().filter(|key| key.phase == Phase::Current);
+        let signer = current.find_map(|key| Some((&key.public, key.kms_arn.as_deref()?)));
+        signer.filter(|_| self.lifecycle == Lifecycle::Active)
+    }
+
+    /// From when a standby that has been served since `seen_at` may sign.
+    pub(crate) fn signs_from(
+        &self,
+        standby: &Key,
+        seen_at: Timestamp,
+        settings: &KeySettings,
+    ) -> Timestamp {
+        let earliest =
+            settings.publish_ahead().after(seen_at).max(self.caching.trusted_at(seen_at));
+        standby.signs_from.map_or(earliest, |stored| stored.max(earliest))
+    }
+
+    /// From when the signing key should make way for the standby.
+    pub(crate) fn rotation_due(&self, current: &Key, settings: &KeySettings) -> Timestamp {
+        let is_unwanted =
+            self.kms.rotation_requested || current.public.algorithm() != settings.algorithm();
+        if is_unwanted { current.since } else { settings.rotate_every().after(current.since) }
+    }
+
+    pub(crate) fn public_keys(&self) -> impl Iterator<Item = &PublicKey> {
+        self.keys.iter().map(|key| &key.public)
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Lifecycle {
+    #[default]
+    Active,
+    Destroying,
+    /// A tombstone, which keeps the revocations.
+    Destroyed,
+}
+
+/// Where the two documents lie.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Site {
+    pub bucket: String,
+    pub discovery_key: String,
+    pub key_set_key: String,
+    pub jwks_uri: String,
+    /// The documents were there first, so they are never deleted.
+    pub adopted: bool,
+}
+
+/// The verdict on one object under `input/<issuer>/`.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct InputRecord {
+    pub version_id: String,
+    pub problem: Option<Problem>,
+    /// When a private upload is deleted, the version under it becomes the newest again. This is
+    /// that version (empty if there is none), so that it is not taken for a new upload.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub uncovered: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Key {
+    pub public: PublicKey,
+    pub phase: Phase,
+    /// When the key entered its phase.
+    pub since: Timestamp,
+    /// The key sources that hold it.
+    pub sources: BTreeSet<String>,
+    /// Set for as long as the key may sign.
+    pub kms_arn: Option<String>,
+    /// The key stays published at least until then. Only ever moves later.
+    pub keep_until: Option<Timestamp>,
+    /// A standby key does not sign before then. Only ever moves later.
+    pub signs_from: Option<Timestamp>,
+}
+
+impl Key {
+    pub(crate) fn new(public: PublicKey, phase: Phase, now: Timestamp) -> Self {
+        let sources = BTreeSet::new();
+        Self {
+            public,
+            phase,
+            since: now,
+            sources,
+            kms_arn: None,
+            keep_until: None,
+            signs_from: None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Phase {
+    Next,
+    Current,
+    Retiring,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Revocation {
+    pub at: Timestamp,
+    /// Unknown for a key that was revoked before it was ever seen.
+    pub kid: Option<String>,
+}
+
+/// What `rotate` owes KMS, and the requests to rotate that it has seen.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct KmsLedger {
+    /// Until then KMS may hold a key of this issuer that is recorded nowhere, and each run looks.
+    pub search_until: Option<Timestamp>,
+    /// A key that was created, but whose public half KMS does not give out yet.
+    pub unread: Option<String>,
+    /// Keys that no longer sign, and are yet to be scheduled for deletion.
+    pub spent: BTreeSet<String>,
+    pub rotation_requested: bool,
+}
+
+/// Bounds how stale a verifier's copy of the key set can be, across changes of `cacheFor`.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Caching {
+    /// The longest `max-age` that the bucket may still be handing out.
+    pub longest: Option<Period>,
+    /// Until then a verifier may hold a copy with an earlier, longer `max-age`.
+    pub stale_until: Option<Timestamp>,
+}
+
+impl Caching {
+    /// When every verifier has a key that was first served at `seen_at`.
+    pub(crate) fn trusted_at(&self, seen_at: Timestamp) -> Timestamp {
+        let refreshed = self.longest.map_or(seen_at, |longest| longest.after(seen_at));
+        refreshed.max(self.stale_until.unwrap_or(refreshed))
+    }
+}

@@ -1,0 +1,58 @@
+//! `register`'s record: what it has, or is about to have, at each party and in SSM.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Record, Repair};
+use crate::party::Tenure;
+use crate::store::Claim;
+use crate::{Name, Problem};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Registered {
+    pub format: u32,
+    /// The `uid` and `generation` of the keyring that was last worked through.
+    pub uid: String,
+    pub generation: u64,
+    /// A connection is entered before anything is made there, and stays until all of it is gone.
+    pub connections: BTreeMap<Name, Holdings>,
+    /// Parameters are entered before they are written, too.
+    pub parameters: BTreeMap<String, Purpose>,
+    pub claims: BTreeSet<Claim>,
+    pub problem: Option<Problem>,
+    /// In a teardown: all trust and all parameters are gone.
+    pub cleared: bool,
+    pub repairs: Vec<Repair>,
+}
+
+impl Record for Registered {
+    const PREFIX: &'static str = "state/registered/";
+}
+
+/// What one issuer has at one party.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Holdings {
+    pub identities: BTreeMap<Name, Holding>,
+    /// What the identities have in common, such as a provider or a mount.
+    pub shared: Option<Holding>,
+    /// A hash of the manifest that was last reached in full. Further changes for it undo drift.
+    pub settled: Option<String>,
+}
+
+/// Whose output a parameter holds. Both are `None` for one of the issuer's own.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Purpose {
+    pub identity: Option<Name>,
+    pub connection: Option<Name>,
+}
+
+/// One object at a party.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Holding {
+    /// The party's own ID, which proves that the object is keywell's if its marker is erased.
+    pub id: String,
+    pub tenure: Tenure,
+    /// By field.
+    pub outputs: BTreeMap<String, String>,
+}
