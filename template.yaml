@@ -352,6 +352,7 @@ Resources:
                 Resource:
                   - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/keyring/*
                   - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/registered/*
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/status/*
               - Sid: WriteDocuments
                 Effect: Allow
                 Action: [s3:GetObject, s3:PutObject, s3:DeleteObject]
