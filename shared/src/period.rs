@@ -95,7 +95,8 @@ impl TryFrom<String> for Period {
 impl fmt::Display for Period {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self(all) = *self;
-        let parts = [(all / DAY, 'd'), (all / 3600 % 24, 'h'), (all / 60 % 60, 'm'), (all % 60, 's')];
+        let parts =
+            [(all / DAY, 'd'), (all / 3600 % 24, 'h'), (all / 60 % 60, 'm'), (all % 60, 's')];
         let parts = parts.into_iter().filter(|&(count, _)| count > 0);
         let text: String = parts.map(|(count, unit)| format!("{count}{unit}")).collect();
         f.pad(if text.is_empty() { "0s" } else { &text })

@@ -61,7 +61,8 @@ pub(super) fn spki(der: &[u8]) -> Result<Numbers> {
 pub(super) fn encode_spki(numbers: &Numbers) -> der::Result<Vec<u8>> {
     let (oid, parameters, key) = match numbers {
         Numbers::Rsa { n, e } => {
-            let key = RsaPublicKeyRef { modulus: UintRef::new(n)?, public_exponent: UintRef::new(e)? };
+            let key =
+                RsaPublicKeyRef { modulus: UintRef::new(n)?, public_exponent: UintRef::new(e)? };
             (RSA, AnyRef::NULL, key.to_der()?)
         }
         Numbers::Ec { curve, x, y } => {

@@ -73,7 +73,11 @@ impl KeySet {
         if members.len() > Self::MAX_SERVED {
             return Err(Problem::new(
                 Reason::LimitExceeded,
-                format!("the key set has {} keys; the limit is {}", members.len(), Self::MAX_SERVED),
+                format!(
+                    "the key set has {} keys; the limit is {}",
+                    members.len(),
+                    Self::MAX_SERVED
+                ),
                 "remove the keys that no longer sign",
             ));
         }

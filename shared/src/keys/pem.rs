@@ -6,8 +6,8 @@
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 
 use super::{Entry, PublicKey, asn1, damaged, invalid};
-use crate::{Problem, Result};
 use crate::text::line_at;
+use crate::{Problem, Result};
 
 const BEGIN: &str = "-----BEGIN ";
 const END: &str = "-----END ";

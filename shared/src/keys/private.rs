@@ -77,8 +77,13 @@ fn has_secret_jwk(json: &Value) -> bool {
 }
 
 fn has_private_header(text: &str) -> bool {
-    const OTHER_FORMATS: [&str; 5] =
-        ["openssh-key-v1\0", "PuTTY-User-Key-File-", "AGE-SECRET-KEY-1", "Private-Key: (", "<InverseQ>"];
+    const OTHER_FORMATS: [&str; 5] = [
+        "openssh-key-v1\0",
+        "PuTTY-User-Key-File-",
+        "AGE-SECRET-KEY-1",
+        "Private-Key: (",
+        "<InverseQ>",
+    ];
     // Dashes are not looked for, since word processors replace them.
     let ends_a_marker = |(start, _): (usize, &str)| {
         let words = text[..start].rsplit(|c: char| !c.is_ascii_alphanumeric());

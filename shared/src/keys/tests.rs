@@ -279,7 +279,10 @@ fn jwk_with(key: &TestKey, changes: Value) -> Value {
 }
 
 fn armour(label: &str, der: &[u8]) -> String {
-    format!("-----BEGIN {label}-----\n{}\n-----END {label}-----\n", wrap(&BASE64_STANDARD.encode(der)))
+    format!(
+        "-----BEGIN {label}-----\n{}\n-----END {label}-----\n",
+        wrap(&BASE64_STANDARD.encode(der))
+    )
 }
 
 fn wrap(text: &str) -> String {

@@ -33,7 +33,11 @@ pub enum Severity {
 }
 
 impl Finding {
-    pub(super) fn error(span: Range<usize>, message: impl AsRef<str>, hint: impl AsRef<str>) -> Self {
+    pub(super) fn error(
+        span: Range<usize>,
+        message: impl AsRef<str>,
+        hint: impl AsRef<str>,
+    ) -> Self {
         Self {
             severity: Severity::Error,
             span,

@@ -63,7 +63,8 @@ impl Manifest {
             return Ok((manifest, warnings.take(MAX_FOLDED).collect()));
         }
         let errors = findings.iter().filter(|finding| finding.severity == Severity::Error);
-        let mut problems = errors.map(|error| Problem::new(error.reason, error.to_string(), &error.hint));
+        let mut problems =
+            errors.map(|error| Problem::new(error.reason, error.to_string(), &error.hint));
         let mut folded: Vec<_> = problems.by_ref().take(MAX_FOLDED).collect();
         if problems.next().is_some() {
             let hint = "run `keywell validate` to see them all";

@@ -101,7 +101,9 @@ impl Rules<'_> {
             Some(issuer) => self.issuer_url(&["keys", "issuer"], issuer),
             None => self.error(&["keys"], "`issuer` is missing", "add the `iss` of its tokens"),
         }
-        for (field, _) in [("path", path.is_some()), ("adopt", *adopt)].iter().filter(|(_, set)| *set) {
+        for (field, _) in
+            [("path", path.is_some()), ("adopt", *adopt)].iter().filter(|(_, set)| *set)
+        {
             self.error(&[field], "keywell hosts no documents for an external issuer", "remove it");
         }
     }
@@ -111,7 +113,12 @@ impl Rules<'_> {
         if keys.source == KeySource::External {
             return;
         }
-        self.warn_below(&["cacheFor"], *cache_for, MINUTE, "verifiers will fetch the keys very often");
+        self.warn_below(
+            &["cacheFor"],
+            *cache_for,
+            MINUTE,
+            "verifiers will fetch the keys very often",
+        );
         let retain = ["keys", "retain"];
         if keys.source != KeySource::Kms {
             self.warn_below(&retain, keys.retain, DAY, "a pod's token may outlive its key");
@@ -126,9 +133,18 @@ impl Rules<'_> {
         }
         if ahead < *cache_for {
             let message = format!("{ahead} is shorter than `cacheFor`, {cache_for}");
-            self.error(&ahead_field, message, "raise it, so that every cache has a key before it signs");
+            self.error(
+                &ahead_field,
+                message,
+                "raise it, so that every cache has a key before it signs",
+            );
         } else {
-            self.warn_below(&ahead_field, ahead, HOUR, "some verifiers cache keys for longer than told");
+            self.warn_below(
+                &ahead_field,
+                ahead,
+                HOUR,
+                "some verifiers cache keys for longer than told",
+            );
         }
         if every.as_secs() == 0 {
             self.error(&every_field, "it is zero", "use a duration such as 30d");
@@ -184,18 +200,25 @@ impl Rules<'_> {
         };
         if rule.when.is_empty() {
             self.error(&field("when"), "it has no condition", "add one, such as `sub: <pattern>`");
-        } else if let Some(shared) = SharedIssuer::at(&rule.from).filter(|shared| !confined(shared)) {
+        } else if let Some(shared) = SharedIssuer::at(&rule.from).filter(|shared| !confined(shared))
+        {
             let message = format!("it would trust strangers on {}", shared.name);
             self.error(&field("when"), message, shared.hint());
         }
-        for (claim, _) in rule.when.iter().filter(|(claim, pattern)| claim.is_empty() || pattern.is_empty()) {
+        for (claim, _) in
+            rule.when.iter().filter(|(claim, pattern)| claim.is_empty() || pattern.is_empty())
+        {
             self.error(&["mint", name, "when", claim], "it is empty", "write `claim: pattern`");
         }
 
         if let Some((message, hint)) = claim_mistake(&rule.subject) {
             self.error(&field("subject"), message, hint);
         } else if let Err(message) = Template::parse(&rule.subject) {
-            self.error(&field("subject"), message, "write it like `team:{/kubernetes.io/namespace}`");
+            self.error(
+                &field("subject"),
+                message,
+                "write it like `team:{/kubernetes.io/namespace}`",
+            );
         }
         if rule.audiences.is_empty() {
             self.error(&field("audiences"), "it is empty", "list the audiences that callers need");
@@ -208,7 +231,12 @@ impl Rules<'_> {
         if rule.ttl.as_secs() == 0 {
             self.error(&field("ttl"), "it is zero", "use a duration such as 15m");
         } else {
-            self.warn_below(&field("ttl"), rule.ttl, MINUTE, "a verifier's clock may be further ahead");
+            self.warn_below(
+                &field("ttl"),
+                rule.ttl,
+                MINUTE,
+                "a verifier's clock may be further ahead",
+            );
         }
     }
 
@@ -236,7 +264,11 @@ impl Rules<'_> {
         if count > limit {
             let message = format!("there are {count}, and the limit is {limit}");
             let flaw = Flaw::new(field, message, "remove some, or cover several with one pattern");
-            self.remarks.push(Remark { severity: Severity::Error, reason: Reason::LimitExceeded, flaw });
+            self.remarks.push(Remark {
+                severity: Severity::Error,
+                reason: Reason::LimitExceeded,
+                flaw,
+            });
         }
     }
 
@@ -278,9 +310,15 @@ fn path_mistake(path: &str) -> Mistake {
     } else if !path.chars().all(is_safe) || path.len() > MAX_PATH_BYTES {
         Some(("it is not safe in a URL", "use up to 128 letters, digits and `/`, `-`, `_`, `.`"))
     } else if path.split('/').any(str::is_empty) {
-        Some(("it has a slash at an end, or two in a row", "write it like `prod/home`, or \"\" for the root"))
+        Some((
+            "it has a slash at an end, or two in a row",
+            "write it like `prod/home`, or \"\" for the root",
+        ))
     } else if path.split('/').any(|segment| segment.starts_with('.')) {
-        Some(("a part of it begins with a dot", "remove that part; keywell adds `.well-known` itself"))
+        Some((
+            "a part of it begins with a dot",
+            "remove that part; keywell adds `.well-known` itself",
+        ))
     } else if format!("/{path}/").contains("/openid/v1/jwks/") {
         Some(("it lies where another issuer's key set would", "remove `openid/v1/jwks`"))
     } else {
@@ -290,14 +328,16 @@ fn path_mistake(path: &str) -> Mistake {
 
 fn service_account_mistake(account: &str) -> Mistake {
     let fits = |part: &str, max_len: usize, punctuation: &str| {
-        let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || punctuation.contains(c);
+        let allowed =
+            |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || punctuation.contains(c);
         (1..=max_len).contains(&part.len()) && part.chars().all(allowed)
     };
     match account.split_once('/') {
         Some((namespace, name)) if fits(namespace, 63, "-*") && fits(name, 253, "-.*") => None,
-        _ if account.starts_with("system:serviceaccount:") => {
-            Some(("it is a token's subject", "write `<namespace>/<name>`, or call the field `subject`"))
-        }
+        _ if account.starts_with("system:serviceaccount:") => Some((
+            "it is a token's subject",
+            "write `<namespace>/<name>`, or call the field `subject`",
+        )),
         _ => Some((
             "it is not `<namespace>/<name>`",
             "write both, in lowercase letters, digits, `-` and `*`, as in `default/web`",
@@ -310,7 +350,10 @@ fn claim_mistake(claim: &str) -> Mistake {
     if claim.is_empty() || claim.len() > MAX_CLAIM_BYTES {
         Some(("it is empty or too long", "use 1 to 255 characters"))
     } else if claim.trim() != claim || claim.contains(char::is_control) {
-        Some(("it has a line break, or a space at an end", "remove it; after `|` or `>`, write `-`"))
+        Some((
+            "it has a line break, or a space at an end",
+            "remove it; after `|` or `>`, write `-`",
+        ))
     } else {
         None
     }

@@ -19,7 +19,8 @@ pub(super) struct Shaped {
 }
 
 pub(super) fn conform(root: &Node, schema: &Value, findings: &mut Vec<Finding>) -> Shaped {
-    let mut walk = Walk { definitions: &schema["$defs"], path: Vec::new(), gaps: Vec::new(), findings };
+    let mut walk =
+        Walk { definitions: &schema["$defs"], path: Vec::new(), gaps: Vec::new(), findings };
     let json = walk.value(root, &root.span, schema);
     Shaped { json, gaps: walk.gaps }
 }
@@ -51,15 +52,19 @@ impl<'a> Walk<'a> {
             (Content::Map(fields), Kind::Map) => self.map(fields, label, schema),
             (Content::List(items), Kind::List) => {
                 let items = items.iter().enumerate().map(|(index, item)| {
-                    self.within(&index.to_string(), |walk| walk.value(item, &item.span, &schema["items"]))
+                    self.within(&index.to_string(), |walk| {
+                        walk.value(item, &item.span, &schema["items"])
+                    })
                 });
                 // All or none, since a gap would shift the indexes of later findings.
                 let items: Option<_> = items.collect::<Vec<_>>().into_iter().collect();
                 items.map(Value::Array).or_else(|| self.gap())
             }
-            (Content::Scalar { .. }, Kind::List) => {
-                self.refuse(&node.span, "expected a list", "write it as `[one, two]`, or with dashes")
-            }
+            (Content::Scalar { .. }, Kind::List) => self.refuse(
+                &node.span,
+                "expected a list",
+                "write it as `[one, two]`, or with dashes",
+            ),
             (Content::Scalar { .. }, Kind::Map) => {
                 self.refuse(&node.span, "expected a map", "write `name: value`, with the space")
             }
@@ -67,9 +72,11 @@ impl<'a> Walk<'a> {
                 Ok(value) => Some(value),
                 Err((message, hint)) => self.refuse(&node.span, &message, &hint),
             },
-            (Content::List(_), Kind::Map) => {
-                self.refuse(label, "expected a map, not a list", "write `name:` lines, without dashes")
-            }
+            (Content::List(_), Kind::Map) => self.refuse(
+                label,
+                "expected a map, not a list",
+                "write `name:` lines, without dashes",
+            ),
             (Content::Map(_), Kind::List) => {
                 self.refuse(label, "expected a list, not a map", "begin each item with a dash")
             }
@@ -123,10 +130,14 @@ impl<'a> Walk<'a> {
             return Some((name, inner));
         }
         // The only keys that have a pattern are names.
-        if let Some(inner) = schema["patternProperties"].as_object().and_then(|all| all.values().next()) {
+        if let Some(inner) =
+            schema["patternProperties"].as_object().and_then(|all| all.values().next())
+        {
             let Err(problem) = name.parse::<Name>() else { return Some((name, inner)) };
             self.report(&field.name_span, &problem.message, &problem.hint);
-            self.within(name, |walk| walk.value(&field.value, &field.name_span, inner).and(walk.gap()));
+            self.within(name, |walk| {
+                walk.value(&field.value, &field.name_span, inner).and(walk.gap())
+            });
             return None;
         }
         if schema["additionalProperties"] != false && schema["unevaluatedProperties"] != false {
@@ -189,7 +200,8 @@ enum Kind {
 
 impl<'a> Expected<'a> {
     fn of(schema: &'a Value, definitions: &'a Value) -> Self {
-        if let Some(definition) = schema["$ref"].as_str().and_then(|to| to.strip_prefix("#/$defs/")) {
+        if let Some(definition) = schema["$ref"].as_str().and_then(|to| to.strip_prefix("#/$defs/"))
+        {
             return Self { definition, ..Self::of(&definitions[definition], definitions) };
         }
         if let Some([inner, null]) = schema["anyOf"].as_array().map(Vec::as_slice)
@@ -245,7 +257,9 @@ fn untyped(node: &Node) -> Value {
         },
         Content::Scalar { text, quoted: true } => (**text).into(),
         Content::List(items) => items.iter().map(untyped).collect(),
-        Content::Map(fields) => fields.iter().map(|field| (&*field.name, untyped(&field.value))).collect(),
+        Content::Map(fields) => {
+            fields.iter().map(|field| (&*field.name, untyped(&field.value))).collect()
+        }
     }
 }
 
@@ -264,8 +278,12 @@ fn nearest<'a>(written: &str, known: &[&'a str]) -> Option<&'a str> {
         name.chars().take(64).filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
     };
     let written = letters(written);
-    let distances = known.iter().map(|&name| (strsim::osa_distance(&written, &letters(name)), name));
-    distances.min().filter(|(distance, name)| *distance <= name.len().div_ceil(3)).map(|(_, name)| name)
+    let distances =
+        known.iter().map(|&name| (strsim::osa_distance(&written, &letters(name)), name));
+    distances
+        .min()
+        .filter(|(distance, name)| *distance <= name.len().div_ceil(3))
+        .map(|(_, name)| name)
 }
 
 fn suggest(meant: Option<&str>, known: &[&str]) -> String {

@@ -48,7 +48,8 @@ impl<'a> Template<'a> {
             subject.extend([&value, *after]);
             values.push(value);
         }
-        (subject.len() <= MAX_CLAIM_BYTES && self.take_apart(&subject)? == values).then_some(subject)
+        (subject.len() <= MAX_CLAIM_BYTES && self.take_apart(&subject)? == values)
+            .then_some(subject)
     }
 
     /// Whether `subject`, which this template made, is also one that `other` has as good a right to.
@@ -64,15 +65,18 @@ impl<'a> Template<'a> {
         for (index, (_, after)) in self.slots.iter().enumerate() {
             let is_last = index + 1 == self.slots.len();
             let value;
-            (value, rest) = if is_last { (rest.strip_suffix(after)?, "") } else { rest.split_once(after)? };
+            (value, rest) =
+                if is_last { (rest.strip_suffix(after)?, "") } else { rest.split_once(after)? };
             values.push(value);
         }
         (rest.is_empty() && values.iter().all(|value| self.admits(value))).then_some(values)
     }
 
     fn admits(&self, value: &str) -> bool {
-        let is_reserved = |c| SEPARATORS.contains(c) && self.literals().any(|text| text.contains(c));
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || (PUNCTUATION.contains(c) && !is_reserved(c));
+        let is_reserved =
+            |c| SEPARATORS.contains(c) && self.literals().any(|text| text.contains(c));
+        let is_plain =
+            |c: char| c.is_ascii_alphanumeric() || (PUNCTUATION.contains(c) && !is_reserved(c));
         !value.is_empty() && value.chars().all(is_plain)
     }
 

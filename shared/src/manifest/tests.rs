@@ -43,7 +43,8 @@ fn two_fields_make_a_manifest() {
 #[test]
 fn a_file_as_people_save_it_gives_the_same_manifest() {
     let clean = valid(HOME);
-    let indented = |margin: &str| format!("{margin}---\n{HOME}").replace('\n', &format!("\n{margin}"));
+    let indented =
+        |margin: &str| format!("{margin}---\n{HOME}").replace('\n', &format!("\n{margin}"));
     let utf16 = format!("\u{feff}{}", HOME.replace('\n', "\r\n"));
     for bytes in [
         utf16.encode_utf16().flat_map(u16::to_le_bytes).collect(),
@@ -91,7 +92,9 @@ fn all_mistakes_are_reported_at_once_and_none_twice() {
         .replace("[web]", "web")
         .replace("from: lab", "from: lab\n    from: lab\n    colour: red");
     let reading = Manifest::read(text.as_bytes());
-    let shown = |finding: &Finding| format!("{finding}\n  at {}: {}", &text[finding.span.clone()], finding.hint);
+    let shown = |finding: &Finding| {
+        format!("{finding}\n  at {}: {}", &text[finding.span.clone()], finding.hint)
+    };
     insta::assert_snapshot!(reading.findings.iter().map(shown).collect::<Vec<_>>().join("\n"), @r"
     line 2: name: `Home` is not a valid name
       at Home: use up to 63 lowercase letters, digits and hyphens, with no hyphen at either end
@@ -191,7 +194,8 @@ fn short_durations_only_draw_warnings() {
 #[test]
 fn limits_hold_however_the_size_comes_about() {
     let identities = |count| {
-        let all = (0..count).map(|n| format!("  i{n}: {{subject: s{n}, vault: {{policies: [a]}}}}\n"));
+        let all =
+            (0..count).map(|n| format!("  i{n}: {{subject: s{n}, vault: {{policies: [a]}}}}\n"));
         format!("version: 1\nname: big\nidentities:\n{}", all.collect::<String>())
     };
     let chain = |link: &dyn Fn(usize) -> String| {
@@ -217,9 +221,12 @@ fn limits_hold_however_the_size_comes_about() {
 #[test]
 fn a_file_that_is_no_manifest_is_refused_whole() {
     let cut_by_a_nul = HOME.replace("identities:", "\0identities:");
-    for (text, cause) in
-        [("# later\n", "is empty"), ("- a", "not a map"), ("&a [*a]", "own anchor"), (&cut_by_a_nul, "line 7")]
-    {
+    for (text, cause) in [
+        ("# later\n", "is empty"),
+        ("- a", "not a map"),
+        ("&a [*a]", "own anchor"),
+        (&cut_by_a_nul, "line 7"),
+    ] {
         let problem = Manifest::parse(text.as_bytes()).unwrap_err();
         assert!(problem.message.contains(cause), "{problem}");
     }

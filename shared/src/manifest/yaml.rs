@@ -34,7 +34,10 @@ pub(super) enum Content {
     /// Nothing follows the colon or the dash.
     Blank,
     Null,
-    Scalar { text: Rc<str>, quoted: bool },
+    Scalar {
+        text: Rc<str>,
+        quoted: bool,
+    },
     List(Rc<[Node]>),
     Map(Rc<[Field]>),
 }
@@ -102,7 +105,11 @@ impl Reader<'_> {
                 _ if root.is_none() => root = Some(node),
                 _ => {
                     let message = "a second YAML document begins here";
-                    return Err(Finding::error(node.span, message, "give each issuer its own file"));
+                    return Err(Finding::error(
+                        node.span,
+                        message,
+                        "give each issuer its own file",
+                    ));
                 }
             }
         }
@@ -139,8 +146,10 @@ impl Reader<'_> {
             _ => self.map(depth + 1)?,
         };
         if let Some(id) = event.anchor_id() {
-            let size =
-                Size { nodes: self.size.nodes - before.nodes, bytes: self.size.bytes - before.bytes };
+            let size = Size {
+                nodes: self.size.nodes - before.nodes,
+                bytes: self.size.bytes - before.bytes,
+            };
             let height = height(&content);
             self.anchors.insert(id, Anchor { content: content.clone(), size, height });
         }
@@ -149,7 +158,11 @@ impl Reader<'_> {
 
     fn alias(&mut self, id: usize, depth: usize, span: &Range<usize>) -> Result<Content, Finding> {
         let Some(Anchor { content, size, height }) = self.anchors.get(&id) else {
-            return Err(Finding::error(span.clone(), "this alias lies inside its own anchor", "remove it"));
+            return Err(Finding::error(
+                span.clone(),
+                "this alias lies inside its own anchor",
+                "remove it",
+            ));
         };
         let content = content.clone();
         self.grow(*size, depth + height, span)?;
@@ -182,7 +195,11 @@ impl Reader<'_> {
             };
             if !names.insert(Rc::clone(&name)) {
                 let message = format!("{} appears twice", quoted(&name));
-                self.findings.push(Finding::error(key.span, message, "remove or rename one of them"));
+                self.findings.push(Finding::error(
+                    key.span,
+                    message,
+                    "remove or rename one of them",
+                ));
             } else if &*name == "<<" && !is_quoted {
                 merged = merge(&value)?;
             } else {

@@ -32,7 +32,8 @@ impl<K: Ord + Clone, V: Clone> Cache<K, V> {
         let mut entries = self.entries.borrow_mut();
         entries.retain(|_, (since, _)| is_within(self.lifetime, *since, now));
         entries.insert(key, (now, value));
-        let oldest = entries.iter().min_by_key(|(_, (since, _))| *since).map(|(key, _)| key.clone());
+        let oldest =
+            entries.iter().min_by_key(|(_, (since, _))| *since).map(|(key, _)| key.clone());
         if let Some(oldest) = oldest.filter(|_| entries.len() > CAPACITY) {
             entries.remove(&oldest);
         }
@@ -59,7 +60,10 @@ mod tests {
     fn an_entry_lasts_its_lifetime_and_no_clock_step_extends_it() {
         let cache = Cache::new(Period::from_secs(5));
         cache.put("key", 1, at(100));
-        assert_eq!([99, 100, 104, 105].map(|now| cache.get(&"key", at(now))), [None, Some(1), Some(1), None]);
+        assert_eq!(
+            [99, 100, 104, 105].map(|now| cache.get(&"key", at(now))),
+            [None, Some(1), Some(1), None]
+        );
     }
 
     #[test]

@@ -14,7 +14,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
-use aws_lambda_events::lambda_function_urls::{LambdaFunctionUrlRequest, LambdaFunctionUrlResponse};
+use aws_lambda_events::lambda_function_urls::{
+    LambdaFunctionUrlRequest, LambdaFunctionUrlResponse,
+};
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use lambda_runtime::{LambdaEvent, service_fn};
@@ -41,7 +43,9 @@ const DEADLINE: Duration = Duration::from_secs(12);
 /// Answers requests until the process ends.
 pub async fn serve(env: Environment) -> Result<(), lambda::Error> {
     let mint = &Mint::new(&env);
-    let answer = |event: LambdaEvent<Value>| async move { Ok::<_, Problem>(mint.handle(event.payload).await) };
+    let answer = |event: LambdaEvent<Value>| async move {
+        Ok::<_, Problem>(mint.handle(event.payload).await)
+    };
     lambda_runtime::run(service_fn(answer)).await
 }
 
@@ -72,10 +76,12 @@ impl Mint {
             Err(refusal) => return refusal.reply(),
         };
         let issuer = exchange.issuer.as_str();
-        let outcome = timeout(DEADLINE, self.exchange_or_retry(&exchange)).await.unwrap_or_else(|_| {
-            let hint = "this usually passes; try again";
-            Err(Problem::new(Reason::Unavailable, "S3 or KMS gave no answer in time", hint).into())
-        });
+        let outcome =
+            timeout(DEADLINE, self.exchange_or_retry(&exchange)).await.unwrap_or_else(|_| {
+                let hint = "this usually passes; try again";
+                Err(Problem::new(Reason::Unavailable, "S3 or KMS gave no answer in time", hint)
+                    .into())
+            });
         outcome.unwrap_or_else(|refusal| {
             match &refusal {
                 Refusal::Unavailable(problem) => {
@@ -87,7 +93,10 @@ impl Mint {
         })
     }
 
-    async fn exchange_or_retry(&self, exchange: &Exchange) -> Result<LambdaFunctionUrlResponse, Refusal> {
+    async fn exchange_or_retry(
+        &self,
+        exchange: &Exchange,
+    ) -> Result<LambdaFunctionUrlResponse, Refusal> {
         let was_cached = self.keyrings.get(&exchange.issuer, Timestamp::now()).is_some();
         match self.exchange(exchange).await {
             // The key may have been replaced and disabled since the keyring was read.
@@ -104,8 +113,11 @@ impl Mint {
         // Taken first: a key outlasts only the tokens dated within SIGNER_CACHE of reading it.
         let now = Timestamp::now();
         let keyring = self.keyring(&exchange.issuer, now).await?;
-        let issuer = keyring.as_deref().and_then(|ring| Some((ring, ring.url.as_deref()?, ring.manifest()?)));
-        let (keyring, url, manifest) = issuer.ok_or_else(|| Refusal::token("there is no such issuer"))?;
+        let issuer = keyring
+            .as_deref()
+            .and_then(|ring| Some((ring, ring.url.as_deref()?, ring.manifest()?)));
+        let (keyring, url, manifest) =
+            issuer.ok_or_else(|| Refusal::token("there is no such issuer"))?;
 
         let verified = self.verify(&token, &manifest.mint, url, now).await?;
         let Decision { rule, subject, audience, ttl } =
@@ -162,7 +174,11 @@ impl Mint {
     ) -> Result<Option<PublicKey>, Refusal> {
         let url = &token.claimed_issuer;
         let Ok(name) = from.parse() else {
-            return if from == url { self.upstreams.key(url, token).await.map(Some) } else { Ok(None) };
+            return if from == url {
+                self.upstreams.key(url, token).await.map(Some)
+            } else {
+                Ok(None)
+            };
         };
         let keyring = self.keyring(&name, now).await?;
         let Some(keyring) = keyring.filter(|keyring| keyring.url.as_ref() == Some(url)) else {

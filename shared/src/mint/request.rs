@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use aws_lambda_events::lambda_function_urls::{LambdaFunctionUrlRequest, LambdaFunctionUrlResponse};
+use aws_lambda_events::lambda_function_urls::{
+    LambdaFunctionUrlRequest, LambdaFunctionUrlResponse,
+};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, HeaderValue, RETRY_AFTER};
 use serde_json::{Value, json};
@@ -94,14 +96,20 @@ impl Refusal {
             Self::Unavailable(_) => (503, "temporarily_unavailable"),
         };
         let description = match self {
-            Self::Token(_) => "subject_token is not accepted; the function's log says why".to_owned(),
-            Self::Unavailable(_) => "the issuer cannot sign now; the function's log says why".to_owned(),
+            Self::Token(_) => {
+                "subject_token is not accepted; the function's log says why".to_owned()
+            }
+            Self::Unavailable(_) => {
+                "the issuer cannot sign now; the function's log says why".to_owned()
+            }
             public => public.to_string(),
         };
         let mut reply = reply(status, &json!({"error": code, "error_description": description}));
         match self {
             Self::NotPost => reply.headers.insert(ALLOW, HeaderValue::from_static("POST")),
-            Self::Unavailable(_) => reply.headers.insert(RETRY_AFTER, HeaderValue::from_static("5")),
+            Self::Unavailable(_) => {
+                reply.headers.insert(RETRY_AFTER, HeaderValue::from_static("5"))
+            }
             _ => None,
         };
         reply
@@ -140,7 +148,9 @@ fn form(event: &LambdaFunctionUrlRequest) -> Result<BTreeMap<String, String>, Re
         return Err(Refusal::Malformed("the request is too large"));
     }
     let body = match event.is_base64_encoded {
-        true => BASE64_STANDARD.decode(body).map_err(|_| Refusal::Malformed("the body is damaged"))?,
+        true => {
+            BASE64_STANDARD.decode(body).map_err(|_| Refusal::Malformed("the body is damaged"))?
+        }
         false => body.into(),
     };
     let mut form = BTreeMap::new();
@@ -164,7 +174,9 @@ mod tests {
 
     fn body() -> String {
         let token = "eyJhbGciOiJSUzI1NiJ9.eyJpc3MiOiJ4In0.AA";
-        format!("grant_type={TOKEN_EXCHANGE}&subject_token_type={TOKEN_TYPE}jwt&subject_token={token}")
+        format!(
+            "grant_type={TOKEN_EXCHANGE}&subject_token_type={TOKEN_TYPE}jwt&subject_token={token}"
+        )
     }
 
     fn parse(body: &[u8]) -> Result<Exchange, Refusal> {

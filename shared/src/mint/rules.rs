@@ -55,7 +55,9 @@ pub(super) fn decide<'a>(
         Template::parse(&other.subject).is_ok_and(|other| template.trespasses(&subject, &other))
     };
     if let Some((owner, _)) = rules.iter().find(|(_, other)| owns_it(other)) {
-        return Err(Refusal::Token(format!("rule {name} makes `{subject}`, which is rule {owner}'s")));
+        return Err(Refusal::Token(format!(
+            "rule {name} makes `{subject}`, which is rule {owner}'s"
+        )));
     }
     Ok(Decision { rule: name, subject, audience, ttl: rule.ttl })
 }

@@ -17,17 +17,26 @@ use crate::{Problem, Reason, Result};
 const P256_BYTES: usize = 32;
 
 /// A JWT with these claims, signed by the keyring's current key.
-pub(super) async fn sign(kms: &aws_sdk_kms::Client, keyring: &Keyring, claims: &Value) -> Result<String> {
+pub(super) async fn sign(
+    kms: &aws_sdk_kms::Client,
+    keyring: &Keyring,
+    claims: &Value,
+) -> Result<String> {
     let (key, arn) = keyring.signer().ok_or_else(|| {
-        let hint = "a key signs once it has been served for `publishAhead`: see `keywell keys list`";
+        let hint =
+            "a key signs once it has been served for `publishAhead`: see `keywell keys list`";
         Problem::new(Reason::NoKeys, "no key is ready to sign", hint)
     })?;
     let header = json!({"alg": key.algorithm(), "kid": key.kid(), "typ": "JWT"});
-    let message = [&header, claims].map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
+    let message =
+        [&header, claims].map(|part| BASE64_URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
 
     let is_rsa = key.algorithm() == Algorithm::Rs256;
-    let algorithm =
-        if is_rsa { SigningAlgorithmSpec::RsassaPkcs1V15Sha256 } else { SigningAlgorithmSpec::EcdsaSha256 };
+    let algorithm = if is_rsa {
+        SigningAlgorithmSpec::RsassaPkcs1V15Sha256
+    } else {
+        SigningAlgorithmSpec::EcdsaSha256
+    };
     let reply = kms
         .sign()
         .key_id(arn)

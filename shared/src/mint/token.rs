@@ -24,8 +24,9 @@ impl<'a> Presented<'a> {
         struct Claims {
             iss: String,
         }
-        let jsonwebtoken::TokenData { header, claims } = dangerous::insecure_decode::<Claims>(token)
-            .map_err(|_| Refusal::token("it is not a signed JWT with an `iss`"))?;
+        let jsonwebtoken::TokenData { header, claims } =
+            dangerous::insecure_decode::<Claims>(token)
+                .map_err(|_| Refusal::token("it is not a signed JWT with an `iss`"))?;
         if !matches!(header.alg, Algorithm::RS256 | Algorithm::ES256 | Algorithm::ES384) {
             return Err(Refusal::token("its `alg` is not RS256, ES256 or ES384"));
         }
@@ -68,7 +69,9 @@ impl<'a> Presented<'a> {
             ErrorKind::ExpiredSignature => Refusal::token("it has expired"),
             ErrorKind::ImmatureSignature => Refusal::token("its `nbf` is in the future"),
             ErrorKind::InvalidAudience => Refusal::Token(format!("its audience is not {audience}")),
-            ErrorKind::MissingRequiredClaim(claim) => Refusal::Token(format!("it has no `{claim}`")),
+            ErrorKind::MissingRequiredClaim(claim) => {
+                Refusal::Token(format!("it has no `{claim}`"))
+            }
             _ => Refusal::token("it is malformed"),
         })
     }

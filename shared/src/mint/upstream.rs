@@ -31,7 +31,11 @@ impl Upstreams {
     }
 
     /// The key of the issuer at `url` that `token` names.
-    pub(super) async fn key(&self, url: &String, token: &Presented<'_>) -> Result<PublicKey, Refusal> {
+    pub(super) async fn key(
+        &self,
+        url: &String,
+        token: &Presented<'_>,
+    ) -> Result<PublicKey, Refusal> {
         let now = Timestamp::now();
         let is_enough = self.served.get(url, now).is_some_and(|(since, set)| {
             is_within(REFRESH_AFTER, since, now) && token.key_among(&set.keys).is_some()
@@ -52,7 +56,9 @@ impl Upstreams {
         match outcome {
             Ok(Ok(set)) => self.served.put(url.to_owned(), (now, Rc::new(set)), now),
             Ok(Err(problem)) => tracing::warn!(url, %problem, "cannot fetch an issuer's keys"),
-            Err(timeout) => tracing::warn!(url, problem = %timeout, "cannot fetch an issuer's keys"),
+            Err(timeout) => {
+                tracing::warn!(url, problem = %timeout, "cannot fetch an issuer's keys")
+            }
         }
     }
 }
