@@ -4,7 +4,8 @@ Without the corrections, the template's least-privilege policies would not work 
 
 - a role is matched by its ARN with its path, and `iam:PermissionsBoundary` is set;
 - `GetParameters` and `GetParametersByPath` are matched by name, not as `*`;
-- `aws:PrincipalArn` is the role's ARN, not the session's.
+- `aws:PrincipalArn` is the role's ARN, not the session's;
+- a token's `aud` may be a list of one, as Kubernetes' is.
 
 It also puts function URLs on loopback, and tells at `/_busy` how much work is in flight.
 """
@@ -17,7 +18,7 @@ from typing import Any
 
 from ministack import app
 from ministack.core import iam_actions, iam_evaluator
-from ministack.services import iam, lambda_svc
+from ministack.services import iam, lambda_svc, sts
 from ministack.services.cloudformation import provisioners
 
 Patch = Callable[..., Any]
@@ -72,6 +73,13 @@ def _principal_arn(original: Patch, key: str, context: Any) -> Any:
     if key.lower() == "aws:principalarn" and ":assumed-role/" in context.principal_arn:
         return iam._roles.get(context.principal_arn.split("/")[1], {}).get("Arn")
     return original(key, context)
+
+
+@replaces(sts, "_web_identity_principal")
+def _audience(original: Patch, *request: Any) -> Any:
+    provider, keys = original(*request)
+    single = {key: v[0] for key, v in keys.items() if isinstance(v, list) and len(v) == 1}
+    return provider, keys | single
 
 
 @replaces(provisioners, "_lambda_url_attributes")
