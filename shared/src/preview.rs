@@ -23,7 +23,9 @@ pub enum PreviewRequest {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Preview {
     pub changes: Vec<Change>,
-    /// What would be refused or could not be seen. A held removal is listed here, and the changes
+    /// Why `rotate` would refuse the uploads themselves.
+    pub refusals: Vec<Problem>,
+    /// What else would fail or could not be seen. A held removal is listed here, and the changes
     /// are then those that follow its confirmation.
     pub problems: Vec<Problem>,
     /// From `rotate` alone.

@@ -132,7 +132,7 @@ impl Stage for Publish {
                 .map(|(change, _)| change)
                 .collect(),
             problems: plan.access_problem.into_iter().chain(plan.document_problem).collect(),
-            keyring: None,
+            ..Preview::default()
         })
     }
 }

@@ -133,13 +133,10 @@ impl Stage for Rotate {
             uploads.latest_versions.get(path).is_some_and(|id| id == uploads::PRETENDED_VERSION)
         };
         let refusals = draft.refusals.into_iter().filter(|(path, _)| is_pretended(path));
-        let problems = refusals
-            .map(|(path, problem)| problem.about(path))
-            .chain(held)
-            .chain(draft.keyring.key_problem.clone());
         Ok(Preview {
             changes,
-            problems: problems.collect(),
+            refusals: refusals.map(|(path, problem)| problem.about(path)).collect(),
+            problems: held.into_iter().chain(draft.keyring.key_problem.clone()).collect(),
             keyring: Some(Box::new(draft.keyring)),
         })
     }
