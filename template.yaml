@@ -371,7 +371,6 @@ Resources:
                   Effect: Allow
                   Action:
                     - s3:PutBucketPolicy
-                    - s3:DeleteBucketPolicy
                     - s3:PutBucketPublicAccessBlock
                   Resource: !GetAtt PublicBucket.Arn
                 - !Ref AWS::NoValue
@@ -461,11 +460,9 @@ Resources:
                 Action:
                   - ssm:GetParameter
                   - ssm:GetParameters
-                  - ssm:GetParametersByPath
                   - ssm:PutParameter
                   - ssm:DeleteParameter
                   - ssm:AddTagsToResource
-                  - ssm:RemoveTagsFromResource
                   - ssm:ListTagsForResource
                 Resource:
                   - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/issuers/*
@@ -478,6 +475,11 @@ Resources:
                             - //
                             - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter${ExtraParameterPrefix}/*
                     - !Ref AWS::NoValue
+              # Not under the extra prefix: a recursive read ignores a deny on a child.
+              - Sid: FindOutputs
+                Effect: Allow
+                Action: ssm:GetParametersByPath
+                Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/issuers/*
               - Sid: KeepCredentialsWhateverThePrefix
                 Effect: Deny
                 Action: [ssm:PutParameter, ssm:DeleteParameter]
@@ -498,7 +500,6 @@ Resources:
                   - iam:GetOpenIDConnectProvider
                   - iam:DeleteOpenIDConnectProvider
                   - iam:TagOpenIDConnectProvider
-                  - iam:UntagOpenIDConnectProvider
                   - iam:AddClientIDToOpenIDConnectProvider
                 Resource: "*"
               # A role that does not exist yet has no path to match.

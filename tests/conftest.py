@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+import signal
 import tempfile
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -18,6 +19,11 @@ from harness.tokens import Key
 from harness.tools import MissingToolError
 
 _numbers = itertools.count(1)
+
+
+def pytest_configure() -> None:
+    """Stop the servers when the run is terminated, as on Ctrl-C."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -56,7 +56,8 @@ def connect(stack: Stack, tailnet: Tailscale) -> None:
     keywell(
         stack,
         "connect tailscale -f home.yaml --edit-policy",
-        *("--url", tailnet.url, "--client-id", client["clientId"], "--secret-file", "-"),
+        *("--url", tailnet.url, "--client-id", client["clientId"], "--with-secret"),
+        *("--ca", str(tailnet.authority.path)),
         stdin=client["clientSecret"],
         quiet=True,
     )

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
 import boto3
-import botocore.session
 from botocore.config import Config
 from botocore.exceptions import ClientError
 
@@ -27,10 +26,8 @@ if TYPE_CHECKING:
 ACCOUNT = "111122223333"
 REGION = "us-east-1"
 
-_NO_FILES = dict.fromkeys(("profile", "config_file"), (None, None, None, None))
-_SESSION: Any = boto3.Session(botocore_session=botocore.session.Session(_NO_FILES))
+_SESSION: Any = boto3.Session()
 _CONFIG = Config(
-    proxies={},
     read_timeout=330,
     retries={"total_max_attempts": 1},
     max_pool_connections=32,
