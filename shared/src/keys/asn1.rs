@@ -17,6 +17,8 @@ const EC: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.10045.2.1");
 const P256: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.10045.3.1.7");
 const P384: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.132.0.34");
 const P521: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.132.0.35");
+/// Part of a curve that is spelled out in numbers, and not named.
+const PRIME_FIELD: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.10045.1.1");
 
 /// The first byte of an EC point that is written as both of its coordinates.
 const UNCOMPRESSED: u8 = 4;
@@ -41,6 +43,8 @@ pub(super) fn any(der: &[u8]) -> Result<Numbers> {
             EC => private_ec(der, curve(&info.algorithm)?),
             _ => Err(unsupported()),
         }
+    } else if der.windows(PRIME_FIELD.as_bytes().len()).any(|part| part == PRIME_FIELD.as_bytes()) {
+        Err(unnamed_curve())
     } else {
         let key = sec1::EcPrivateKey::from_der(der).map_err(malformed)?;
         let oid = key.parameters.and_then(|parameters| parameters.named_curve());
@@ -110,12 +114,7 @@ fn curve(algorithm: &AlgorithmIdentifierRef<'_>) -> Result<Curve> {
 }
 
 fn named_curve(oid: Option<ObjectIdentifier>) -> Result<Curve> {
-    let oid = oid.ok_or_else(|| {
-        invalid(
-            "the EC key does not name its curve",
-            "convert it with `openssl ec -in FILE -pubout -param_enc named_curve`",
-        )
-    })?;
+    let oid = oid.ok_or_else(unnamed_curve)?;
     Curve::ALL.into_iter().find(|&curve| *oid_of(curve) == oid).ok_or_else(unsupported)
 }
 
@@ -130,6 +129,13 @@ fn oid_of(curve: Curve) -> &'static ObjectIdentifier {
 /// Drops the parser's own error, which may show bytes of a private key.
 fn malformed<E>(_: E) -> Problem {
     damaged("the key is damaged or cut short")
+}
+
+fn unnamed_curve() -> Problem {
+    invalid(
+        "the EC key does not name its curve",
+        "convert it with `openssl ec -in FILE -pubout -param_enc named_curve`",
+    )
 }
 
 fn unsupported() -> Problem {

@@ -92,6 +92,12 @@ fn der_entry(der: &[u8]) -> Result<Vec<(String, Entry)>> {
             "the file is a PKCS #12 bundle",
             "take its certificate with `openssl pkcs12 -in FILE -nokeys -clcerts`",
         ),
+        [_, 0x82, _, _, 0x30, ..] | [_, 0x81, _, 0x30, ..] if holds_private_material(der) => {
+            invalid(
+                "the file is an encrypted private key",
+                "take its public half with `openssl pkey -inform der -in FILE -pubout`",
+            )
+        }
         _ => problem.about("the file is DER"),
     })?;
     Ok(vec![("the key".to_owned(), Entry::Key(PublicKey::new(numbers)?))])
@@ -184,7 +190,7 @@ fn other_format(bytes: &[u8], text: &str) -> Option<Problem> {
     let (what, hint) = if text.is_empty() {
         ("empty", "check that the command that wrote it succeeded")
     } else if begins(&["ssh-", "ecdsa-sha2-", "---- BEGIN SSH2"]) {
-        return Some(pem::openssh().about("the file"));
+        ("an OpenSSH key", pem::FROM_OPENSSH)
     } else if begins(&["PuTTY-"]) {
         ("a PuTTY key", "run `puttygen FILE -L`, then `ssh-keygen -e -m PKCS8 -f` on its output")
     } else if begins(&["eyJ"]) && text.contains('.') {

@@ -7,28 +7,36 @@ use serde_json::Value;
 
 use super::public::{Curve, Numbers};
 use super::{Entry, PublicKey, damaged, invalid, pem};
-use crate::Result;
+use crate::{Problem, Result};
 
 /// Takes the public numbers and the key ID from a JWK, and nothing else.
+///
+/// A key is skipped only for a value that is known. To skip it for a typing error would retire it.
 pub(super) fn read(jwk: &Value) -> Result<Entry> {
-    if !is_for_signatures(jwk) {
+    if !is_for_signatures(jwk)? {
         return Ok(Entry::Skipped("is not for signatures"));
     }
-    let numbers = match text(jwk, "kty")? {
+    let numbers = match &*word(&jwk["kty"]) {
         "RSA" => Numbers::rsa(&number(jwk, "n")?, &number(jwk, "e")?),
         "EC" => {
-            let name = text(jwk, "crv")?;
-            let Some(curve) = Curve::ALL.into_iter().find(|curve| curve.name() == name) else {
-                return Ok(Entry::Skipped("is not on P-256, P-384 or P-521"));
-            };
-            Numbers::ec(curve, &number(jwk, "x")?, &number(jwk, "y")?)?
+            let name = word(&jwk["crv"]);
+            match Curve::ALL.into_iter().find(|curve| curve.name() == name) {
+                Some(curve) => Numbers::ec(curve, &number(jwk, "x")?, &number(jwk, "y")?)?,
+                None if name == "SECP256K1" => return Ok(Entry::Skipped("is on secp256k1")),
+                None => return Err(unknown("crv", "P-256, P-384 or P-521")),
+            }
         }
-        "oct" => return Ok(Entry::Skipped("is a symmetric key")),
-        _ => return Ok(Entry::Skipped("has a `kty` other than RSA or EC")),
+        "OCT" => return Ok(Entry::Skipped("is a symmetric key")),
+        "OKP" | "AKP" => return Ok(Entry::Skipped("is neither RSA nor EC")),
+        _ => return Err(unknown("kty", "RSA or EC")),
     };
     let key = PublicKey::new(numbers)?;
-    if jwk["alg"].as_str().is_some_and(|alg| !alg.is_empty() && alg != key.algorithm().as_str()) {
-        return Ok(Entry::Skipped("has an `alg` other than RS256 or its curve's own"));
+    match &*word(&jwk["alg"]) {
+        alg if alg.is_empty() || alg == key.algorithm().as_str() => {}
+        "RS384" | "RS512" | "PS256" | "PS384" | "PS512" => {
+            return Ok(Entry::Skipped("is for an RSA algorithm other than RS256"));
+        }
+        _ => return Err(unknown("alg", key.algorithm().as_str())),
     }
     Ok(Entry::Key(match &jwk["kid"] {
         Value::String(kid) if !kid.is_empty() => key.with_kid(kid)?,
@@ -68,16 +76,29 @@ impl<'de> Deserialize<'de> for PublicKey {
     }
 }
 
-fn is_for_signatures(jwk: &Value) -> bool {
-    let signs = |operation: &Value| operation == "verify" || operation == "sign";
-    jwk["use"].as_str().is_none_or(|usage| usage == "sig")
-        && jwk["key_ops"].as_array().is_none_or(|all| all.is_empty() || all.iter().any(signs))
+fn is_for_signatures(jwk: &Value) -> Result<bool> {
+    let alg = word(&jwk["alg"]);
+    let encrypts = ["RSA-OAEP", "RSA1_5", "ECDH-"].iter().any(|family| alg.starts_with(family));
+    let signs = |operation: &Value| matches!(&*word(operation), "SIGN" | "VERIFY");
+    let may_sign =
+        jwk["key_ops"].as_array().is_none_or(|all| all.is_empty() || all.iter().any(signs));
+    match &*word(&jwk["use"]) {
+        "" | "SIG" => Ok(may_sign && !encrypts),
+        "ENC" => Ok(false),
+        _ => Err(unknown("use", "sig or enc")),
+    }
 }
 
-fn text<'a>(jwk: &'a Value, member: &str) -> Result<&'a str> {
-    jwk[member].as_str().ok_or_else(|| damaged(format!("`{member}` is missing or is not a string")))
+/// A member that holds one of a few words, in capitals. Empty if it is absent.
+fn word(member: &Value) -> String {
+    member.as_str().unwrap_or_default().trim().to_ascii_uppercase()
 }
 
 fn number(jwk: &Value, member: &str) -> Result<Vec<u8>> {
-    pem::base64(text(jwk, member)?).ok_or_else(|| damaged(format!("`{member}` is not base64url")))
+    let number = jwk[member].as_str().and_then(pem::base64);
+    number.ok_or_else(|| damaged(format!("`{member}` is missing or is not base64url")))
+}
+
+fn unknown(member: &str, expected: &str) -> Problem {
+    invalid(format!("`{member}` is not {expected}"), "correct it, or remove that key from the file")
 }

@@ -6,12 +6,14 @@
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 
 use super::{Entry, PublicKey, asn1, damaged, invalid};
+use crate::Result;
 use crate::text::line_at;
-use crate::{Problem, Result};
 
 const BEGIN: &str = "-----BEGIN ";
 const END: &str = "-----END ";
 const DASHES: &str = "-----";
+
+pub(super) const FROM_OPENSSH: &str = "convert it with `ssh-keygen -e -m PKCS8 -f FILE`";
 
 pub(super) fn has_marker(text: &str) -> bool {
     text.contains(BEGIN) || text.contains(END)
@@ -59,7 +61,7 @@ fn block(text: &str) -> Result<Entry> {
         ));
     }
     match label {
-        "OPENSSH PRIVATE KEY" => Err(openssh()),
+        "OPENSSH PRIVATE KEY" => Err(invalid("it is an OpenSSH key", FROM_OPENSSH)),
         "EC PARAMETERS" => Ok(Entry::Skipped("holds only the name of a curve")),
         "CERTIFICATE REQUEST" => Err(invalid(
             "it is a certificate request",
@@ -71,8 +73,4 @@ fn block(text: &str) -> Result<Entry> {
         }
         _ => Err(invalid("it is neither a key nor a certificate", "remove it from the file")),
     }
-}
-
-pub(super) fn openssh() -> Problem {
-    invalid("it is an OpenSSH key", "convert it with `ssh-keygen -e -m PKCS8 -f FILE`")
 }

@@ -106,6 +106,8 @@ fn a_refusal_names_its_cause() {
         (jwks(clash), "key 2 has the `kid` of an earlier, different key"),
         (jwks([json!(EC.public()), jwk_with(&RSA, json!({"n": "AQAB"}))]), "key 2: the RSA key"),
         (jwk_with(&EC, json!({"kid": "a\u{7}"})).to_string(), "not printable"),
+        (jwks([json!(EC.public()), jwk_with(&RSA, json!({"use": "sgi"}))]), "key 2: `use` is not"),
+        (jwks([json!(RSA.public()), jwk_with(&EC, json!({"alg": "ES384"}))]), "`alg` is not ES256"),
         (json!({"kty": "oct", "k": "c2VjcmV0"}).to_string(), "is a symmetric key"),
         (set[..set.len() - 2].to_owned(), "cut short"),
         (set[60..].to_owned(), "lost its beginning"),
@@ -216,6 +218,7 @@ fn public_files() -> Vec<(&'static str, Vec<u8>)> {
     let texts = [
         ("a key set", set.clone()),
         ("a list", json!([rsa, ec]).to_string()),
+        ("typed by hand", set.replace("\"sig\"", "\" Sig\"").replace("\"RSA\"", "\"rsa\"")),
         ("joined files", format!("{rsa}\n\u{feff}{ec}\n")),
         ("duplicates", jwks([rsa.clone(), legacy_twin, ec, rsa])),
         ("between prompts", format!("[me@node ~]$ kubectl get --raw /x\n{set}[me@node ~]$ ")),

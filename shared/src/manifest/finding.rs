@@ -8,6 +8,8 @@ use serde::Serialize;
 use crate::Reason;
 use crate::problem::one_line;
 
+/// Past this many, the reader stops looking.
+pub(super) const MAX_FINDINGS: usize = 100;
 const MAX_CHARS: usize = 500;
 
 /// An error or a warning. Its texts are single lines, safe to print.

@@ -4,13 +4,12 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 
-use super::finding::{Finding, Severity};
+use super::finding::{Finding, MAX_FINDINGS, Severity};
 use super::{Manifest, rules, shape, yaml};
 use crate::keys::holds_private_material;
 use crate::{Problem, Reason, Result, text};
 
 pub const MAX_BYTES: usize = 256 * 1024;
-const MAX_FINDINGS: usize = 100;
 /// How many errors fit in a status's message, and how many warnings a status carries.
 const MAX_FOLDED: usize = 10;
 

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use serde_json::{Map, Value};
 
-use super::finding::{Finding, quoted};
+use super::finding::{Finding, MAX_FINDINGS, quoted};
 use super::yaml::{Content, Field, Node};
 use crate::{Name, Period, Problem};
 
@@ -92,6 +92,9 @@ impl<'a> Walk<'a> {
         let mut json = Map::new();
         let mut written: Vec<&str> = fields.iter().map(|field| &*field.name).collect();
         for field in fields {
+            if self.findings.len() >= MAX_FINDINGS {
+                return self.gap();
+            }
             let Some((name, inner)) = self.identify(field, fields, schema) else { continue };
             written.push(name);
             let value = self.within(name, |walk| walk.value(&field.value, &field.name_span, inner));

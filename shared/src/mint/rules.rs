@@ -56,7 +56,7 @@ pub(super) fn decide<'a>(
     };
     if let Some((owner, _)) = rules.iter().find(|(_, other)| owns_it(other)) {
         return Err(Refusal::Token(format!(
-            "rule {name} makes `{subject}`, which is rule {owner}'s"
+            "rule {name} makes `{subject}`, a subject of rule {owner}"
         )));
     }
     Ok(Decision { rule: name, subject, audience, ttl: rule.ttl })
@@ -135,7 +135,7 @@ mod tests {
 
     #[test]
     fn a_claim_cannot_forge_a_subject() {
-        assert!(outcome("home", pod("admin"), None).ends_with("which is rule admins's"));
+        assert!(outcome("home", pod("admin"), None).ends_with("a subject of rule admins"));
         assert!(outcome("home", pod("web:prod"), None).ends_with("is not plain"));
     }
 }
