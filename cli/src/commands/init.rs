@@ -1,0 +1,301 @@
+use std::collections::BTreeMap;
+use std::fs::OpenOptions;
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use clap::ValueEnum;
+use keywell_shared::manifest::{self, Manifest};
+use keywell_shared::{Name, Reason};
+use serde_json::json;
+
+use super::snippet::quote::yaml;
+use crate::context::Context;
+use crate::error::{Error, Exit, Result};
+use crate::files;
+use crate::ui::{Text, accent, bold, spans};
+
+const SCHEMA_FILE: &str = "keywell.schema.json";
+
+const EXAMPLES: &str = "\
+Examples:
+  keywell init home --tailscale-operator
+  keywell init home --aws backup/velero --vault backup/velero
+  keywell init ci --issuer https://token.actions.githubusercontent.com --aws deploy=repo:acme/site:ref:refs/heads/main";
+
+/// Write a commented manifest to start from
+///
+/// A WORKLOAD is a service account as NAMESPACE/NAME, or IDENTITY=NAMESPACE/NAME, or
+/// IDENTITY=SUBJECT. The schema is written beside the manifest, for editors.
+#[derive(Debug, clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Args {
+    /// The issuer's name
+    name: Name,
+    /// Where to write it, or - for stdout [default: NAME.yaml]
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Replace the file if it exists
+    #[arg(long)]
+    force: bool,
+    /// Where the signing keys come from
+    #[arg(long, default_value = "upload")]
+    source: Source,
+    /// Register an issuer that someone else hosts, such as EKS or GitHub Actions
+    #[arg(long, value_name = "URL", conflicts_with = "source")]
+    issuer: Option<String>,
+    /// Add the identity that the Tailscale operator needs
+    #[arg(long)]
+    tailscale_operator: bool,
+    /// Give a workload an IAM role; may be repeated
+    #[arg(long, value_name = "WORKLOAD")]
+    aws: Vec<Workload>,
+    /// Give a workload a Vault role; may be repeated
+    #[arg(long, value_name = "WORKLOAD")]
+    vault: Vec<Workload>,
+    /// Give a workload a Grafana token, and an IAM role that may read it; may be repeated
+    #[arg(long, value_name = "WORKLOAD")]
+    grafana: Vec<Workload>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Source {
+    /// A cluster signs, and you upload its public keys
+    Upload,
+    /// A cluster signs, and keywell fetches its public keys
+    Url,
+    /// KMS signs, and keywell rotates the keys
+    Kms,
+}
+
+#[derive(Debug, Clone)]
+struct Workload {
+    identity: Name,
+    /// The manifest's line that says whose tokens count.
+    selector: String,
+}
+
+impl FromStr for Workload {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (identity, who) = match (text.split_once('='), text.split_once('/')) {
+            (Some((identity, who)), _) => (identity.to_owned(), who),
+            (None, Some((_, account))) if !text.contains(':') => {
+                (account.replace(['.', '*'], "-").trim_matches('-').to_owned(), text)
+            }
+            _ => {
+                return Err(
+                    "write NAMESPACE/NAME, IDENTITY=NAMESPACE/NAME or IDENTITY=SUBJECT".into()
+                );
+            }
+        };
+        let identity = identity
+            .parse()
+            .map_err(|problem| format!("{problem}: put a name and `=` before it"))?;
+        let field = if who.matches('/').count() == 1 && !who.contains(':') {
+            "serviceAccount"
+        } else {
+            "subject"
+        };
+        Ok(Self { identity, selector: format!("{field}: {}", yaml(who)) })
+    }
+}
+
+pub(crate) fn run(context: &Context, args: &Args) -> Result<Exit> {
+    let text = render(args)?;
+    let path = args.output.clone().unwrap_or_else(|| format!("{}.yaml", args.name).into());
+    if files::is_stdin(&path) {
+        if context.ui.is_json() {
+            context.ui.json(&json!({"manifest": text}))?;
+        } else {
+            context.ui.verbatim(&text)?;
+        }
+        return Ok(Exit::Fine);
+    }
+    write(&path, &text, args.force).map_err(|error| unwritable(&path, &error))?;
+    let schema = path.with_file_name(SCHEMA_FILE);
+    match write(&schema, &format!("{:#}\n", manifest::schema()), args.force) {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => {
+            context.ui.warn(unwritable(&schema, &error).problem.message)
+        }
+        _ => {}
+    }
+
+    let file = path.display().to_string();
+    let from_cluster = args.issuer.is_none() && args.source == Source::Upload;
+    let keys = if from_cluster { " --context CONTEXT" } else { "" };
+    let parties = [
+        ("tailscale", args.tailscale_operator),
+        ("vault", !args.vault.is_empty()),
+        ("grafana", !args.grafana.is_empty()),
+    ];
+    let connect = parties
+        .iter()
+        .filter(|(_, is_used)| *is_used)
+        .map(|(party, _)| format!("connect {party} -f {file}"));
+    let mut next = Text::from_iter([spans!["Wrote ", bold(&file), ". Edit it, and then:"]]);
+    for command in connect.chain([format!("apply {file}{keys}")]) {
+        next.push(spans!["  ", accent(format!("keywell {command}"))]);
+    }
+    context.ui.show(&json!({"path": file, "manifest": text}), &next)?;
+    Ok(Exit::Fine)
+}
+
+/// The manifest, which is known to be valid.
+fn render(args: &Args) -> Result<String> {
+    let keys = match (&args.issuer, args.source) {
+        (Some(url), _) => &format!(
+            "  source: external  # someone else hosts it, and keywell only registers it\n  issuer: {}\n",
+            yaml(url)
+        ),
+        (None, Source::Upload) => UPLOAD,
+        (None, Source::Url) => URL,
+        (None, Source::Kms) => KMS,
+    };
+    let text = format!(
+        "# yaml-language-server: $schema=./{SCHEMA_FILE}\nversion: 1\nname: {}\n\nkeys:\n{keys}\n{}",
+        yaml(args.name.as_str()),
+        identities(args)?,
+    );
+    Manifest::parse(text.as_bytes()).map_err(|problem| {
+        Error::usage(format!("these options do not make a valid manifest: {problem}"), problem.hint)
+    })?;
+    Ok(text)
+}
+
+fn identities(args: &Args) -> Result<String> {
+    let operator = args
+        .tailscale_operator
+        .then(|| "tailscale-operator=tailscale/operator".parse().ok())
+        .flatten();
+    let grants = (operator.iter().map(|workload| (workload, TAILSCALE)))
+        .chain(args.aws.iter().chain(&args.grafana).map(|workload| (workload, AWS)))
+        .chain(args.vault.iter().map(|workload| (workload, VAULT)))
+        .chain(args.grafana.iter().map(|workload| (workload, GRAFANA)));
+    let mut identities = BTreeMap::new();
+    for (Workload { identity, selector }, block) in grants {
+        let (first, blocks) = identities.entry(identity).or_insert((selector, String::new()));
+        if *first != selector {
+            let message = format!("two workloads would both be the identity `{identity}`");
+            return Err(Error::usage(message, "name one as IDENTITY=NAMESPACE/NAME"));
+        }
+        if !blocks.contains(block) {
+            blocks.push_str(block);
+        }
+    }
+    let entries = identities.iter().map(|(name, (selector, blocks))| {
+        format!("  {}:\n    {selector}\n{blocks}", yaml(name.as_str()))
+    });
+    let entries: String = entries.collect();
+    Ok(if entries.is_empty() { NO_IDENTITIES.to_owned() } else { format!("{IDENTITIES}{entries}") })
+}
+
+fn write(path: &Path, text: &str, replace: bool) -> io::Result<()> {
+    let mut options = OpenOptions::new();
+    options.write(true).create(true).truncate(true).create_new(!replace);
+    options.open(path)?.write_all(text.as_bytes())
+}
+
+fn unwritable(path: &Path, error: &io::Error) -> Error {
+    let path = path.display();
+    if error.kind() == ErrorKind::AlreadyExists {
+        return Error::failed(
+            Reason::Conflict,
+            format!("{path} already exists"),
+            "pass --force to replace it, or --output for another file",
+        );
+    }
+    Error::failed(
+        Reason::InvalidInput,
+        format!("cannot write {path}: {error}"),
+        "check the folder and its permissions",
+    )
+}
+
+const UPLOAD: &str =
+    "  source: upload  # the cluster signs; `keywell apply --context` uploads its public keys
+  retain: 48h  # how long a replaced key stays published: longer than any token lives
+";
+const URL: &str =
+    "  source: url  # the cluster signs; each sweep fetches its public keys (see `keywell connect`)
+  retain: 48h  # how long a replaced key stays published: longer than any token lives
+";
+const KMS: &str = "  source: kms  # KMS signs, for the `mint` rules that you add
+  rotateEvery: 30d
+  publishAhead: 24h  # how long a key is served before it signs, the first one too
+";
+
+const IDENTITIES: &str = "\
+# One entry a workload. In `serviceAccount` (namespace/name) or `subject`, * matches anything.
+identities:
+";
+const NO_IDENTITIES: &str = "\
+# One entry a workload, with a block for each party: tailscale, aws, vault or grafana.
+# identities:
+#   backup:
+#     serviceAccount: velero/velero
+#     aws:
+#       policies: [arn:aws:iam::aws:policy/AmazonS3ReadOnlyAccess]
+";
+const TAILSCALE: &str = r#"    tailscale:
+      scopes: [auth_keys, "devices:core", services]
+      tags: ["tag:k8s-operator"]
+      tagOwners:  # these must be in the tailnet policy; tag:keywell is the connection's own tag
+        tag:k8s-operator: ["tag:keywell"]
+        tag:k8s: ["tag:k8s-operator"]
+"#;
+const AWS: &str = "    aws:
+      policies: []  # ARNs of managed policies; or write an `inlinePolicy`
+";
+const VAULT: &str = "    vault:
+      policies: [default]  # Vault policies that exist
+";
+const GRAFANA: &str = "    grafana:
+      role: Viewer
+      rotateEvery: 7d  # the token is kept in SSM, where the role above may read it
+";
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    fn init(line: &str) -> Result<String> {
+        #[derive(Parser)]
+        struct Line {
+            #[command(flatten)]
+            args: Args,
+        }
+        render(&Line::parse_from(["init"].into_iter().chain(line.split(' '))).args)
+    }
+
+    #[test]
+    fn manifests_to_start_from() {
+        let manifests = [
+            "home",
+            "home --source url --tailscale-operator --aws apps/web-* --vault apps/web-* --grafana apps/web-*",
+            "no --source kms",
+            "ci --issuer https://token.actions.githubusercontent.com --aws deploy=repo:acme/site:*",
+        ];
+        insta::assert_snapshot!(manifests.map(|line| init(line).unwrap()).join("\n========\n"));
+    }
+
+    #[test]
+    fn the_commented_example_is_valid_too() {
+        let example = NO_IDENTITIES.lines().skip(1).map(|line| format!("{}\n", &line[2..]));
+        let text = init("home").unwrap() + &example.collect::<String>();
+        assert_eq!(Manifest::parse(text.as_bytes()).unwrap().0.identities.len(), 1);
+    }
+
+    #[test]
+    fn options_that_make_no_manifest_are_refused() {
+        for line in [
+            "home --aws a/web --vault b/web",
+            "ci --issuer https://token.actions.githubusercontent.com --aws all=repo:*",
+        ] {
+            assert_eq!(init(line).unwrap_err().exit, Exit::Usage, "{line}");
+        }
+    }
+}
