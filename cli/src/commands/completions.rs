@@ -1,0 +1,28 @@
+use clap::CommandFactory;
+use clap_complete::Shell;
+
+use crate::args::Cli;
+use crate::context::Context;
+use crate::error::{Exit, Result};
+
+const EXAMPLES: &str = "\
+Examples:
+  source <(keywell completions bash)
+  keywell completions zsh > ~/.zfunc/_keywell
+  keywell completions fish > ~/.config/fish/completions/keywell.fish";
+
+/// Print a completion script for a shell
+#[derive(Debug, clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Args {
+    /// The shell to complete in
+    shell: Shell,
+}
+
+pub(crate) fn run(context: &Context, args: &Args) -> Result<Exit> {
+    // clap_complete panics when a write fails, so it does not get stdout.
+    let mut script = Vec::new();
+    clap_complete::generate(args.shell, &mut Cli::command(), "keywell", &mut script);
+    context.ui.verbatim(&String::from_utf8_lossy(&script))?;
+    Ok(Exit::Fine)
+}

@@ -1,0 +1,256 @@
+use std::collections::{BTreeMap, BTreeSet};
+
+use keywell_shared::connection::Access;
+use keywell_shared::party::{self, TailscaleSettings, has_tailscale_scope};
+use keywell_shared::preview::join;
+use keywell_shared::{Problem, Reason};
+use serde::Serialize;
+
+use super::secretless::{self, OwnIdentity};
+use super::{PartyArgs, STDIN, parse_url};
+use crate::context::Context;
+use crate::error::{Error, Exit, Result};
+use crate::files;
+use crate::ui::{Text, dim, spans};
+
+const EXAMPLES: &str = "\
+Examples:
+  keywell connect tailscale -f home.yaml                 # says what to create, and asks for its ID
+  keywell connect tailscale -f home.yaml --print-setup
+  keywell connect tailscale -f home.yaml --client-id ID
+  keywell connect tailscale -f home.yaml --client-id ID --with-secret < secret.txt";
+
+const CONSOLE: &str = "https://login.tailscale.com/admin/settings/trust-credentials";
+
+/// Connect a tailnet
+///
+/// A Tailscale credential can grant only the scopes that it has and the tags that it owns. With
+/// `-f`, this works out which those are, and refuses a credential that lacks any.
+#[derive(Debug, clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(super) struct Args {
+    /// The client ID of keywell's own credential
+    #[arg(long, value_name = "ID")]
+    client_id: Option<String>,
+    /// That credential is an OAuth client; read its secret from a prompt or stdin
+    #[arg(long)]
+    with_secret: bool,
+    /// Let keywell add missing `tagOwners` to the tailnet policy, not only report them
+    #[arg(long)]
+    edit_policy: bool,
+    /// Print what to create in Tailscale, and store nothing
+    #[arg(long, conflicts_with = "client_id")]
+    print_setup: bool,
+    /// The audience of keywell's own credential, if Tailscale did not generate it
+    #[arg(long, conflicts_with = "with_secret")]
+    audience: Option<String>,
+    /// Tailscale's API
+    #[arg(long, default_value = "https://api.tailscale.com", value_parser = parse_url)]
+    url: String,
+    #[command(flatten)]
+    party: PartyArgs,
+}
+
+pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
+    let ui = &context.ui;
+    let mut draft =
+        args.party.draft(ui, "tailscale", &args.url, |identity| identity.grants.tailscale)?;
+    let needs = Needs::of(&draft.uses, args.edit_policy);
+    context.stack().await?;
+    let own = if args.with_secret { None } else { Some(OwnIdentity::find(context).await?) };
+    let setup = needs.setup(own, args.audience.clone());
+    if args.print_setup {
+        ui.show(&setup, &setup.render())?;
+        return Ok(Exit::Fine);
+    }
+
+    let client_id = args.client_id.clone().or_else(|| {
+        ui.notes(&setup.render());
+        ui.ask("Its client ID:")
+    });
+    let client_id = client_id.filter(|id| !id.is_empty()).ok_or_else(|| {
+        Error::usage("no client ID was given", "create that credential, and pass --client-id")
+    })?;
+    let connection = &mut draft.connection;
+    connection.client_id = Some(client_id);
+    connection.edit_policy = args.edit_policy;
+    connection.audience.clone_from(&args.audience);
+    let access = if args.with_secret {
+        connection.client_secret = Some(files::read_secret(STDIN.as_ref(), "client secret")?);
+        party::check(context.http().await?, connection).await?
+    } else {
+        secretless::check(context, connection).await?.map_err(|problem| match problem.reason {
+            Reason::Denied | Reason::Refused => problem.with_hint(
+                "compare the credential with --print-setup; for an OAuth client, pass --with-secret",
+            ),
+            _ => problem,
+        })?
+    };
+    for warning in needs.check(&access)? {
+        ui.warn(warning);
+    }
+    draft.store(context).await
+}
+
+/// What the manifests ask of keywell's own credential.
+struct Needs {
+    scopes: BTreeSet<String>,
+    /// Tailscale's console insists on these beside a `policy_file` scope; its API may not.
+    companions: &'static [&'static str],
+    /// Each tag to grant, with the tags that the manifests say own it.
+    tags: BTreeMap<String, BTreeSet<String>>,
+}
+
+impl Needs {
+    fn of(uses: &[TailscaleSettings], edits_policy: bool) -> Self {
+        let owners = || uses.iter().flat_map(|each| &each.tag_owners);
+        let (policy, companions): (_, &[_]) = if edits_policy {
+            (Some("policy_file"), &["devices:core:read", "devices:posture_attributes"])
+        } else if owners().next().is_some() {
+            (Some("policy_file:read"), &["devices:core:read", "devices:posture_attributes:read"])
+        } else {
+            (None, &[])
+        };
+        let own = policy.into_iter().chain(["federated_keys"]).map(str::to_owned);
+        let scopes = uses.iter().flat_map(|each| each.scopes.iter().cloned()).chain(own).collect();
+        let tags = uses.iter().flat_map(|each| &each.tags).map(|tag| {
+            let listed = owners().filter(|(owned, _)| *owned == tag).flat_map(|(_, owners)| owners);
+            (tag.clone(), listed.filter(|owner| owner.starts_with("tag:")).cloned().collect())
+        });
+        Self { scopes, companions, tags: tags.collect() }
+    }
+
+    fn setup(&self, own: Option<OwnIdentity>, audience: Option<String>) -> Setup {
+        let mut scopes = self.scopes.clone();
+        scopes.extend(self.companions.iter().map(|&scope| scope.to_owned()));
+        let all = scopes.clone();
+        scopes.retain(|scope| scope.strip_suffix(":read").is_none_or(|wider| !all.contains(wider)));
+        let tags = self.tags.iter().map(|(tag, owners)| owners.first().unwrap_or(tag).clone());
+        let (issuer, subject) = own.map(|own| (own.issuer, own.subject)).unzip();
+        Setup { issuer, subject, audience, scopes, tags: tags.collect() }
+    }
+
+    /// Fails on what `access` certainly lacks, and returns warnings about the rest.
+    fn check(&self, access: &Access) -> Result<Vec<String>, Problem> {
+        let scopes = self.scopes.iter().filter(|scope| !has_tailscale_scope(&access.scopes, scope));
+        let mut lacking: Vec<_> = scopes.map(|scope| format!("the scope {scope}")).collect();
+        let mut warnings = Vec::new();
+        let owns_every_tag = access.tags.is_empty() && has_tailscale_scope(&access.scopes, "all");
+        for (tag, owners) in self.tags.iter().filter(|_| !owns_every_tag) {
+            match owners.first() {
+                _ if access.tags.iter().any(|held| held == tag || owners.contains(held)) => {}
+                Some(owner) => lacking.push(format!("{owner}, which owns {tag}")),
+                None if access.tags.is_empty() => lacking.push(tag.clone()),
+                None => warnings.push(format!(
+                    "the tailnet policy must list one of [{}] as an owner of {tag}",
+                    join(&access.tags),
+                )),
+            }
+        }
+        if lacking.is_empty() {
+            return Ok(warnings);
+        }
+        let message = format!(
+            "the credential cannot grant what the manifests ask: it lacks {}",
+            lacking.join("; ")
+        );
+        Err(Problem::new(
+            Reason::Denied,
+            message,
+            format!("add that at {CONSOLE}, and run this again"),
+        ))
+    }
+}
+
+/// The credential that an administrator creates by hand, once.
+#[derive(Serialize)]
+struct Setup {
+    issuer: Option<String>,
+    subject: Option<String>,
+    audience: Option<String>,
+    scopes: BTreeSet<String>,
+    tags: BTreeSet<String>,
+}
+
+impl Setup {
+    fn render(&self) -> Text {
+        let Self { issuer, subject, audience, scopes, tags } = self;
+        let kind = if issuer.is_some() { "OpenID Connect, with a custom issuer" } else { "OAuth" };
+        let fields = [
+            ("Kind", Some(kind.to_owned())),
+            ("Issuer URL", issuer.clone()),
+            ("Subject", subject.clone()),
+            ("Audience", audience.clone()),
+            ("Scopes", Some(join(scopes))),
+            ("Tags", (!tags.is_empty()).then(|| join(tags))),
+        ];
+        let mut text = Text::from_iter([format!("Once, create this credential at {CONSOLE}")]);
+        text.table(
+            2,
+            fields.into_iter().filter_map(|(label, value)| Some(spans![dim(label), value?])),
+        );
+        if !tags.is_empty() {
+            text.push("The tailnet policy must have those tags first. In its `tagOwners`:");
+            text.table(
+                2,
+                tags.iter().map(|tag| spans![format!(r#""{tag}": ["autogroup:admin"],"#)]),
+            );
+        }
+        text
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn needs(edits_policy: bool) -> Needs {
+        let uses = json!([
+            {"scopes": ["auth_keys", "devices:core"], "tags": ["tag:k8s-operator"],
+             "tagOwners": {"tag:k8s-operator": ["tag:keywell"], "tag:k8s": ["tag:k8s-operator"]}},
+            {"scopes": ["auth_keys"], "tags": ["tag:ci"]},
+        ]);
+        Needs::of(&serde_json::from_value::<Vec<_>>(uses).unwrap(), edits_policy)
+    }
+
+    fn access(scopes: &str, tags: &str) -> Access {
+        let [scopes, tags] =
+            [scopes, tags].map(|words| words.split_whitespace().map(Into::into).collect());
+        Access { scopes, tags, ..Access::default() }
+    }
+
+    #[test]
+    fn the_setup_without_a_secret() {
+        let own = OwnIdentity {
+            issuer: "https://a1b2.tokens.sts.global.api.aws".into(),
+            subject: "arn:aws:iam::111122223333:role/keywell-register".into(),
+        };
+        insta::assert_snapshot!(needs(false).setup(Some(own), None).render());
+    }
+
+    #[test]
+    fn the_setup_of_an_oauth_client_that_edits_the_policy() {
+        insta::assert_snapshot!(needs(true).setup(None, None).render());
+    }
+
+    #[test]
+    fn all_that_a_credential_lacks_is_listed() {
+        let problem = needs(false)
+            .check(&access("federated_keys policy_file auth_keys", "tag:ci"))
+            .unwrap_err();
+        let lacking = "it lacks the scope devices:core; tag:keywell, which owns tag:k8s-operator";
+        assert!(problem.message.ends_with(lacking), "{problem}");
+    }
+
+    #[test]
+    fn a_tag_whose_owners_the_manifest_does_not_give_is_a_warning() {
+        assert_eq!(needs(true).check(&access("all", "")), Ok(Vec::new()));
+        let warnings = needs(true).check(&access("all", "tag:keywell")).unwrap();
+        assert_eq!(
+            warnings,
+            ["the tailnet policy must list one of [tag:keywell] as an owner of tag:ci"]
+        );
+    }
+}

@@ -1,0 +1,159 @@
+use std::path::PathBuf;
+
+use keywell_shared::connection::Connection;
+use keywell_shared::{Reason, party};
+use serde_json::json;
+
+use super::secretless::{self, OwnIdentity};
+use super::{PartyArgs, STDIN, parse_url, read_ca};
+use crate::context::Context;
+use crate::error::{Exit, Result};
+use crate::files;
+use crate::ui::Text;
+
+const EXAMPLES: &str = "\
+Examples:
+  keywell connect vault --url https://vault.example.com:8200
+  keywell connect vault --url https://vault.example.com:8200 --print-setup > setup.sh
+  keywell connect vault --url https://vault.example.com:8200 --with-secret < token.txt";
+
+/// Connect a Vault or OpenBao server
+///
+/// It must be reachable from AWS. If keywell cannot log in yet, this prints the commands that let it.
+#[derive(Debug, clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(super) struct Args {
+    /// The server's address
+    #[arg(long, env = "VAULT_ADDR", hide_env_values = true, value_parser = parse_url)]
+    url: String,
+    /// The namespace to work in
+    #[arg(long, value_parser = parse_path)]
+    namespace: Option<String>,
+    /// Use a token, read from a prompt or stdin
+    #[arg(long, conflicts_with_all = ["mount", "role"])]
+    with_secret: bool,
+    /// The JWT auth mount that trusts the AWS account
+    #[arg(long, default_value = "aws-identity", value_parser = parse_path)]
+    mount: String,
+    /// keywell's own role on that mount [default: the stack's Name]
+    #[arg(long, value_parser = parse_path)]
+    role: Option<String>,
+    /// Print the one-time set-up as a shell script, and store nothing
+    #[arg(long)]
+    print_setup: bool,
+    /// A PEM file with the CA that Vault needs to reach the issuers [default: --ca]
+    #[arg(long, value_name = "FILE")]
+    issuer_ca: Option<PathBuf>,
+    #[command(flatten)]
+    party: PartyArgs,
+}
+
+pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
+    let ui = &context.ui;
+    let mut draft = args.party.draft(ui, "vault", &args.url, |identity| identity.grants.vault)?;
+    let stack = &context.stack().await?.name;
+    let connection = &mut draft.connection;
+    connection.namespace.clone_from(&args.namespace);
+    connection.issuer_ca_pem = read_ca(args.issuer_ca.as_deref())?;
+    let own = if args.with_secret {
+        None
+    } else {
+        connection.mount = Some(args.mount.clone());
+        connection.role = Some(args.role.as_ref().unwrap_or(stack).clone());
+        Some(OwnIdentity::find(context).await?)
+    };
+    let script = setup(stack, connection, own.as_ref());
+    if args.print_setup {
+        ui.show(&json!({"script": script}), &script.lines().collect())?;
+        return Ok(Exit::Fine);
+    }
+
+    if args.with_secret {
+        connection.token = Some(files::read_secret(STDIN.as_ref(), "Vault token")?);
+        party::check(context.http().await?, connection).await?;
+    } else if let Err(problem) = secretless::check(context, connection).await? {
+        if !matches!(problem.reason, Reason::Denied | Reason::Refused | Reason::NotFound) {
+            return Err(problem.into());
+        }
+        ui.note("Vault does not let keywell in yet. Once, have an administrator run:");
+        ui.notes(&[""].into_iter().chain(script.lines()).chain(["", ""]).collect::<Text>());
+        if ui.ask("Press Enter when that is done.").is_none() {
+            return Err(problem
+                .with_hint("run the commands above, and then this one again")
+                .into());
+        }
+        secretless::check(context, connection).await??;
+    }
+    draft.store(context).await
+}
+
+/// The commands that give keywell its own mounts and no others.
+fn setup(stack: &str, connection: &Connection, own: Option<&OwnIdentity>) -> String {
+    let Connection { url, namespace, mount, role, .. } = connection;
+    let url = quote(url);
+    let namespace =
+        namespace.as_ref().map(|name| format!(" VAULT_NAMESPACE={name}")).unwrap_or_default();
+    let login = match (own, mount, role) {
+        (Some(OwnIdentity { issuer, subject }), Some(mount), Some(role)) => {
+            let [issuer, subject] = [issuer, subject].map(|text| quote(text));
+            format!(
+                "\
+vault auth enable -path={mount} jwt
+vault write auth/{mount}/config oidc_discovery_url={issuer} bound_issuer={issuer}
+vault write auth/{mount}/role/{role} role_type=jwt user_claim=sub \\
+  bound_subject={subject} bound_audiences={url} \\
+  token_policies={stack} token_ttl=10m"
+            )
+        }
+        _ => format!("vault token create -orphan -policy={stack} -ttl=768h"),
+    };
+    format!(
+        r#"export VAULT_ADDR={url}{namespace}
+vault policy write {stack} - <<'POLICY'
+path "sys/auth" {{ capabilities = ["read"] }}
+path "sys/auth/{stack}-*" {{ capabilities = ["create", "read", "update", "delete", "sudo"] }}
+path "auth/{stack}-*" {{ capabilities = ["create", "read", "update", "delete", "list"] }}
+POLICY
+{login}
+"#
+    )
+}
+
+/// Only a NUL cannot be quoted, and neither an argument nor a reply from AWS holds one.
+fn quote(text: &str) -> String {
+    shlex::try_quote(text).unwrap_or_default().into_owned()
+}
+
+/// What passes is safe as it stands in a URL and in a shell.
+fn parse_path(text: &str) -> Result<String, &'static str> {
+    let is_segment = |segment: &str| {
+        segment.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && segment.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    let path = text.trim_matches('/');
+    path.split('/')
+        .all(is_segment)
+        .then(|| path.to_owned())
+        .ok_or("use letters, digits, `-`, `_`, `.` and `/`")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_setup_without_a_secret() {
+        let connection = Connection {
+            url: "https://vault.example/$(id)".into(),
+            namespace: Some("team/a".into()),
+            mount: Some("aws-identity".into()),
+            role: Some("keywell".into()),
+            ..Connection::default()
+        };
+        let own = OwnIdentity {
+            issuer: "https://a1b2.tokens.sts.global.api.aws".into(),
+            subject: "arn:aws:iam::111122223333:role/keywell-register".into(),
+        };
+        insta::assert_snapshot!(setup("keywell", &connection, Some(&own)));
+    }
+}

@@ -1,0 +1,21 @@
+use keywell_shared::manifest;
+
+use crate::context::Context;
+use crate::error::{Exit, Result};
+
+const EXAMPLES: &str = "\
+Examples:
+  keywell schema > keywell.schema.json
+
+Editors find it by this line at the top of a manifest:
+  # yaml-language-server: $schema=keywell.schema.json";
+
+/// Print the manifest's JSON Schema
+#[derive(Debug, clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Args {}
+
+pub(crate) fn run(context: &Context, _: &Args) -> Result<Exit> {
+    context.ui.json(manifest::schema())?;
+    Ok(Exit::Fine)
+}

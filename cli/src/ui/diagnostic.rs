@@ -1,0 +1,33 @@
+//! Findings in a manifest, each under its source line.
+
+use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
+use keywell_shared::manifest::{Finding, Reading, Severity};
+
+use super::Ui;
+use super::text::escape;
+
+impl Ui {
+    pub(crate) fn findings(&self, file: &str, reading: &Reading) {
+        // The renderer replaces ASCII's control characters only. `¿` is as long as the others are,
+        // so the spans stay right.
+        let source = reading.text.replace(|c| matches!(c, '\u{80}'..='\u{9f}'), "¿");
+        let file = escape(file, &[]);
+        for finding in &reading.findings {
+            let report = [group(&file, &source, finding)];
+            self.stderr(&format!("{}\n\n", Renderer::styled().render(&report)));
+        }
+    }
+}
+
+fn group<'a>(file: &'a str, source: &'a str, finding: &'a Finding) -> Group<'a> {
+    let level = match finding.severity {
+        Severity::Error => Level::ERROR,
+        Severity::Warning => Level::WARNING,
+    };
+    let mut group = Group::with_title(level.primary_title(&finding.message));
+    if !source.is_empty() {
+        let mark = AnnotationKind::Primary.span(finding.span.clone());
+        group = group.element(Snippet::source(source).path(file).annotation(mark));
+    }
+    group.element(Level::HELP.with_name("hint").message(escape(&finding.hint, &[])))
+}

@@ -1,0 +1,189 @@
+//! Waiting for the functions to act on an upload.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use keywell_shared::state::{Condition, ConditionType, KeyState, Status};
+use keywell_shared::{Name, Period, Problem, Reason};
+use tokio::time::{sleep, timeout};
+
+use crate::context::Context;
+use crate::error::{Error, Result};
+use crate::stack::Stack;
+use crate::ui::Ui;
+use crate::upload::Receipt;
+
+/// How long S3 events get before the stages are invoked directly. Later gaps are longer.
+const PATIENCE: Duration = Duration::from_secs(1);
+const LONGEST_PATIENCE: Duration = Duration::from_secs(30);
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+#[derive(Debug, Clone, Copy, clap::Args)]
+pub(crate) struct Timeout {
+    /// Stop waiting after this long, with exit code 4; the functions carry on
+    #[arg(long, value_name = "DURATION", default_value = "5m")]
+    timeout: Period,
+}
+
+/// What a status means for a wait.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Verdict {
+    Done,
+    /// What is being waited for.
+    Waiting(Problem),
+    /// Nothing happens before this moment. If that is past the timeout, the wait ends at once.
+    Until(Timestamp, Problem),
+    /// Waiting will not help. The status may be older than the user's fix, so the stages get one
+    /// more run before this is believed.
+    Stuck(Error),
+}
+
+impl Verdict {
+    pub(crate) fn waiting_for(what: impl AsRef<str>) -> Self {
+        let message = format!("waiting for {}", what.as_ref());
+        Self::Waiting(Problem::new(Reason::Pending, message, "follow it with `keywell status`"))
+    }
+
+    /// Done when these conditions hold; otherwise the first one that does not decides.
+    pub(crate) fn on(status: &Status, kinds: &[ConditionType]) -> Self {
+        let mut conditions = status.conditions.iter().filter(|each| kinds.contains(&each.kind));
+        let Some(problem) = conditions.find_map(problem_of) else {
+            return Self::Done;
+        };
+        match problem.reason {
+            // A new bucket policy takes a while to have its effect.
+            Reason::NotPublic | Reason::NotServed => Self::Waiting(problem),
+            Reason::Pending if let Some(at) = first_signature(status) => Self::Until(at, problem),
+            reason if reason.is_transient() => Self::Waiting(problem),
+            Reason::NoKeys | Reason::NoManifest => Self::Stuck(Error::not_ready(problem)),
+            _ => Self::Stuck(problem.into()),
+        }
+    }
+}
+
+/// Why a condition is false.
+pub(crate) fn problem_of(condition: &Condition) -> Option<Problem> {
+    let reason = serde_json::from_value(condition.reason.as_str().into()).unwrap_or(Reason::Other);
+    let hint = condition.hint.as_deref().unwrap_or_default();
+    (!condition.status).then(|| Problem::new(reason, &condition.message, hint))
+}
+
+/// When a KMS issuer that has no signing key yet gets one.
+fn first_signature(status: &Status) -> Option<Timestamp> {
+    let has_signer = status.keys.iter().any(|key| key.state == KeyState::Current);
+    standby_due(status).filter(|_| !has_signer)
+}
+
+/// When the standby key starts to sign.
+pub(crate) fn standby_due(status: &Status) -> Option<Timestamp> {
+    let standby = status.keys.iter().filter(|key| key.state == KeyState::Next);
+    standby.filter_map(|key| key.changes_at).min()
+}
+
+/// Follows an issuer's status until it has accepted `receipts`, and `judge` is content with it.
+pub(crate) async fn until(
+    context: &Context,
+    issuer: &Name,
+    receipts: &[Receipt],
+    Timeout { timeout: limit }: Timeout,
+    judge: impl Fn(&Status) -> Verdict,
+) -> Result<Status> {
+    let stack = context.stack().await?;
+    let mut awaited = Problem::new(
+        Reason::Pending,
+        "waiting for the functions",
+        "follow it with `keywell status`, or look at their logs",
+    );
+    let progress = context.ui.progress(&awaited.message);
+    let mut runner = Runner::new(&context.ui, stack, issuer);
+    let deadline = limit.after(Timestamp::now());
+    let follow = async {
+        let (mut pause, mut was_stuck) = (FIRST_PAUSE, false);
+        loop {
+            let status = stack.status_if_any(issuer).await?;
+            if let Some(status) = status.filter(|status| receipts.iter().all(|r| r.is_in(status))) {
+                if let Some(refusal) = receipts.iter().find_map(|receipt| receipt.refusal(&status))
+                {
+                    return Err(refusal.into());
+                }
+                match judge(&status) {
+                    Verdict::Done => return Ok(status),
+                    Verdict::Stuck(error) if was_stuck => return Err(error),
+                    Verdict::Stuck(_) => {
+                        was_stuck = true;
+                        runner.run().await?;
+                        continue;
+                    }
+                    Verdict::Until(at, problem) if at > deadline => {
+                        return Err(Error::not_ready(problem));
+                    }
+                    Verdict::Until(at, problem) => {
+                        runner.run_by(at);
+                        awaited = problem;
+                    }
+                    Verdict::Waiting(problem) => awaited = problem,
+                }
+                progress.update(&awaited.message);
+            } else if runner.is_due() {
+                for receipt in receipts {
+                    receipt.check_still_newest(stack, issuer).await?;
+                }
+            }
+            if runner.is_due() {
+                runner.run().await?;
+                pause = FIRST_PAUSE;
+            }
+            sleep(pause).await;
+            pause = LONGEST_PAUSE.min(pause * 5 / 4);
+        }
+    };
+    let outcome = timeout(limit.into(), follow).await;
+    outcome.unwrap_or_else(|_| Err(Error::not_ready(awaited.about(format_args!("after {limit}")))))
+}
+
+/// Invokes the stages, for the steps that would otherwise wait for the next sweep.
+struct Runner<'a> {
+    ui: &'a Ui,
+    stack: &'a Stack,
+    issuer: &'a Name,
+    patience: Duration,
+    last_run: Timestamp,
+    next_run: Timestamp,
+    /// How many runs in a row have failed.
+    failures: u32,
+}
+
+impl<'a> Runner<'a> {
+    fn new(ui: &'a Ui, stack: &'a Stack, issuer: &'a Name) -> Self {
+        let (patience, last_run) = (PATIENCE, Timestamp::now());
+        Self { ui, stack, issuer, patience, last_run, next_run: last_run + patience, failures: 0 }
+    }
+
+    fn is_due(&self) -> bool {
+        Timestamp::now() >= self.next_run
+    }
+
+    /// Makes sure of one run soon after `at`.
+    fn run_by(&mut self, at: Timestamp) {
+        if at > self.last_run {
+            self.next_run = self.next_run.min(at);
+        }
+    }
+
+    /// Fails only on a function that keeps failing. A user who may upload but not invoke is still
+    /// served, by events and sweeps.
+    async fn run(&mut self) -> Result<()> {
+        self.last_run = Timestamp::now();
+        let outcome = self.stack.reconcile(self.issuer).await;
+        self.failures = if outcome.is_ok() { 0 } else { self.failures + 1 };
+        match (outcome, self.failures) {
+            (Err(problem), 1) => self.ui.warn(problem.message),
+            (Err(problem), 3..) if problem.reason == Reason::Refused => return Err(problem.into()),
+            _ => {}
+        }
+        self.patience = LONGEST_PATIENCE.min(self.patience * 3 / 2);
+        self.next_run = Timestamp::now() + self.patience;
+        Ok(())
+    }
+}
