@@ -34,7 +34,7 @@ pub struct Connection {
     pub role: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub namespace: Option<String>,
-    /// The CA that Vault needs to reach an issuer under a private one. Default: `caPem`.
+    /// The CA that Vault needs to reach an issuer under a private one. Default: none, or else `caPem`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub issuer_ca_pem: Option<String>,
     /// The audience of `register`'s own token.

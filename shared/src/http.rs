@@ -255,7 +255,9 @@ impl Setback {
 
 pub fn root_cause(error: &dyn Error) -> String {
     let causes = std::iter::successors(Some(error), |&error| error.source());
-    causes.last().map(ToString::to_string).unwrap_or_default()
+    let text = causes.last().map(ToString::to_string).unwrap_or_default();
+    // rustls gives the time of day with an expired certificate, which would make each status differ.
+    text.split(": verification time").next().unwrap_or_default().to_owned()
 }
 
 #[cfg(test)]

@@ -66,6 +66,15 @@ pub(crate) async fn verify(http: &Http, keyring: &Keyring) -> Result<KeySet> {
         .as_deref()
         .filter(|_| keyring.pinned || keyring.site.is_none())
         .ok_or_else(no_keys)?;
+    if keyring.manifest.is_none() {
+        let message =
+            "the state was lost, and with no valid manifest keywell cannot find the documents";
+        return Err(Problem::new(
+            Reason::NoManifest,
+            message,
+            "upload one; even revocations wait for it",
+        ));
+    }
     let served = fetch(http, url).await?;
     if keyring.site.is_some() {
         let missing = keyring.public_keys().filter(|key| !served.keys.contains(key));

@@ -58,9 +58,22 @@ impl Stack {
         self.marker_for(issuer.as_str())
     }
 
-    fn marker_for(&self, issuer: &str) -> String {
+    /// Marks what one issuer has at one party.
+    pub(crate) fn connection_marker(&self, issuer: &Name, connection: &Name) -> String {
+        self.marker_for(&format!("{issuer}/{connection}"))
+    }
+
+    /// Whether a manifest may choose this name for a parameter.
+    pub(crate) fn allows_parameter(&self, name: &str) -> bool {
+        let is_under =
+            |prefix: &str| name.strip_prefix(prefix).is_some_and(|rest| rest.starts_with('/'));
+        self.extra_parameter_prefix.as_deref().is_some_and(is_under)
+            && !is_under(&format!("/{}", self.name))
+    }
+
+    fn marker_for(&self, owner: &str) -> String {
         let Self { account, region, name, .. } = self;
-        format!("keywell-{}", short_hash(&format!("{account}/{region}/{name}/{issuer}"), 12))
+        format!("keywell-{}", short_hash(&format!("{account}/{region}/{name}/{owner}"), 12))
     }
 
     pub(crate) fn iam_arn(&self, resource: &str) -> String {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Grants, aws};
+use super::{Grants, Tenure, aws};
 use crate::manifest::{Flaw, Manifest};
 use crate::preview::join;
 use crate::{Name, layout};
@@ -65,7 +65,7 @@ pub(crate) trait Listed: Sized + 'static {
 pub(crate) struct GrantView<'a> {
     pub party: &'static str,
     pub connection: Name,
-    pub adopts: bool,
+    pub adopt: Option<&'a str>,
     pub federates: bool,
     pub fields: &'static [&'static str],
     pub secret_field: Option<&'static str>,
@@ -74,6 +74,14 @@ pub(crate) struct GrantView<'a> {
 }
 
 impl<S> Grant<S> {
+    pub(super) fn tenure(&self) -> Tenure {
+        match (&self.adopt, self.deletion_policy) {
+            (Some(_), _) => Tenure::Adopted,
+            (None, DeletionPolicy::Retain) => Tenure::Retained,
+            (None, DeletionPolicy::Delete) => Tenure::Owned,
+        }
+    }
+
     pub(super) fn view(&self) -> GrantView<'_>
     where
         S: Settings,
@@ -81,7 +89,7 @@ impl<S> Grant<S> {
         GrantView {
             party: S::PARTY,
             connection: self.connection.clone().unwrap_or_else(|| Name::literal(S::PARTY)),
-            adopts: self.adopt.is_some(),
+            adopt: self.adopt.as_deref(),
             federates: S::FEDERATES,
             fields: S::FIELDS,
             secret_field: S::SECRET_FIELD,
@@ -109,7 +117,7 @@ impl GrantView<'_> {
 /// The mistakes in all party blocks, with paths from the manifest's root.
 pub(crate) fn flaws(manifest: &Manifest) -> Vec<Flaw> {
     let mut all = aws::manifest_flaws(manifest);
-    let mut parameters = BTreeSet::new();
+    let (mut parameters, mut adopted) = (BTreeSet::new(), BTreeSet::new());
     let mut parties = BTreeMap::from([(aws::connection_name(), aws::AwsSettings::PARTY)]);
     for (name, identity) in &manifest.identities {
         for grant in identity.grants.iter() {
@@ -118,6 +126,13 @@ pub(crate) fn flaws(manifest: &Manifest) -> Vec<Flaw> {
             if first_party != grant.party {
                 let message = format!("`{}` is a connection to {first_party}", grant.connection);
                 flaws.push(Flaw::new(&["connection"], message, "give each party its own"));
+            }
+            if grant.adopt.is_some_and(|id| !adopted.insert((grant.connection.clone(), id))) {
+                flaws.push(Flaw::new(
+                    &["adopt"],
+                    "another identity adopts the same object",
+                    "give each its own",
+                ));
             }
             for (field, parameter) in grant.custom_parameters {
                 let is_new = parameters.insert(parameter);

@@ -1,4 +1,4 @@
-//! The mark on each identity's object: `keywell-<issuer hash>-<tenure> <identity>`.
+//! The mark on each identity's object: `keywell-<hash>-<tenure> <identity>`.
 //!
 //! It says whose the object is and whether it may be deleted, so both outlive the state.
 
@@ -33,9 +33,9 @@ impl Marker {
         Self { tenure, label: identity.shortened(LABEL_LEN) }
     }
 
-    /// `None` unless `text` is a marker of this issuer. `_` may stand for the space.
-    pub(super) fn parse(issuer_marker: &str, text: &str) -> Option<Self> {
-        let (tenure, label) = text.strip_prefix(issuer_marker)?.split_once([' ', '_'])?;
+    /// `None` unless `text` is a marker with this prefix. `_` may stand for the space.
+    pub(super) fn parse(prefix: &str, text: &str) -> Option<Self> {
+        let (tenure, label) = text.strip_prefix(prefix)?.split_once([' ', '_'])?;
         let tenure = match tenure {
             "-o" => Tenure::Owned,
             "-r" => Tenure::Retained,
@@ -55,13 +55,13 @@ impl Marker {
         self.label == identity.shortened(LABEL_LEN)
     }
 
-    pub(super) fn text(&self, issuer_marker: &str) -> String {
+    pub(super) fn text(&self, prefix: &str) -> String {
         let tenure = match self.tenure {
             Tenure::Owned => 'o',
             Tenure::Retained => 'r',
             Tenure::Adopted => 'a',
         };
-        format!("{issuer_marker}-{tenure} {}", self.label)
+        format!("{prefix}-{tenure} {}", self.label)
     }
 }
 

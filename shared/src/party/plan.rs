@@ -6,7 +6,7 @@ use std::ops::Deref;
 use jiff::Timestamp;
 
 use super::marker::{Marker, Tenure};
-use super::{DeletionPolicy, Grant, Settings};
+use super::{Grant, Settings};
 use crate::manifest::{Identity, Manifest};
 use crate::preview::Change;
 use crate::stack::Stack;
@@ -23,6 +23,8 @@ pub(crate) struct Brief<'a> {
     pub connection: &'a Name,
     /// `None` in a teardown.
     pub manifest: Option<&'a Manifest>,
+    /// In a teardown: the last manifest, whose `deletionPolicy` may not have reached the party.
+    pub departing: Option<&'a Manifest>,
     /// Whether keywell, rather than someone else, answers for the documents at `url`.
     pub owns_url: bool,
     pub held: &'a Holdings,
@@ -32,7 +34,8 @@ pub(crate) struct Brief<'a> {
 /// A brief, with the identities that the manifest wants at this party.
 pub(crate) struct Assignment<'a, S> {
     brief: Brief<'a>,
-    pub issuer_marker: String,
+    /// Differs by connection, so that two connections to one party leave each other's objects be.
+    pub marker_prefix: String,
     pub wanted: BTreeMap<&'a Name, Wanted<'a, S>>,
 }
 
@@ -43,15 +46,6 @@ pub(crate) struct Wanted<'a, S> {
 }
 
 impl<S> Wanted<'_, S> {
-    /// The tenure that the manifest asks for.
-    pub(super) fn tenure(&self) -> Tenure {
-        match (&self.grant.adopt, self.grant.deletion_policy) {
-            (Some(_), _) => Tenure::Adopted,
-            (None, DeletionPolicy::Retain) => Tenure::Retained,
-            (None, DeletionPolicy::Delete) => Tenure::Owned,
-        }
-    }
-
     /// For an object that does not exist: keywell creates none that it was told to adopt.
     pub(super) fn check_may_create(&self) -> Result<()> {
         let Some(id) = &self.grant.adopt else {
@@ -73,26 +67,44 @@ impl<'a, S: Settings> Assignment<'a, S> {
             let is_here = &grant.view().connection == brief.connection;
             is_here.then_some((name, Wanted { name, identity, grant }))
         });
-        let issuer_marker = brief.stack.issuer_marker(brief.issuer);
-        Self { brief, issuer_marker, wanted: wanted.collect() }
+        let marker_prefix = brief.stack.connection_marker(brief.issuer, brief.connection);
+        Self { brief, marker_prefix, wanted: wanted.collect() }
     }
 
     pub(super) fn marker_text(&self, identity: &Name, tenure: Tenure) -> String {
-        Marker::new(identity, tenure).text(&self.issuer_marker)
+        Marker::new(identity, tenure).text(&self.marker_prefix)
     }
 
     /// The identity that an object serves and how it is held, going by the record and by its
     /// marker. `None` for a foreign object.
     pub(super) fn owner(&self, id: &str, marker: &str) -> Option<(Name, Tenure)> {
         let held = self.held.identities.iter().find(|(_, holding)| holding.id == id);
-        let held = held.map(|(name, holding)| (name.clone(), holding.tenure));
-        let Some(marker) = Marker::parse(&self.issuer_marker, marker) else {
+        let held = held.map(|(name, holding)| (name, holding.tenure));
+        let parsed = Marker::parse(&self.marker_prefix, marker);
+        let (name, tenure) = match &parsed {
+            Some(marker) => {
+                let departing =
+                    self.departing.into_iter().flat_map(|manifest| manifest.identities.keys());
+                let mut names =
+                    self.wanted.keys().copied().chain(self.held.identities.keys()).chain(departing);
+                (names.find(|name| marker.is_for(name)).unwrap_or(&marker.label), marker.tenure)
+            }
             // Another issuer's marker outweighs a record, which may be a restored one.
-            return held.filter(|_| !Marker::is_anyones(marker));
+            None => held.filter(|_| !Marker::is_anyones(marker))?,
         };
-        let mut names = self.wanted.keys().copied().chain(self.held.identities.keys());
-        let name = names.find(|name| marker.is_for(name)).unwrap_or(&marker.label);
-        Some((name.clone(), held.map_or(marker.tenure, |(_, tenure)| tenure.max(marker.tenure))))
+        let last_word =
+            self.departing.and_then(|manifest| S::of(&manifest.identities.get(name)?.grants));
+        let opinions =
+            held.map(|(_, tenure)| tenure).into_iter().chain(last_word.map(Grant::tenure));
+        Some((name.clone(), opinions.fold(tenure, Tenure::max)))
+    }
+
+    /// The step that removes an identity's object. If the identity is still wanted, the step waits
+    /// for the object that replaces this one, as a step that widens trust would.
+    pub(super) fn removal<A>(&self, identity: &Name, change: Change, action: A) -> Step<A> {
+        let step =
+            if self.wanted.contains_key(identity) { Step::widening } else { Step::narrowing };
+        step(change, action)
     }
 
     /// The tenure under which an existing object may serve `wanted`, or why it may not.
@@ -105,7 +117,7 @@ impl<'a, S: Settings> Assignment<'a, S> {
     ) -> Result<Tenure> {
         match self.owner(id, marker) {
             Some((_, Tenure::Adopted)) => Ok(Tenure::Adopted),
-            Some(_) => Ok(wanted.tenure()),
+            Some(_) => Ok(wanted.grant.tenure()),
             None if Marker::is_anyones(marker) => Err(Problem::new(
                 Reason::Claimed,
                 format!("{object} belongs to another issuer or stack"),

@@ -12,7 +12,8 @@ use crate::{Name, Problem, Reason, Result, layout};
 #[derive(Debug)]
 pub(super) enum Event {
     Sweep,
-    Issuers(BTreeSet<Name>),
+    /// `None` stands for an object that lies in no issuer's place.
+    Issuers(BTreeSet<Option<Name>>),
     Preview(PreviewRequest),
     Check(Name),
 }
@@ -30,12 +31,12 @@ impl Event {
             // Keys come form-encoded. A `+` can be left, since no issuer's name has a space.
             let issuer =
                 |key| layout::issuer_of(prefix, &percent_decode_str(key).decode_utf8_lossy());
-            return Ok(Self::Issuers(keys.filter_map(issuer).collect()));
+            return Ok(Self::Issuers(keys.map(issuer).collect()));
         }
         if members.get("Event").is_some_and(|name| name == "s3:TestEvent") {
             Ok(Self::Issuers(BTreeSet::new()))
         } else if let Some(issuer) = members.remove("issuer") {
-            Ok(Self::Issuers([member(issuer)?].into()))
+            Ok(Self::Issuers([Some(member(issuer)?)].into()))
         } else if let Some(request) = members.remove("plan") {
             member(request).map(Self::Preview)
         } else if let Some(connection) = members.remove("check") {
@@ -85,7 +86,10 @@ mod tests {
         ];
         let records = keys.map(|key| json!({"s3": {"object": {"key": key}}}));
         let event = Event::parse(json!({"Records": records}), "input/").unwrap();
-        assert_eq!(format!("{event:?}"), r#"Issuers({Name("home"), Name("lab")})"#);
+        assert_eq!(
+            format!("{event:?}"),
+            r#"Issuers({None, Some(Name("home")), Some(Name("lab"))})"#
+        );
     }
 
     #[test]

@@ -59,6 +59,11 @@ trait Stage {
         Err(event::misdirected("check"))
     }
 
+    /// Sees to objects under [`FOLLOWS`](Self::FOLLOWS) that belong to no issuer.
+    async fn tend_strays(&self) -> Result<()> {
+        Ok(())
+    }
+
     async fn after_sweep(&self, _summary: &Summary) {}
 }
 
@@ -99,7 +104,13 @@ async fn handle<S: Stage>(stage: &S, event: Value, deadline: Instant) -> Result<
     match Event::parse(event, S::FOLLOWS)? {
         Event::Sweep => sweep::run(stage, deadline).await?.into_reply(),
         Event::Issuers(issuers) => {
-            sweep::visit(stage, &Vec::from_iter(issuers), deadline).await.into_reply()
+            let summary =
+                sweep::visit(stage, &Vec::from_iter(issuers.iter().flatten().cloned()), deadline)
+                    .await;
+            if issuers.contains(&None) {
+                stage.tend_strays().await?;
+            }
+            summary.into_reply()
         }
         Event::Preview(request) => Ok(json!(Box::pin(stage.preview(request)).await?)),
         Event::Check(connection) => Ok(json!(stage.check(&connection).await)),
@@ -122,7 +133,7 @@ async fn reconcile<S: Stage>(stage: &S, issuer: &Name) -> Result<Outcome> {
             });
         }
         let Some(lease) = Lease::take(stage.control(), S::NAME, issuer).await? else {
-            return Ok(Outcome::Busy);
+            return outcome.and(Ok(Outcome::Busy));
         };
         let work = async {
             let Some(inputs) = stage.read(issuer).await? else {

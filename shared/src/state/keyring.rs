@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{FORMAT, Record};
 use crate::keys::{Fingerprint, PublicKey};
 use crate::manifest::{KeySettings, Manifest};
+use crate::store::Claim;
 use crate::{Name, Period, Problem};
 
 /// How long `mint` may go on using a keyring that it has read.
@@ -28,7 +29,7 @@ pub struct Keyring {
     pub(crate) url: Option<String>,
     /// `None` for an external issuer.
     pub(crate) site: Option<Site>,
-    /// Set with the first key. From then on `url` and `site` never change.
+    /// Set with the first key. From then on no manifest can change `url` or `site`.
     pub(crate) pinned: bool,
     pub(crate) inputs: BTreeMap<String, InputRecord>,
     /// By path: the newest version that has been searched for private keys.
@@ -40,6 +41,9 @@ pub struct Keyring {
     pub(crate) key_problem: Option<Problem>,
     pub(crate) kms: KmsLedger,
     pub(crate) caching: Caching,
+    /// Claims that are no longer needed, and could not be given up.
+    #[serde(default)]
+    pub(crate) unreleased: BTreeSet<Claim>,
     /// Connections at which what cannot be removed is forgotten.
     pub(crate) abandoned: BTreeSet<Name>,
 }
@@ -68,6 +72,7 @@ impl Keyring {
             key_problem: None,
             kms: KmsLedger::default(),
             caching: Caching::default(),
+            unreleased: BTreeSet::new(),
             abandoned: BTreeSet::new(),
         }
     }
@@ -128,6 +133,14 @@ pub(crate) struct Site {
     pub jwks_uri: String,
     /// The documents were there first, so they are never deleted.
     pub adopted: bool,
+}
+
+impl Site {
+    /// Whether these are someone else's documents, served straight from S3.
+    pub(crate) fn may_rely_on_acls(&self) -> bool {
+        let forms = [format!("//{}.s3", self.bucket), format!("/{}/", self.bucket)];
+        self.adopted && forms.iter().any(|form| self.jwks_uri.contains(form))
+    }
 }
 
 /// The verdict on one object under `input/<issuer>/`.

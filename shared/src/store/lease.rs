@@ -75,10 +75,9 @@ impl<'a> Lease<'a> {
                 }
             }
         };
-        if let Err(problem) = self.control.bucket.delete(&self.key, Some(&self.etag)).await {
-            tracing::warn!(%problem, "the lease is left to expire");
-        }
-        outcome
+        // Until a lease that is left behind expires, other runs stop. The error has Lambda retry.
+        let released = self.control.bucket.delete(&self.key, Some(&self.etag)).await;
+        outcome.and_then(|value| released.map(|()| value))
     }
 
     async fn renew(&mut self) -> bool {

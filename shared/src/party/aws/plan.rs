@@ -119,10 +119,18 @@ pub(super) fn plan(assignment: &Assignment<'_>, observed: &Observed) -> Plan<Act
         if tenure == Tenure::Owned {
             deleted_roles.insert(role.name.clone());
             let change = Change::new(Delete, describe(&role.name));
-            steps.push(Step::narrowing(change, Action::DeleteRole(Box::new(role.clone()))));
+            steps.push(assignment.removal(
+                &identity,
+                change,
+                Action::DeleteRole(Box::new(role.clone())),
+            ));
         } else if !role.marker.is_empty() {
             let change = Change::new(Release, describe(&role.name));
-            steps.push(Step::narrowing(change, Action::Edit(role.name.clone(), Edit::Unmark)));
+            steps.push(assignment.removal(
+                &identity,
+                change,
+                Action::Edit(role.name.clone(), Edit::Unmark),
+            ));
         }
     }
 
@@ -211,7 +219,7 @@ fn converge(
     let path = workload_path(assignment.stack);
     let tenure = match &current {
         Some(role) => assignment.take_over(wanted, &role.id, &role.marker, &describe(name))?,
-        None => wanted.check_may_create().map(|()| wanted.tenure())?,
+        None => wanted.check_may_create().map(|()| wanted.grant.tenure())?,
     };
     let desired = Role {
         name: name.to_owned(),
@@ -290,7 +298,31 @@ fn edits(current: &Role, desired: &Role, trust_narrows: bool) -> Vec<Step<Action
     {
         edit(true, &format!("inline policy {name}"), policy, &"", Edit::DeleteInline(name.clone()));
     }
+    let (narrower, wider): (Vec<_>, Vec<_>) = (desired.inline.iter())
+        .map(|(name, new)| (name, current.inline.get(name).cloned().unwrap_or_default(), new))
+        .filter(|(_, old, new)| old != *new)
+        .partition(|(_, old, new)| old.includes(new));
+    for (name, old, new) in narrower {
+        edit(
+            true,
+            &format!("inline policy {name}"),
+            &old,
+            new,
+            Edit::PutInline(name.clone(), new.clone()),
+        );
+    }
     if current.trust != desired.trust {
+        for (name, old, _) in
+            wider.iter().filter(|(name, ..)| !trust_narrows && current.inline.contains_key(*name))
+        {
+            edit(
+                false,
+                &format!("inline policy {name}"),
+                old,
+                &"",
+                Edit::DeleteInline((*name).clone()),
+            );
+        }
         edit(
             trust_narrows,
             "trust policy",
@@ -299,12 +331,14 @@ fn edits(current: &Role, desired: &Role, trust_narrows: bool) -> Vec<Step<Action
             Edit::Trust(desired.trust.clone()),
         );
     }
-    for (name, policy) in &desired.inline {
-        let old = current.inline.get(name).cloned().unwrap_or_default();
-        if old != *policy {
-            let put = Edit::PutInline(name.clone(), policy.clone());
-            edit(old.includes(policy), &format!("inline policy {name}"), &old, policy, put);
-        }
+    for (name, old, new) in wider {
+        edit(
+            false,
+            &format!("inline policy {name}"),
+            &old,
+            new,
+            Edit::PutInline(name.clone(), new.clone()),
+        );
     }
     for arn in desired.attached.difference(&current.attached) {
         edit(false, "policy", &"", arn, Edit::Attach(arn.clone()));

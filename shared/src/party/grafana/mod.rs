@@ -60,7 +60,7 @@ impl Party for Grafana {
     async fn observe(&self, assignment: &Assignment<'_>, recency: Recency) -> Result<Observed> {
         let listed = self.accounts.get(recency, self.list()).await?;
         let matters = |(id, account): &(&String, &Account)| {
-            assignment.owner(id, &account.name).is_some()
+            assignment.owner(&account.proof(id), &account.name).is_some()
                 || assignment.wanted.values().any(|wanted| wanted.grant.adopt.as_ref() == Some(id))
         };
         let with_tokens = async |(id, account): (&String, &Account)| {
@@ -87,9 +87,10 @@ impl Party for Grafana {
                 let request = self.api.request(Method::POST, ACCOUNTS).json(account);
                 let reply =
                     self.api.send(request, Repeat::Unsafe, "create the service account").await?;
-                let id = reply.json::<Listed>()?.id.to_string();
+                let Listed { id, account } = reply.json()?;
+                let id = id.to_string();
                 self.issue(&id, token).await?;
-                return Ok(Some(Holding::new(&id, *tenure, [])));
+                return Ok(Some(Holding::new(&account.proof(&id), *tenure, [])));
             }
             Action::Update(id, account) => {
                 let request =
@@ -150,7 +151,8 @@ impl Grafana {
         };
         let may_overwrite = wanted.grant.parameters.is_empty()
             || wanted.grant.adopt.is_some()
-            || parameters.marker(&name).await?.as_ref() == Some(&assignment.issuer_marker);
+            || parameters.marker(&name).await?
+                == Some(assignment.stack.issuer_marker(assignment.issuer));
         Ok(Some((wanted.name.clone(), StoredToken { version, may_overwrite })))
     }
 

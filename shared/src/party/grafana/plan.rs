@@ -39,8 +39,18 @@ pub(super) struct StoredToken {
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Account {
     pub(super) name: String,
+    #[serde(default, skip_serializing)]
+    login: String,
     role: GrafanaRole,
     is_disabled: bool,
+}
+
+impl Account {
+    /// What the record holds of an account. Its number alone would match a stranger's in a rebuilt
+    /// Grafana; its login outlasts a rename.
+    pub(super) fn proof(&self, id: &str) -> String {
+        format!("{id} {}", self.login)
+    }
 }
 
 #[derive(Debug, Clone, Deserialize)]
@@ -73,7 +83,7 @@ pub(crate) struct NewToken {
 }
 
 pub(super) fn plan(assignment: &Assignment<'_>, observed: &Observed) -> Plan<Action> {
-    let owner = |id: &str, account: &Account| assignment.owner(id, &account.name);
+    let owner = |id: &str, account: &Account| assignment.owner(&account.proof(id), &account.name);
     let mut plan = Plan::default();
     let mut in_use = BTreeSet::new();
     for (&name, wanted) in &assignment.wanted {
@@ -95,7 +105,7 @@ pub(super) fn plan(assignment: &Assignment<'_>, observed: &Observed) -> Plan<Act
         if tenure == Tenure::Owned {
             let change = Change::new(Delete, describe(&name)).note("its tokens stop working");
             plan.track(&name).steps.push(Step::narrowing(change, Action::Delete(id.clone())));
-        } else if account.name.starts_with(&assignment.issuer_marker) {
+        } else if account.name.starts_with(&assignment.marker_prefix) {
             let unmarked =
                 Account { name: format!("{}-{name}-{id}", assignment.issuer), ..account.clone() };
             let change =
@@ -133,19 +143,19 @@ fn converge(
     let Some((id, (current, tokens))) = id.and_then(|id| observed.accounts.get_key_value(id))
     else {
         wanted.check_may_create()?;
-        let name = assignment.marker_text(wanted.name, wanted.tenure());
+        let name = assignment.marker_text(wanted.name, wanted.grant.tenure());
         let change = Change::new(Create, object).field("role", "", format!("{role:?}"));
-        let account = Account { name, role, is_disabled: disabled };
+        let account = Account { name, login: String::new(), role, is_disabled: disabled };
         track.steps.push(Step::widening(
             change,
-            Action::Create(account, wanted.tenure(), rotation.new_token()),
+            Action::Create(account, wanted.grant.tenure(), rotation.new_token()),
         ));
         return Ok(());
     };
 
-    let tenure = assignment.take_over(wanted, id, &current.name, &object)?;
-    track.holding = Some(Holding::new(id, tenure, []));
-    let name = if tenure == Tenure::Adopted && !current.name.starts_with(&assignment.issuer_marker)
+    let tenure = assignment.take_over(wanted, &current.proof(id), &current.name, &object)?;
+    track.holding = Some(Holding::new(&current.proof(id), tenure, []));
+    let name = if tenure == Tenure::Adopted && !current.name.starts_with(&assignment.marker_prefix)
     {
         // People know the account by this name. The manifest and the record say that it is held.
         track
@@ -155,7 +165,7 @@ fn converge(
     } else {
         assignment.marker_text(wanted.name, tenure)
     };
-    let desired = Account { name, role, is_disabled: disabled };
+    let desired = Account { name, login: current.login.clone(), role, is_disabled: disabled };
     if *current != desired {
         let change = Change::new(Update, object)
             .field("name", &current.name, &desired.name)
@@ -230,14 +240,15 @@ impl Rotation<'_> {
         NewToken {
             name: format!(
                 "{} {} v{} {unique}",
-                self.assignment.issuer_marker,
+                self.assignment.marker_prefix,
                 self.wanted.name,
                 self.version + 1
             ),
             // Enough for the overlap, and for some missed sweeps.
             seconds_to_live: every + every.max(3600),
             parameter: parameter(self.assignment, self.wanted),
-            marker: (self.version == 0).then(|| self.assignment.issuer_marker.clone()),
+            marker: (self.version == 0)
+                .then(|| self.assignment.stack.issuer_marker(self.assignment.issuer)),
         }
     }
 
@@ -245,7 +256,7 @@ impl Rotation<'_> {
     fn version_of(&self, token: &Token) -> Option<i64> {
         let words: Vec<_> = token.name.split(' ').collect();
         match words[..] {
-            [marker, _, version, _] if marker == self.assignment.issuer_marker => {
+            [marker, _, version, _] if marker == self.assignment.marker_prefix => {
                 version.strip_prefix('v')?.parse().ok()
             }
             _ => None,

@@ -134,7 +134,7 @@ impl Party for Tailscale {
         };
         let identities = async {
             let listing = self.listing.get(recency, self.list()).await?;
-            let marker = &assignment.issuer_marker;
+            let marker = &assignment.marker_prefix;
             let marked = listing.range((marker.clone(), String::new())..);
             let marked = marked.take_while(|(text, _)| text.starts_with(marker)).map(|(_, id)| id);
             let held = assignment.held.identities.values().map(|holding| &holding.id);

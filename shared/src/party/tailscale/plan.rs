@@ -104,11 +104,11 @@ fn converge(
     let object = describe(wanted.name);
     let Some((id, current)) = id.and_then(|id| observed.identities.get_key_value(id)) else {
         wanted.check_may_create()?;
-        let desired = Federated::wanted(assignment, wanted, wanted.tenure(), "");
+        let desired = Federated::wanted(assignment, wanted, wanted.grant.tenure(), "");
         check_scopes(&desired, observed)?;
         track.steps.extend(add_tag_owners(wanted, observed)?);
         let change = Federated::default().diff(&desired, preview::Action::Create, object);
-        track.steps.push(Step::widening(change, Action::Create(desired, wanted.tenure())));
+        track.steps.push(Step::widening(change, Action::Create(desired, wanted.grant.tenure())));
         return Ok(());
     };
 
@@ -187,7 +187,7 @@ fn release(
     id: &str,
     current: &Federated,
 ) -> Option<Step<Action>> {
-    current.description.starts_with(&assignment.issuer_marker).then(|| {
+    current.description.starts_with(&assignment.marker_prefix).then(|| {
         let description = name.shortened(50).to_string();
         let unmarked = Federated { description, ..current.clone() };
         let change = Change::new(preview::Action::Release, describe(name));

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use self::plan::{Action, Assignment, Mount, Observed, split};
+use self::plan::{Action, Assignment, Config, Mount, Observed, split};
 pub use self::settings::VaultSettings;
 use super::rest::{Rest, is_path_safe, required};
 use super::{OVERLAP, Party, Plan, Services};
@@ -24,7 +24,7 @@ use crate::{Problem, Reason, Result};
 pub(super) struct Vault {
     api: Rest,
     access: Access,
-    issuer_ca_pem: String,
+    issuer_cas: Vec<String>,
     mounts: Memo<Mounts>,
 }
 
@@ -54,11 +54,7 @@ impl Party for Vault {
         let vault = Self {
             access: api.access(connection),
             api,
-            issuer_ca_pem: connection
-                .issuer_ca_pem
-                .clone()
-                .or(connection.ca_pem.clone())
-                .unwrap_or_default(),
+            issuer_cas: issuer_cas(connection),
             mounts: Memo::default(),
         };
         vault.mounts.get(Recency::ThisRun, vault.list_mounts()).await?;
@@ -91,7 +87,7 @@ impl Party for Vault {
         );
         let (configs, roles) =
             tokio::try_join!(configs, self.read_all(ids, role_path, "read a role"))?;
-        Ok(Observed { mount, configs, roles, issuer_ca_pem: self.issuer_ca_pem.clone() })
+        Ok(Observed { mount, configs, roles, issuer_cas: self.issuer_cas.clone() })
     }
 
     fn plan(assignment: &Assignment<'_>, observed: &Observed) -> Plan<Action> {
@@ -102,24 +98,22 @@ impl Party for Vault {
         match action {
             Action::Enable { mount, marker } => {
                 let body = json!({"type": "jwt", "description": marker});
-                self.post(&format!("sys/auth/{mount}"), &body, Repeat::Unsafe, "enable the mount").await?;
+                self.post(&format!("sys/auth/{mount}"), &body, Repeat::Unsafe, "enable the mount")
+                    .await?;
                 return Ok(self.list_mounts().await?.get(&format!("{mount}/")).map(Mount::holding));
             }
             Action::Mark { mount, marker } => {
                 let body = json!({"description": marker});
-                self.post(&format!("sys/auth/{mount}/tune"), &body, Repeat::Safe, "mark the mount").await
+                self.post(&format!("sys/auth/{mount}/tune"), &body, Repeat::Safe, "mark the mount")
+                    .await
             }
-            Action::Configure { mount, config } => {
-                let written = self.post(&format!("auth/{mount}/config"), config, Repeat::Safe, "configure the mount").await;
-                written.map_err(|problem| match problem.reason {
-                    Reason::Refused => problem.with_hint(
-                        "Vault must reach the issuer and trust its CA; name a private CA in the connection's `issuerCaPem`",
-                    ),
-                    _ => problem,
-                })
+            Action::Configure { mount, configs } => self.configure(mount, configs).await,
+            Action::Disable { mount } => {
+                self.api.delete(&format!("sys/auth/{mount}"), "disable the mount").await
             }
-            Action::Disable { mount } => self.api.delete(&format!("sys/auth/{mount}"), "disable the mount").await,
-            Action::WriteRole(id, role) => self.post(&role_path(id), role, Repeat::Safe, "write the role").await,
+            Action::WriteRole(id, role) => {
+                self.post(&role_path(id), role, Repeat::Safe, "write the role").await
+            }
             Action::DeleteRole(id) => self.api.delete(&role_path(id), "delete the role").await,
         }
         .map(|()| None)
@@ -163,6 +157,20 @@ impl Vault {
         Ok(found.into_iter().flatten().collect())
     }
 
+    /// Vault fetches discovery during the write, and refuses a configuration that fails.
+    async fn configure(&self, mount: &str, configs: &[Config]) -> Result<()> {
+        let path = format!("auth/{mount}/config");
+        let mut outcome = Ok(());
+        for config in configs {
+            match self.post(&path, config, Repeat::Safe, "configure the mount").await {
+                Err(problem) if problem.reason == Reason::Refused => outcome = Err(problem),
+                other => return other,
+            }
+        }
+        let hint = "Vault must reach the issuer and trust its CA; name a private one in the connection's `issuerCaPem`";
+        outcome.map_err(|problem| problem.with_hint(hint))
+    }
+
     async fn post(
         &self,
         path: &str,
@@ -202,6 +210,14 @@ async fn log_in(
     let body = json!({"role": role, "jwt": jwt.expose_secret()});
     let request = api.request(Method::POST, &format!("auth/{mount}/login")).json(&body);
     Ok(api.send(request, Repeat::Safe, "log in to Vault").await?.json::<Login>()?.auth.client_token)
+}
+
+/// A CA replaces Vault's own roots, so Vault's CA is tried for the issuer only if those fail.
+fn issuer_cas(connection: &Connection) -> Vec<String> {
+    match &connection.issuer_ca_pem {
+        Some(stated) => vec![stated.clone()],
+        None => [String::new()].into_iter().chain(connection.ca_pem.clone()).collect(),
+    }
 }
 
 fn role_path(id: &str) -> String {

@@ -29,7 +29,8 @@ pub(crate) struct Observed {
     pub(super) configs: BTreeMap<String, Config>,
     /// All on the issuer's own mount, and those held or to be adopted on others.
     pub(super) roles: BTreeMap<String, Role>,
-    pub(super) issuer_ca_pem: String,
+    /// The CAs with which Vault may reach the issuer, to be tried in order. Empty text is none.
+    pub(super) issuer_cas: Vec<String>,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -56,6 +57,7 @@ pub(crate) struct Config {
 pub(crate) struct Role {
     role_type: String,
     user_claim: String,
+    user_claim_json_pointer: bool,
     groups_claim: String,
     #[serde(deserialize_with = "nullable")]
     bound_audiences: BTreeSet<String>,
@@ -69,15 +71,35 @@ pub(crate) struct Role {
     token_policies: BTreeSet<String>,
     token_ttl: u64,
     token_max_ttl: u64,
+    token_explicit_max_ttl: u64,
     token_period: u64,
+    token_num_uses: u64,
+    token_no_default_policy: bool,
+    #[serde(deserialize_with = "nullable")]
+    token_bound_cidrs: BTreeSet<String>,
+    clock_skew_leeway: i64,
+    expiration_leeway: i64,
+    not_before_leeway: i64,
 }
 
 #[derive(Debug)]
 pub(crate) enum Action {
-    Enable { mount: String, marker: String },
-    Mark { mount: String, marker: String },
-    Configure { mount: String, config: Config },
-    Disable { mount: String },
+    Enable {
+        mount: String,
+        marker: String,
+    },
+    Mark {
+        mount: String,
+        marker: String,
+    },
+    /// The first that Vault accepts stays.
+    Configure {
+        mount: String,
+        configs: Vec<Config>,
+    },
+    Disable {
+        mount: String,
+    },
     WriteRole(String, Box<Role>),
     DeleteRole(String),
 }
@@ -106,17 +128,21 @@ pub(super) fn plan(assignment: &Assignment<'_>, observed: &Observed) -> Plan<Act
             Some((name, Tenure::Owned)) => {
                 let change =
                     Change::new(Delete, describe(id)).note("its tokens last until they expire");
-                plan.track(&name)
-                    .steps
-                    .push(Step::narrowing(change, Action::DeleteRole(id.clone())));
+                plan.track(&name).steps.push(assignment.removal(
+                    &name,
+                    change,
+                    Action::DeleteRole(id.clone()),
+                ));
             }
-            Some((name, _)) if role.marker().starts_with(&assignment.issuer_marker) => {
+            Some((name, _)) if role.marker().starts_with(&assignment.marker_prefix) => {
                 let mut unmarked = Box::new(role.clone());
                 unmarked.claim_mappings.remove(MARKED_CLAIM);
                 let change = Change::new(Release, describe(id));
-                plan.track(&name)
-                    .steps
-                    .push(Step::narrowing(change, Action::WriteRole(id.clone(), unmarked)));
+                plan.track(&name).steps.push(assignment.removal(
+                    &name,
+                    change,
+                    Action::WriteRole(id.clone(), unmarked),
+                ));
             }
             _ => {}
         }
@@ -149,7 +175,7 @@ pub(super) fn split(id: &str) -> (&str, &str) {
 
 pub(super) fn is_ours(assignment: &Assignment<'_>, mount: &Mount) -> bool {
     let is_held = assignment.held.shared.as_ref().is_some_and(|held| held.id == mount.accessor);
-    is_held || mount.description == assignment.issuer_marker
+    is_held || mount.description == assignment.marker_prefix
 }
 
 impl Mount {
@@ -164,7 +190,7 @@ fn converge_mount(
     observed: &Observed,
 ) -> Result<()> {
     let mount = mount_path(assignment);
-    let marker = assignment.issuer_marker.clone();
+    let marker = assignment.marker_prefix.clone();
     let object = describe_mount(&mount);
     match &observed.mount {
         None => {
@@ -197,13 +223,14 @@ fn converge_mount(
         .push(Claim::new("Vault mount", format_args!("{mount} at {}", assignment.connection)));
 
     let current = observed.configs.get(&mount).cloned().unwrap_or_default();
-    let config = Config {
+    let config = |ca: &String| Config {
         oidc_discovery_url: assignment.url.to_owned(),
-        oidc_discovery_ca_pem: observed.issuer_ca_pem.clone(),
+        oidc_discovery_ca_pem: ca.clone(),
         bound_issuer: assignment.url.to_owned(),
         jwt_supported_algs: Vec::new(),
     };
-    if current != config {
+    let configs: Vec<_> = observed.issuer_cas.iter().map(config).collect();
+    if let Some(config) = configs.first().filter(|_| !configs.contains(&current)) {
         let size = |pem: &str| {
             if pem.is_empty() { String::new() } else { format!("{} bytes of PEM", pem.len()) }
         };
@@ -212,7 +239,7 @@ fn converge_mount(
             .field("issuer", &current.bound_issuer, &config.bound_issuer)
             .field("algorithms", join(&current.jwt_supported_algs), "")
             .field("CA", size(&current.oidc_discovery_ca_pem), size(&config.oidc_discovery_ca_pem));
-        track.steps.push(Step::widening(change, Action::Configure { mount, config }));
+        track.steps.push(Step::widening(change, Action::Configure { mount, configs }));
     }
     Ok(())
 }
@@ -228,7 +255,7 @@ fn converge_role(
     let current = observed.roles.get(&id);
     let tenure = match current {
         Some(role) => assignment.take_over(wanted, &id, role.marker(), &describe(&id))?,
-        None => wanted.check_may_create().map(|()| wanted.tenure())?,
+        None => wanted.check_may_create().map(|()| wanted.grant.tenure())?,
     };
     let trusts_issuer = |config: &Config| {
         [&config.oidc_discovery_url, &config.bound_issuer].iter().any(|url| *url == assignment.url)
@@ -248,7 +275,7 @@ fn converge_role(
 
     let audience =
         wanted.grant.settings.audience.as_deref().unwrap_or(assignment.connection.as_str());
-    let marker = Marker::new(wanted.name, tenure).text(&assignment.issuer_marker);
+    let marker = Marker::new(wanted.name, tenure).text(&assignment.marker_prefix);
     let desired = Role::wanted(wanted, audience, &marker);
     track.holding =
         Some(Holding::new(&id, tenure, [(MOUNT, mount), (ROLE, name), (AUDIENCE, audience)]));
@@ -326,6 +353,7 @@ impl Role {
             bound_subject: self.bound_subject.clone(),
             bound_claims: self.bound_claims.clone(),
             bound_claims_type: self.bound_claims_type.clone(),
+            token_bound_cidrs: self.token_bound_cidrs.clone(),
             token_policies: &self.token_policies & &desired.token_policies,
             ..desired.clone()
         };
@@ -339,7 +367,7 @@ impl Role {
             Value::String(text) => text.clone(),
             Value::Array(items) => join(items.iter().filter_map(Value::as_str)),
             Value::Object(members) if members.is_empty() => String::new(),
-            zero if zero == 0 => String::new(),
+            unset if unset == 0 || unset == false => String::new(),
             other => other.to_string(),
         };
         let fields = to.as_object().into_iter().flatten();

@@ -9,7 +9,7 @@ use crate::sdk::SdkResult;
 use crate::stack::Stack;
 use crate::state::Site;
 use crate::store::Bucket;
-use crate::{Problem, Reason, Result};
+use crate::{Problem, Reason, Result, pattern};
 
 /// The one statement that keywell owns.
 const SID: &str = "KeywellPublicDocuments";
@@ -45,10 +45,15 @@ impl Access {
         let Some(mut block) = self.block.clone().filter(|_| self.blocks_policies()) else {
             return Ok(None);
         };
-        if self.statements().any(|statement| !is_ours(statement) && is_public(statement)) {
+        if let Some(foreign) =
+            self.statements().find(|statement| !is_ours(statement) && is_public(statement))
+        {
             return Err(Problem::new(
                 Reason::Foreign,
-                "the bucket policy has someone else's public statement, which lifting the access block would bring to life",
+                format!(
+                    "lifting the access block would bring someone else's public statement to life (Sid {})",
+                    foreign["Sid"].as_str().unwrap_or("none"),
+                ),
                 "remove that statement, or lift BlockPublicPolicy and RestrictPublicBuckets yourself",
             ));
         }
@@ -72,6 +77,20 @@ impl Access {
             self.statements().filter(|statement| !is_ours(statement)).cloned().chain([ours]);
         let mended = self.policy.clone().unwrap_or_else(|| Policy::of([])).with(statements);
         (self.policy.as_ref() != Some(&mended)).then_some(mended)
+    }
+
+    /// Whether the policy opens both documents, which may otherwise be public only by their ACLs.
+    pub(super) fn opens(&self, stack: &Stack, site: &Site) -> bool {
+        let public = self.statements().filter(|statement| is_public(statement));
+        let patterns: Vec<_> = public
+            .flat_map(|statement| one_or_many(&statement["Resource"]))
+            .filter_map(Value::as_str)
+            .collect();
+        [&site.discovery_key, &site.key_set_key].iter().all(|key| {
+            patterns
+                .iter()
+                .any(|text| pattern::matches(text, &object_arn(stack, &site.bucket, key)))
+        })
     }
 
     fn blocks_policies(&self) -> bool {

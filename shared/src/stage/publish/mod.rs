@@ -10,9 +10,10 @@ use backon::{ExponentialBuilder, Retryable};
 use jiff::Timestamp;
 
 use self::access::Access;
-use self::plan::{Documents, Plan, Step};
+use self::plan::{Documents, Plan, Step, exposes_revoked_key};
 pub(super) use self::plan::{Findings, record};
 use super::{Health, Stage, event};
+use crate::keys::PublicKey;
 use crate::lambda::{self, Environment};
 use crate::memo::{Memo, Recency};
 use crate::preview::{Change, Preview, PreviewRequest};
@@ -101,6 +102,10 @@ impl Stage for Publish {
         }
 
         let done = self.apply(&duty, &mut plan).await;
+        // A revocation does not wait for the next sweep: an error has Lambda retry it.
+        let urgent = (plan.document_problem.clone()).filter(|problem| {
+            problem.reason.is_transient() && exposes_revoked_key(keyring, stored.as_deref())
+        });
         let findings =
             Findings { stored, ..self.verify(keyring, &duty, plan, !done.is_empty()).await };
         let mut next = record(keyring, previous, findings, Timestamp::now());
@@ -115,7 +120,7 @@ impl Stage for Publish {
         if previous != Some(&next) {
             self.control.write(&keyring.name, &next, Stored::expect(own.as_ref())).await?;
         }
-        Ok(Health::of(next.problem.is_none()))
+        urgent.map_or(Ok(Health::of(next.problem.is_none())), Err)
     }
 
     async fn preview(&self, request: PreviewRequest) -> Result<Preview> {
@@ -160,7 +165,7 @@ impl Publish {
         keyring: &Keyring,
         duty: &Duty<'_>,
         recency: Recency,
-    ) -> (Plan, Option<Vec<crate::keys::PublicKey>>) {
+    ) -> (Plan, Option<Vec<PublicKey>>) {
         let site = match *duty {
             Duty::Serve(site) => site,
             Duty::Withdraw(Some(site)) => return (Plan::withdraw(site), None),
@@ -169,8 +174,9 @@ impl Publish {
         let stack = &self.env.stack;
         let bucket = self.bucket(site);
         let access = async {
-            let is_managed = stack.manages_public_access && site.bucket == stack.public_bucket;
-            if is_managed {
+            let matters = site.bucket == stack.public_bucket
+                && (stack.manages_public_access || site.may_rely_on_acls());
+            if matters {
                 Some(self.access.get(recency, Access::observe(&bucket)).await)
             } else {
                 None

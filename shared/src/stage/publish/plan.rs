@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use aws_sdk_s3::types::PublicAccessBlockConfiguration as Block;
 use jiff::Timestamp;
 
-use super::access::Access;
+use super::access::{Access, explain};
 use crate::iam_policy::Policy;
 use crate::issuer::{Pointers, discovery_document};
 use crate::keys::{KeySet, PublicKey};
@@ -13,7 +13,7 @@ use crate::preview::{Action, Change, join};
 use crate::stack::Stack;
 use crate::state::{FORMAT, Keyring, Published, Sighting, Site, encode};
 use crate::store::{Headers, Object};
-use crate::{Problem, Result};
+use crate::{Problem, Reason, Result};
 
 /// The two objects as the bucket holds them.
 pub(super) struct Documents {
@@ -39,7 +39,7 @@ pub(super) enum Step {
 }
 
 impl Plan {
-    /// `access` is `None` where keywell does not manage it.
+    /// `access` is `None` where it is neither managed nor [at risk](Site::may_rely_on_acls).
     pub(super) fn serve(
         stack: &Stack,
         keyring: &Keyring,
@@ -48,8 +48,26 @@ impl Plan {
         documents: &Documents,
     ) -> Self {
         let mut plan = Self::default();
-        plan.access_problem = access.and_then(|access| plan.open(stack, access).err());
+        let mut expected = access.clone().and_then(Result::ok).cloned();
+        if let Some(access) = access.filter(|_| stack.manages_public_access) {
+            plan.access_problem = plan.open(stack, access).err();
+            if let Some(expected) = &mut expected {
+                expected.policy = expected.mended_policy(stack).or(expected.policy.take());
+            }
+        }
         plan.document_problem = plan.write(stack, keyring, site, documents).err();
+        // A write drops an object's ACL. Only a revocation is worth taking the issuer down for.
+        let would_close =
+            site.may_rely_on_acls() && expected.is_some_and(|access| !access.opens(stack, site));
+        if would_close
+            && !plan.documents.is_empty()
+            && !exposes_revoked_key(keyring, documents.stored_keys().as_deref())
+        {
+            plan.documents.clear();
+            let message = "the adopted documents are left as they are: no bucket policy opens both, so writing them would make them private";
+            plan.document_problem =
+                Some(Problem::new(Reason::NotPublic, message, explain(stack, site, None)));
+        }
         plan
     }
 
@@ -164,6 +182,12 @@ impl Documents {
                 .unwrap_or_default(),
         )
     }
+}
+
+/// Whether the bucket, holding the keys `stored` if those are known, may serve a revoked one.
+pub(super) fn exposes_revoked_key(keyring: &Keyring, stored: Option<&[PublicKey]>) -> bool {
+    let is_revoked = |key: &PublicKey| keyring.revoked.contains_key(key.fingerprint());
+    stored.map_or(!keyring.revoked.is_empty(), |keys| keys.iter().any(is_revoked))
 }
 
 /// What a run has found out.

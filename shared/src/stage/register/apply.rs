@@ -99,7 +99,7 @@ impl Register {
         match observed.await {
             Ok(observed) => {
                 let is_in_use =
-                    |purpose: &Purpose| is_in_use(purpose, &record.connections, &unseen, &wanted);
+                    |purpose: &Purpose| is_in_use(purpose, &record.connections, &unseen);
                 let plan = outputs::plan(&wanted, &record.parameters, &observed, is_in_use);
                 let is_pending =
                     |name: &String| plan.writes.iter().any(|write| write.name == *name);
@@ -126,7 +126,9 @@ impl Register {
         // A renamed parameter is written before the old one goes.
         let (puts, deletes): (Vec<_>, Vec<_>) =
             writes.iter().partition(|write| write.value.is_some());
-        for writes in [puts, deletes] {
+        let earlier_problems = problems.len();
+        for mut writes in [puts, deletes] {
+            writes.retain(|write| !write.is_move || problems.len() == earlier_problems);
             let results = stream::iter(writes)
                 .map(async |write| (write, self.write_parameter(issuer, write).await));
             for (write, result) in results.buffered(OVERLAP).collect::<Vec<_>>().await {
@@ -208,13 +210,8 @@ fn claims(survey: &Survey, wanted: &BTreeMap<String, Output>) -> BTreeSet<Claim>
     tracks.flat_map(|track| track.claims.iter().cloned()).chain(custom).collect()
 }
 
-/// Whether an unwanted parameter's object may still be there. One that only moved is not kept.
-fn is_in_use(
-    purpose: &Purpose,
-    held: &BTreeMap<Name, Holdings>,
-    unseen: &BTreeSet<Name>,
-    wanted: &BTreeMap<String, Output>,
-) -> bool {
+/// Whether an unwanted parameter's object may still be there.
+fn is_in_use(purpose: &Purpose, held: &BTreeMap<Name, Holdings>, unseen: &BTreeSet<Name>) -> bool {
     let Some((connection, holdings)) =
         purpose.connection.as_ref().and_then(|name| held.get_key_value(name))
     else {
@@ -224,8 +221,7 @@ fn is_in_use(
         .identity
         .as_ref()
         .map_or(holdings.shared.is_some(), |name| holdings.identities.contains_key(name));
-    unseen.contains(connection)
-        || (is_held && wanted.values().all(|output| output.purpose != *purpose))
+    unseen.contains(connection) || is_held
 }
 
 fn may_abandon(problem: Problem, connection: &Name) -> Problem {

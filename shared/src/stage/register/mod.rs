@@ -239,6 +239,12 @@ impl Own {
         else {
             return record;
         };
+        for (connection, holdings) in &mut record.connections {
+            // What has been released since must not be taken for keywell's again.
+            holdings.identities.retain(|name, _| {
+                status.outputs.get(name).is_some_and(|outputs| outputs.contains_key(connection))
+            });
+        }
         let connections = status.outputs.values().flat_map(|outputs| outputs.keys().cloned());
         for connection in connections.chain(status.provider_arn.as_ref().map(|_| aws_connection()))
         {

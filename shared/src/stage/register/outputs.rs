@@ -28,6 +28,8 @@ pub(super) struct Observed {
     pub values: BTreeMap<String, String>,
     /// Those of the [`doubtful`] ones that carry the issuer's marker.
     pub marked: BTreeSet<String>,
+    /// Those of them that another issuer has claimed.
+    pub owners: BTreeMap<String, Name>,
 }
 
 #[derive(Debug, Default)]
@@ -45,6 +47,8 @@ pub(super) struct Write {
     /// `None` for a delete.
     pub value: Option<String>,
     pub claim: Option<Claim>,
+    /// For a delete: the output has a new name, which has to be written first.
+    pub is_move: bool,
 }
 
 /// By parameter name. `url` is `None` until the issuer has been served.
@@ -80,7 +84,7 @@ pub(super) fn wanted(
                     value: holding.and_then(|holding| holding.outputs.get(field)).cloned(),
                     is_secret: grant.secret_field == Some(field),
                     is_custom: grant.custom_parameters.contains_key(field),
-                    may_adopt: grant.adopts,
+                    may_adopt: grant.adopt.is_some(),
                 };
                 outputs.insert(grant.parameter(&stack.name, &manifest.name, name, field), output);
             }
@@ -123,6 +127,10 @@ pub(super) fn plan(
         let Some(value) = output.value.as_ref().filter(|&value| current != Some(value)) else {
             continue;
         };
+        if let Some(owner) = observed.owners.get(name) {
+            plan.problems.push(claim(name).held_by(owner));
+            continue;
+        }
         if current.is_some()
             && output.is_custom
             && !output.may_adopt
@@ -143,15 +151,39 @@ pub(super) fn plan(
             ..change(action, name).field("value", "", value)
         };
         let claim = output.is_custom.then(|| claim(name));
-        plan.writes.push(Write { change, name: name.clone(), value: Some(value.clone()), claim });
+        plan.writes.push(Write {
+            change,
+            name: name.clone(),
+            value: Some(value.clone()),
+            claim,
+            is_move: false,
+        });
     }
     for name in observed.marked.iter().filter(|&name| !wanted.contains_key(name)) {
         let purpose = recorded.get(name).cloned().unwrap_or_default();
-        if is_in_use(&purpose) {
+        let successors = || {
+            wanted
+                .iter()
+                .filter(|(_, output)| output.purpose == purpose && purpose.identity.is_some())
+        };
+        let is_in_place = |(name, output): (&String, &Output)| {
+            let is_right = |current| output.value.as_ref().is_none_or(|value| value == current);
+            observed.values.get(name).is_some_and(is_right)
+                || plan.writes.iter().any(|write| write.name == *name)
+        };
+        let is_move = successors().next().is_some();
+        let stays = if is_move { !successors().all(is_in_place) } else { is_in_use(&purpose) };
+        if stays {
             plan.lingering.insert(name.clone(), purpose);
         } else {
             let change = Change { identity: purpose.identity, ..change(Action::Delete, name) };
-            plan.writes.push(Write { change, name: name.clone(), value: None, claim: None });
+            plan.writes.push(Write {
+                change,
+                name: name.clone(),
+                value: None,
+                claim: None,
+                is_move,
+            });
         }
     }
     plan

@@ -51,6 +51,10 @@ impl Register {
     pub(super) async fn survey(&self, task: &Task<'_>) -> Survey {
         let mut connections = task.wanted_connections();
         connections.extend(task.record.connections.keys().cloned());
+        // A provider that stayed for someone else's roles is in no record, and must not outlive its issuer.
+        connections.extend(
+            (task.manifest().is_none() && task.keyring.url.is_some()).then(party::aws_connection),
+        );
         let served = &Memo::default();
         let plans = connections.into_iter().map(async |connection| {
             let plan = self.survey_party(task, &connection, served).await;
@@ -91,7 +95,20 @@ impl Register {
             .buffered(OVERLAP)
             .try_collect()
             .await?;
-        Ok(Observed { values, marked: marked.into_iter().flatten().collect() })
+        let marked: BTreeSet<_> = marked.into_iter().flatten().collect();
+        let mut owners = BTreeMap::new();
+        for name in outputs::doubtful(wanted, &values)
+            .into_iter()
+            .filter(|&name| wanted.contains_key(name) && !marked.contains(name))
+        {
+            let owner = self.claims().owner(&outputs::claim(name)).await?;
+            owners.extend(
+                owner
+                    .filter(|owner| *owner != task.keyring.name)
+                    .map(|owner| (name.clone(), owner)),
+            );
+        }
+        Ok(Observed { values, marked, owners })
     }
 
     async fn survey_party(
@@ -107,6 +124,7 @@ impl Register {
             url: keyring.url.as_deref().unwrap_or_default(),
             connection,
             manifest: task.manifest(),
+            departing: keyring.manifest().filter(|_| task.manifest().is_none()),
             owns_url: keyring.site.as_ref().is_some_and(|site| !site.adopted),
             held: task.held(connection),
             now: Timestamp::now(),
@@ -173,13 +191,14 @@ impl Register {
 
     async fn parameter_values(&self, task: &Task<'_>) -> Result<BTreeMap<String, String>> {
         let path = layout::issuer_parameters(&self.env.stack.name, &task.keyring.name);
-        let prefix = format!("{path}/");
+
         let names = self
             .outputs(task, &BTreeMap::new())
             .into_keys()
             .chain(task.record.parameters.keys().cloned());
+        // Names under an earlier ExtraParameterPrefix are out of reach, and so are forgotten.
         let elsewhere = Vec::from_iter(
-            names.filter(|name| !name.starts_with(&prefix)).collect::<BTreeSet<_>>(),
+            names.filter(|name| self.env.stack.allows_parameter(name)).collect::<BTreeSet<_>>(),
         );
         let (mut values, others) = tokio::try_join!(
             self.parameters.values_under(&path),

@@ -41,12 +41,15 @@ fn bar<A>(track: &mut Track<A>, barrier: Option<&Problem>) {
             continue;
         };
         track.problem = Some(barrier.clone());
-        let change = step.change.note("only the part that narrows trust");
-        track.steps.extend(narrowing.map(|action| Step {
-            change,
-            effect: Effect::Narrows,
-            action,
-        }));
+        track.steps.extend(narrowing.map(|action| narrowing_part(step.change, action)));
+    }
+}
+
+fn narrowing_part<A>(change: Change, action: A) -> Step<A> {
+    Step {
+        change: change.note("only the part that narrows trust"),
+        effect: Effect::Narrows,
+        action,
     }
 }
 
@@ -119,6 +122,9 @@ impl Executor<'_> {
                 Err(problem) => {
                     tracing::warn!(%change, %problem, "a change failed");
                     track.problem.get_or_insert(problem);
+                    if let Effect::Widens { narrowing: Some(action) } = effect {
+                        track.steps.insert(0, narrowing_part(change, action));
+                    }
                     bar(&mut track, None);
                 }
             }

@@ -13,7 +13,7 @@ use crate::manifest::KeySource;
 use crate::memo::Recency;
 use crate::metrics::Metric;
 use crate::state::{Keyring, Lifecycle};
-use crate::store::{Claim, Stored};
+use crate::store::{Claim, Stored, Version};
 use crate::{Period, Problem, Reason, Result};
 
 /// KMS usually lists a new key within seconds, and at times takes minutes.
@@ -50,15 +50,13 @@ impl Rotate {
         if is_withdrawn(&draft) {
             self.bury(&mut draft, &inputs.listing).await?;
         }
-        let released = self.release_claims(&draft.keyring, &claims(&known)).await;
-        if draft.keyring.lifecycle == Lifecycle::Destroyed {
-            released.clone()?;
-        }
+        self.release_claims(&mut draft.keyring, &known).await;
 
         // A revocation is saved before KMS is called, and so is the intent to create a key.
         let search_until = draft.keyring.kms.search_until;
         if new_key.is_some() {
             draft.keyring.kms.search_until = Some(SEARCH_FOR.after(draft.now));
+            draft.keyring.key_problem = known.key_problem;
         }
         self.save(&mut draft.keyring, &mut stored).await?;
         let deleted = self.delete_spent(&mut draft.keyring).await;
@@ -68,7 +66,7 @@ impl Rotate {
             draft.keyring.kms.search_until = search_until;
         }
         self.save(&mut draft.keyring, &mut stored).await?;
-        uploads.problem.map_or(deleted.and(released), Err)?;
+        uploads.problem.map_or(deleted, Err)?;
         Ok(draft.keyring)
     }
 
@@ -76,14 +74,7 @@ impl Rotate {
     async fn purge(&self, uploads: &Uploads) -> BTreeMap<String, String> {
         let mut purged = BTreeMap::new();
         for (path, version) in &uploads.private {
-            Metric::PrivateKeyUploads.emit(&self.env.stack, 1);
-            tracing::error!(
-                security_event = "private_key_uploaded",
-                path,
-                version = version.id,
-                "a private key was uploaded"
-            );
-            match self.control.bucket.delete_version(version).await {
+            match self.delete_private(version).await {
                 Ok(()) => {
                     purged.extend(version.is_latest.then(|| (path.clone(), version.id.clone())))
                 }
@@ -91,6 +82,18 @@ impl Rotate {
             }
         }
         purged
+    }
+
+    /// The alarm comes first, so that no crash can delete the evidence unannounced.
+    pub(super) async fn delete_private(&self, version: &Version) -> Result<()> {
+        Metric::PrivateKeyUploads.emit(&self.env.stack, 1);
+        tracing::error!(
+            security_event = "private_key_uploaded",
+            version.key,
+            version.id,
+            "a private key was uploaded"
+        );
+        self.control.bucket.delete_version(version).await
     }
 
     async fn take_claims(&self, keyring: &Keyring, held: &BTreeSet<Claim>) -> Result<()> {
@@ -101,12 +104,15 @@ impl Rotate {
             .collect()
     }
 
-    async fn release_claims(&self, keyring: &Keyring, held: &BTreeSet<Claim>) -> Result<()> {
-        let over = held - &claims(keyring);
-        join_all(over.iter().map(|claim| self.claims().release(claim, &keyring.name)))
-            .await
-            .into_iter()
-            .collect()
+    /// A failure must not hold up the keyring, so it is noted there for the next run.
+    async fn release_claims(&self, keyring: &mut Keyring, before: &Keyring) {
+        keyring.unreleased.clear();
+        for claim in &(&claims(before) | &before.unreleased) - &claims(keyring) {
+            if let Err(problem) = self.claims().release(&claim, &keyring.name).await {
+                tracing::warn!(%problem, "a claim is not given up yet");
+                keyring.unreleased.insert(claim);
+            }
+        }
     }
 
     /// Writes the keyring as a new generation, if it differs from the stored one.
@@ -139,7 +145,10 @@ impl Rotate {
             }
         };
         match self.kms().new_public_key(&arn).await {
-            Ok(key) => draft.add_standby(key),
+            Ok(key) => {
+                draft.add_standby(key);
+                draft.keyring.key_problem = None;
+            }
             Err(problem) => {
                 (draft.keyring.kms.unread, draft.keyring.key_problem) = (Some(arn), Some(problem))
             }

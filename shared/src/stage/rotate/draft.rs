@@ -6,6 +6,7 @@ use jiff::Timestamp;
 
 use super::site::Location;
 use super::uploads::{Content, Uploads};
+use crate::keys::PublicKey;
 use crate::layout::Input;
 use crate::manifest::{KeySource, Manifest};
 use crate::preview::join;
@@ -181,6 +182,27 @@ impl Draft {
         Ok(())
     }
 
+    /// An issuer that has never been served follows a corrected `BaseUrl`.
+    pub(super) fn rebase(&mut self, stack: &Stack) {
+        let Keyring { generation, manifest: Some(manifest), site: Some(site), url, .. } =
+            &mut self.keyring
+        else {
+            return;
+        };
+        let has_failed = |record: &Published| {
+            record.keyring.generation == *generation
+                && record.problem.is_some()
+                && !record.was_served
+        };
+        if let Ok(new) = Location::standard(stack, manifest.path())
+            && self.published.as_ref().is_some_and(has_failed)
+            && !site.adopted
+            && site.bucket == new.site.bucket
+        {
+            (*url, *site) = (Some(new.url), new.site);
+        }
+    }
+
     /// Takes in the inputs that are requests rather than content. Their paths are enough for a
     /// revocation, which so works whatever else is wrong, and even if it is deleted again.
     pub(super) fn take_requests(&mut self, uploads: &Uploads) {
@@ -282,7 +304,7 @@ impl Draft {
     }
 
     /// Takes in keys that are served already, so that their tokens keep working.
-    fn import(&mut self, served: Vec<crate::keys::PublicKey>) {
+    fn import(&mut self, served: Vec<PublicKey>) {
         for public in served {
             let mut key = Key::new(public, Phase::Current, self.now);
             if let Some(status) = &self.witness {
@@ -352,14 +374,12 @@ fn recover(status: &Status, outdated: Option<Keyring>) -> Keyring {
 }
 
 fn check_parameter(stack: &Stack, name: &str) -> Result<()> {
-    let is_under =
-        |prefix: &str| name.strip_prefix(prefix).is_some_and(|rest| rest.starts_with('/'));
     let hint = match &stack.extra_parameter_prefix {
-        _ if is_under(&format!("/{}", stack.name)) => {
-            format!("names under /{}/ are keywell's own", stack.name)
-        }
-        Some(prefix) if is_under(prefix) => return Ok(()),
-        Some(prefix) => format!("choose a name under {prefix}/, the stack's ExtraParameterPrefix"),
+        _ if stack.allows_parameter(name) => return Ok(()),
+        Some(prefix) => format!(
+            "choose a name under {prefix}/, the stack's ExtraParameterPrefix, and outside /{}/",
+            stack.name
+        ),
         None => "deploy the stack with an ExtraParameterPrefix that it lies under".to_owned(),
     };
     Err(Problem::new(

@@ -12,15 +12,16 @@ mod site;
 mod sources;
 mod uploads;
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use self::kms::Kms;
 use self::uploads::Listing;
 use super::{Health, Stage, event};
+use crate::keys::{PublicKey, holds_private_material};
 use crate::lambda::{self, Environment};
-use crate::layout::{INPUT_PREFIX, Input};
+use crate::layout::{INPUT_PREFIX, Input, issuer_of};
 use crate::manifest::Manifest;
 use crate::memo::Recency;
 use crate::preview::{Action, Change, Preview, PreviewRequest, join};
@@ -38,6 +39,8 @@ struct Rotate {
     env: Rc<Environment>,
     control: Control,
     kms: OnceCell<Kms>,
+    /// What each issuer's key source has served in this run.
+    fetched: RefCell<BTreeMap<Name, Vec<PublicKey>>>,
 }
 
 struct Inputs {
@@ -54,7 +57,12 @@ impl Stage for Rotate {
     type Inputs = Inputs;
 
     fn new(env: &Rc<Environment>) -> Self {
-        Self { env: Rc::clone(env), control: Control::new(env), kms: OnceCell::new() }
+        Self {
+            env: Rc::clone(env),
+            control: Control::new(env),
+            kms: OnceCell::new(),
+            fetched: RefCell::default(),
+        }
     }
 
     fn control(&self) -> &Control {
@@ -91,6 +99,7 @@ impl Stage for Rotate {
         let has_chores = new_key.is_some()
             || !uploads.private.is_empty()
             || !stored.kms.spent.is_empty()
+            || !stored.unreleased.is_empty()
             || apply::is_withdrawn(&draft);
         if has_chores || draft.keyring != *stored {
             return Ok(None);
@@ -100,6 +109,33 @@ impl Stage for Rotate {
 
     async fn converge(&self, inputs: Inputs) -> Result<Health> {
         Ok(health(&self.apply(inputs).await?))
+    }
+
+    /// A private key is deleted wherever under `input/` it lands.
+    async fn tend_strays(&self) -> Result<()> {
+        const MOST: usize = 100;
+        let bucket = &self.control.bucket;
+        let mut strays = bucket.list(INPUT_PREFIX).await?;
+        strays.retain(|entry| entry != INPUT_PREFIX && !is_issuer_folder(entry));
+        for stray in strays.iter().take(MOST) {
+            tracing::warn!(
+                key = stray,
+                "ignored: inputs go under input/<issuer>/, and an issuer's name is a DNS label"
+            );
+            let versions = bucket.list_versions(stray).await?;
+            let own = versions.iter().filter(|version| {
+                version.size > Some(0) && (stray.ends_with('/') || version.key == *stray)
+            });
+            for version in own.take(MOST) {
+                if uploads::body(bucket, version)
+                    .await?
+                    .is_some_and(|body| holds_private_material(&body))
+                {
+                    self.delete_private(version).await?;
+                }
+            }
+        }
+        Ok(())
     }
 
     async fn preview(&self, request: PreviewRequest) -> Result<Preview> {
@@ -161,6 +197,10 @@ impl Rotate {
     fn claims(&self) -> Claims<'_> {
         Claims { control: &self.control, stage: NAME }
     }
+}
+
+fn is_issuer_folder(entry: &str) -> bool {
+    entry.ends_with('/') && issuer_of(INPUT_PREFIX, entry).is_some()
 }
 
 fn health(keyring: &Keyring) -> Health {

@@ -24,6 +24,7 @@ use crate::{Name, Problem, Reason, Result};
 
 /// How far back to look for a good manifest when the state is lost and the newest one is bad.
 const MAX_OLD_MANIFESTS: usize = 20;
+const MAX_FETCHES: usize = 4;
 
 impl Inputs {
     pub(super) fn begin(&self) -> Draft {
@@ -47,6 +48,7 @@ impl Rotate {
         {
             draft.revive(random_id());
         }
+        draft.rebase(&self.env.stack);
         let had_manifest = draft.keyring.manifest.is_some();
         let source_before = draft.source();
         let may_add_keys = self.settle_manifest(draft, listing, uploads).await?;
@@ -160,12 +162,12 @@ impl Rotate {
         }
         let stack = &self.env.stack;
         let bucket = self.control.bucket.sibling(&stack.public_bucket);
-        let location =
-            match Location::observe(&bucket, stack, &manifest, draft.keyring.pinned).await {
-                Ok(location) => location,
-                Err(problem) if problem.reason.is_transient() => return Err(problem),
-                Err(problem) => return Ok(Err(problem)),
-            };
+        let former_url = draft.keyring.url.as_deref().filter(|_| draft.keyring.pinned);
+        let location = match Location::observe(&bucket, stack, &manifest, former_url).await {
+            Ok(location) => location,
+            Err(problem) if problem.reason.is_transient() => return Err(problem),
+            Err(problem) => return Ok(Err(problem)),
+        };
         let owners = self.other_owners(&manifest.name, site::claims(&location.site).into()).await?;
         Ok(match owners.first_key_value() {
             Some((claim, owner)) => Err(claim.held_by(owner)),
@@ -217,7 +219,27 @@ impl Rotate {
                     "create it with `keywell connect`",
                 )
             })?;
-            KeySourceConnection::parse(json.expose_secret())?.fetch(&self.env.http).await
+            let connection = KeySourceConnection::parse(json.expose_secret())?;
+            // Behind a load balancer each API server may have other keys, so one reply proves no key gone.
+            let mut keys = self.fetched.borrow().get(&keyring.name).cloned().unwrap_or_default();
+            for _ in 0..MAX_FETCHES {
+                let new: Vec<_> = connection
+                    .fetch(&self.env.http)
+                    .await?
+                    .into_iter()
+                    .filter(|key| !keys.contains(key))
+                    .collect();
+                keys.extend(new);
+                if keyring
+                    .keys
+                    .iter()
+                    .all(|key| !key.sources.contains(FETCHED) || keys.contains(&key.public))
+                {
+                    break;
+                }
+            }
+            self.fetched.borrow_mut().insert(keyring.name.clone(), keys.clone());
+            Ok::<_, Problem>(keys)
         };
         Some(Box::pin(fetch).await.map_err(|problem| {
             problem.about(format_args!("the published keys stay as they are: key source {name}"))

@@ -18,12 +18,12 @@ pub(super) struct Location {
 }
 
 impl Location {
-    /// `was_ours` says that the status shows this issuer as published, though its state is lost.
+    /// `former_url` is the URL that the status shows as published, though the state is lost.
     pub(super) async fn observe(
         bucket: &Bucket,
         stack: &Stack,
         manifest: &Manifest,
-        was_ours: bool,
+        former_url: Option<&str>,
     ) -> Result<Self> {
         let mut location = Self::standard(stack, manifest.path())?;
         let Site { discovery_key, key_set_key, .. } = &location.site;
@@ -42,7 +42,7 @@ impl Location {
             return Err(Problem::new(Reason::Claimed, message, "choose another `path`"));
         }
         if markers().count() > 0 && markers().flatten().count() == 0 {
-            if !manifest.adopt && !was_ours {
+            if !manifest.adopt && former_url.is_none() {
                 return Err(Problem::new(
                     Reason::Foreign,
                     format!("documents that keywell did not write are already at {}", location.url),
@@ -50,10 +50,12 @@ impl Location {
                 ));
             }
             location.site.adopted = true;
-            if let Some(discovery) = &discovery {
-                location.follow(stack, manifest.path(), discovery)?;
-                key_set = bucket.get(&location.site.key_set_key).await?;
-            }
+        }
+        let has_own_url =
+            location.site.adopted || former_url.is_some_and(|url| url != location.url);
+        if let Some(discovery) = discovery.filter(|_| has_own_url) {
+            location.follow(stack, manifest.path(), &discovery)?;
+            key_set = bucket.get(&location.site.key_set_key).await?;
         }
         if let Some(object) = key_set {
             match KeySet::from_served(&object.body) {
@@ -68,7 +70,7 @@ impl Location {
         Ok(location)
     }
 
-    fn standard(stack: &Stack, path: &str) -> Result<Self> {
+    pub(super) fn standard(stack: &Stack, path: &str) -> Result<Self> {
         let bucket = &stack.public_bucket;
         if bucket.contains('.') && stack.base_url.starts_with(&format!("https://{bucket}.s3")) {
             return Err(Problem::new(
