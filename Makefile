@@ -10,7 +10,7 @@ SAM := PATH="$(CURDIR)/.tools/sam/bin:$$PATH" SAM_CLI_TELEMETRY=0 AWS_EC2_METADA
 
 export PATH := $(CURDIR)/.tools/conda/bin:$(PATH)
 
-.PHONY: help demo local test test-rust test-stack test-install lint dist build tools servers
+.PHONY: help demo local test test-rust test-stack test-install lint bench dist build tools servers
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -44,8 +44,13 @@ lint: tools servers ## Formatting, lints, types, licences and the template
 	@if command -v cargo-deny >/dev/null; then cargo deny --locked check bans licenses sources; \
 	else echo "SKIPPED: cargo deny is not installed"; test -z "$$CI"; fi
 
+bench: tools $(if $(shell command -v micromamba),.tools/tofu/installed) ## Release binaries beside their baselines; ARGS picks rows
+	$(SAM) build --parameter-overrides EnableMint=true >/dev/null
+	cd tests/bench/floor && PATH="$(CURDIR)/.tools/sam/bin:$$PATH" cargo lambda build --quiet --release
+	@PYTHONPATH=tests $(BIN)/python -m bench $(ARGS)
+
 dist: .tools/sam/installed ## A release archive that deploys with SAM alone
-	$(SAM) build --parameter-overrides Architecture=$(ARCH) EnableMint=true
+	$(SAM) build --parameter-overrides Architecture=$(ARCH)
 	rm -rf dist/$(RELEASE)
 	for function in $(FUNCTIONS); do \
 	  folder=dist/$(RELEASE)/functions/$$(echo $$function | tr A-Z a-z); \
@@ -73,4 +78,9 @@ servers: $(if $(shell command -v micromamba),.tools/conda/installed)
 .tools/conda/installed: tests/requirements/conda.txt
 	rm -rf .tools/conda
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/conda --channel conda-forge --file $<
+	@touch $@
+
+.tools/tofu/installed: tests/requirements/bench.txt
+	rm -rf .tools/tofu
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/tofu --channel conda-forge --file $<
 	@touch $@

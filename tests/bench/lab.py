@@ -1,0 +1,121 @@
+"""The release stack in an emulator of its own, so that no measure meets another's leftovers."""
+
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from bench.sandbox import Run, Sandbox
+from fakes.tailscale import Tailscale
+from harness.cloud import Cloud
+from harness.examples import reference
+from harness.proxy import Call
+from harness.stack import STAGES, Json, Stack
+from harness.tokens import Key
+from harness.tools import ROOT
+
+BUILD = ROOT / ".aws-sam/build"
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A sweep of each stage in turn, each in a new process."""
+
+    runs: dict[str, Run]
+    calls: Counter[tuple[str, str]]
+
+    @property
+    def seconds(self) -> float:
+        return sum(run.seconds for run in self.runs.values())
+
+    @property
+    def cpu_seconds(self) -> float:
+        return sum(run.cpu_seconds for run in self.runs.values())
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(run.peak_bytes for run in self.runs.values())
+
+
+class Lab:
+    def __init__(self, stack: Stack) -> None:
+        self.stack, self.cloud = stack, stack.cloud
+        function = stack.aws.lambda_.get_function_configuration(
+            FunctionName=stack.outputs["RotateFunction"]
+        )
+        self.variables = function["Environment"]["Variables"]
+
+    def function(self, name: str, **env: str) -> Sandbox:
+        """A release binary, with the template's variables and the account's root credentials."""
+        return self.sandbox(binary(name), **env)
+
+    def sandbox(self, *command: str | Path, **env: str) -> Sandbox:
+        return Sandbox(
+            command, self.cloud.env | self.variables | env, self.cloud.directory / "function.log"
+        )
+
+    def seed(self, manifests: Iterable[Json], key: Callable[[], Key] = Key.ec) -> dict[str, Run]:
+        """Create issuers with one sweep of each stage, bypassing S3 events and the proxy."""
+        runs = {}
+        with self.stack.events_paused():
+            for manifest in manifests:
+                self.stack.upload(manifest["name"], "keys/cluster", key().jwks)
+                self.stack.upload(manifest["name"], "manifest.yaml", yaml.safe_dump(manifest))
+            for stage in STAGES:
+                with self.function(stage, AWS_ENDPOINT_URL=self.cloud.aws.endpoint) as function:
+                    runs[stage] = expect(function.invoke({}, timeout=1800), "notReady", "skipped")
+        return runs
+
+    def idle_sweep(self) -> dict[str, Run]:
+        runs = {}
+        for stage in STAGES:
+            with self.function(stage) as function:
+                runs[stage] = expect(function.invoke({}), "changed", "notReady", "skipped")
+        return runs
+
+    def counted_sweep(self) -> Sweep:
+        with self.cloud.proxy.record() as calls:
+            return Sweep(self.idle_sweep(), count(calls))
+
+
+@contextmanager
+def lab() -> Iterator[Lab]:
+    with (
+        tempfile.TemporaryDirectory(prefix="keywell-bench-") as scratch,
+        Cloud(Path(scratch)) as cloud,
+        Tailscale(cloud.authority) as tailscale,
+    ):
+        # Tracing each connection to its process would slow the recorded calls.
+        cloud.proxy.emulator_pid = None
+        cloud.proxy.watch(tailscale)
+        stack = cloud.deploy(template=ROOT / "template.yaml", EnableMint="true")
+        stack.connect("tailscale", tailscale.connection())
+        yield Lab(stack)
+
+
+def binary(function: str) -> Path:
+    return BUILD / f"{function.title()}Function/bootstrap"
+
+
+def manifest(issuer: str, identities: int) -> Json:
+    """The reference scenario's two kinds of identity in turn, Tailscale first."""
+    kinds = list(reference(issuer)["identities"].values())
+    made = {f"id{n}": kinds[n % 2] | {"serviceAccount": f"apps/id{n}"} for n in range(identities)}
+    # Copied, since shared values would be dumped as YAML aliases.
+    return {"version": 1, "name": issuer, "identities": json.loads(json.dumps(made))}
+
+
+def count(calls: Iterable[Call]) -> Counter[tuple[str, str]]:
+    return Counter((call.service, call.operation) for call in calls)
+
+
+def expect(run: Run, *zero: str) -> Run:
+    """A figure counts only if the run did its whole job."""
+    if not run.reply["issuers"] or any(run.reply[field] for field in ("busy", *zero)):
+        raise RuntimeError(f"expected issuers, and none {' or '.join(zero)}: {run.reply}")
+    return run

@@ -1,0 +1,111 @@
+"""The reference scenario, first made and then checked for drift, beside OpenTofu."""
+
+import shutil
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+import yaml
+
+from bench.lab import Lab, lab
+from bench.report import Row, faster
+from harness.examples import reference
+from harness.stack import STAGES
+from harness.tokens import Key
+from harness.tools import TOOLS, MissingToolError
+from harness.waiting import until
+
+PREFIX = TOOLS / "tofu"
+PARAMETERS = 6
+ROUNDS = 3
+SWEEPS_A_ROUND = 5
+
+
+def measure() -> Iterator[Row]:
+    if not (PREFIX / "bin/tofu").exists():
+        raise MissingToolError("no OpenTofu: install micromamba and run `make bench`")
+    uploads, sweeps, applies, plans = [], [], [], []
+    with lab() as here:
+        for number in range(ROUNDS):
+            issuer, key = f"home{number}", Key.rsa()
+            uploads.append(_upload(here, issuer, key))
+            # Later rounds would sweep more than one issuer.
+            if number == 0:
+                sweeps = [here.idle_sweep() for _ in range(ROUNDS * SWEEPS_A_ROUND)]
+            tofu = _Tofu(here, f"tofu{number}", key)
+            applies.append(tofu.run("apply", "-auto-approve"))
+            plans.append(tofu.run("plan", "-detailed-exitcode"))
+    sweep = median(sum(run.seconds for run in runs.values()) for runs in sweeps)
+    yield faster("Upload to parameters in SSM", median(uploads), "tofu apply", median(applies), 10)
+    yield faster("Drift check that finds nothing", sweep, "tofu plan", median(plans), 30)
+
+
+def _upload(here: Lab, issuer: str, key: Key) -> float:
+    """Through the deployed functions and their S3 triggers, from cold and a private bucket."""
+    stack, aws = here.stack, here.stack.aws
+    aws.s3.delete_bucket_policy(Bucket=stack.public_bucket)
+    _block_public_access(here, stack.public_bucket)
+    for stage in STAGES:
+        # A change of configuration ends a function's warm processes.
+        name = stack.outputs[f"{stage.title()}Function"]
+        aws.lambda_.update_function_configuration(
+            FunctionName=name, Environment={"Variables": here.variables | {"BENCH_ROUND": issuer}}
+        )
+        aws.lambda_.get_waiter("function_updated").wait(
+            FunctionName=name, WaiterConfig={"Delay": 1}
+        )
+    manifest = yaml.safe_dump(reference(issuer))
+
+    started = time.perf_counter()
+    stack.upload(issuer, "keys/cluster", key.jwks)
+    stack.upload(issuer, "manifest.yaml", manifest)
+    until(lambda: len(stack.parameters(issuer)) == PARAMETERS, "the parameters", interval=0.02)
+    seconds = time.perf_counter() - started
+    stack.wait(issuer)
+    return seconds
+
+
+def _block_public_access(here: Lab, bucket: str) -> None:
+    here.stack.aws.s3.put_public_access_block(
+        Bucket=bucket,
+        PublicAccessBlockConfiguration={
+            "BlockPublicPolicy": True,
+            "RestrictPublicBuckets": True,
+            "BlockPublicAcls": True,
+            "IgnorePublicAcls": True,
+        },
+    )
+
+
+class _Tofu:
+    """An initialised folder with reference.tf, and an empty private bucket."""
+
+    def __init__(self, here: Lab, name: str, key: Key) -> None:
+        self._directory = here.cloud.directory / name
+        self._directory.mkdir()
+        shutil.copy(Path(__file__).with_name("reference.tf"), self._directory)
+        self._env = here.cloud.env | {
+            "TF_VAR_name": name,
+            "TF_VAR_endpoint": here.cloud.proxy.url,
+            "TF_VAR_jwks": key.jwks.decode(),
+            "TF_VAR_boundary": here.stack.outputs["RoleBoundaryArn"],
+        }
+        here.stack.aws.s3.create_bucket(Bucket=name)
+        _block_public_access(here, name)
+        self.run("init", f"-plugin-dir={PREFIX / 'plugins'}")
+
+    def run(self, command: str, *options: str) -> float:
+        started = time.perf_counter()
+        done = subprocess.run(
+            [PREFIX / "bin/tofu", command, "-input=false", "-no-color", *options],
+            cwd=self._directory,
+            env=self._env,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        if done.returncode:
+            raise RuntimeError(f"tofu {command} failed:\n{done.stdout[-3000:]}{done.stderr}")
+        return time.perf_counter() - started
