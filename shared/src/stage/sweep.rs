@@ -127,3 +127,11 @@ impl Summary {
 fn record_key(stage: &str) -> String {
     format!("state/sweeps/{stage}.json")
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_format_1_record_opens_whole() {
+        crate::state::compatibility::assert_opens_whole::<super::SweepRecord>("sweep.json");
+    }
+}

@@ -2,6 +2,8 @@
 //!
 //! Every later release must open these: add fields with defaults, and rename nothing.
 
+#[cfg(test)]
+pub(crate) mod compatibility;
 mod keyring;
 mod published;
 mod registered;

@@ -74,3 +74,11 @@ impl Claims<'_> {
         format!("state/claims/{}/{}.json", self.stage, short_hash(&claim.0, 32))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_format_1_claim_opens_whole() {
+        crate::state::compatibility::assert_opens_whole::<super::Body>("claim.json");
+    }
+}

@@ -98,3 +98,11 @@ impl<'a> Lease<'a> {
         Ok(true)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_format_1_lease_opens_whole() {
+        crate::state::compatibility::assert_opens_whole::<super::Body>("lease.json");
+    }
+}
