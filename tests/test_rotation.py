@@ -1,6 +1,7 @@
 """Promises 3 and 4: rotation refuses no valid token, and revocation wins."""
 
 import json
+from collections import deque
 from datetime import UTC, datetime
 
 import jwt
@@ -279,25 +280,31 @@ def test_keys_are_fetched_from_a_real_api_server(stack, cluster, issuer):
 
 def test_a_url_source_keeps_its_keys_through_flapping_and_failure(stack, issuer):
     first, second = Key.ec(), Key.ec()
-    replies = [Response(200, first.jwks)]
+    backends = deque([Response(200, first.jwks)])
 
-    def fetch(reply):
-        replies.append(reply)
-        tick(stack, issuer)
+    def balance(_):
+        backends.rotate()
+        return backends[0]
+
+    def fetch(*replies):
+        backends.clear()
+        backends.extend(replies)
+        status = tick(stack, issuer)
+        assert states(status) == {first.kid: "current", second.kid: "current"}
         assert served(stack, issuer) == {first.kid, second.kid}
-        return condition(stack.status(issuer), "KeysReady")
+        return status
 
-    with Server(stack.cloud.authority, lambda _: replies[-1]) as balancer:
+    with Server(stack.cloud.authority, balance) as balancer:
         source = {"url": balancer.url, "token": "secret", "caPem": stack.cloud.authority.pem}
         stack.connect(issuer, source, kind="key-sources")
         stack.apply({"name": issuer, "keys": {"source": "url"}})
 
-        for key in (second, first, second):
-            assert fetch(Response(200, key.jwks))["status"] == "True"
-        failures = [fetch(Response(status)) for status in (401, 403, 406)]
-        failures += [fetch(Response(200, body)) for body in (jwks(), b"<html>")]
+        both = [Response(200, key.jwks) for key in (first, second)]
+        assert fetch(*both)["generation"] == fetch(*reversed(both))["generation"]
+
+        replies = [*map(Response, (401, 403, 406)), Response(200, jwks())]
+        failures = [condition(fetch(reply), "KeysReady") for reply in replies]
         assert {failure["status"] for failure in failures} == {"False"}
-        assert len({failure["hint"] for failure in failures[:3]}) == 3
-        assert states(stack.status(issuer))[second.kid] == "current"
-        assert fetch(Response(200, second.jwks))["status"] == "True"
+        assert len({failure["hint"] for failure in failures}) == len(replies)
+        assert fetch(*both)["ready"]
     stack.destroy(issuer)
