@@ -1,0 +1,1 @@
+"""Scenarios for the promises in docs/promises.md: crashes, races, drift and bad input."""

@@ -1,0 +1,190 @@
+"""Runs an issuer's life once to record its outside calls, then again with a fault at each.
+
+A case costs a whole life, so each issuer takes one fault in every phase, and many live at once in
+one stack. S3 events are off: the driver invokes the stages in turn, as sweeps would. That keeps
+the calls of a phase the same from one issuer to the next.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
+
+from fakes.server import Response
+from harness.proxy import Call, Fault, Match
+from harness.proxy_faults import Send
+from harness.stack import STAGES, FunctionError
+from safety.world import DISCOVERY, KEY_SET, Json, World, complaints, key_states
+
+# `fail` and `lose-all` last for the rest of the invocation, so they outlast its retries. With
+# `lose` the retry goes through, and meets the effect of its own first attempt.
+MODES = ("fail", "lose", "kill", "lose-all")
+
+_ROUNDS = 12
+_PARTIES = ("iam", "tailscale", "vault")
+
+
+@dataclass(frozen=True)
+class Point:
+    """The nth call of one shape in a phase."""
+
+    shape: str
+    nth: int
+    write: bool
+
+
+@dataclass
+class Case:
+    point: Point
+    mode: str
+    struck: bool = False
+    failure: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.mode} at {self.point.shape} #{self.point.nth + 1}"
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    start: Callable[[Life], object]
+    reached: Callable[[Life, Json], bool] = lambda _, status: status["ready"]
+    # How long after a round the next can have something to do.
+    pause: float = 0
+
+
+@dataclass
+class Life:
+    """One issuer on its way through the phases."""
+
+    world: World
+    issuer: str
+    notes: Json = field(default_factory=dict)
+    calls: list[Call] = field(default_factory=list)
+    _kms_keys: set[str] = field(default_factory=set)
+    _claims: set[str] = field(default_factory=set)
+
+    def upload(self, name: str, body: bytes | str = b"") -> None:
+        self.world.stack.upload(self.issuer, name, body)
+
+    def run(self, phase: Phase, case: Case | None = None, converge: bool = True) -> None:
+        """Runs rounds until the phase is done and one writes nothing, or just until the fault."""
+        self.calls = []
+        phase.start(self)
+        with self.world.proxy.inject("", self._note, issuer=self.issuer), ExitStack() as armed:
+            fault = armed.enter_context(self._fault(case)) if case else None
+            for _ in range(_ROUNDS):
+                first, errors = len(self.calls), []
+                for stage in STAGES:
+                    errors += self._invoke(stage)
+                    if case and fault and fault.hits and not case.struck:
+                        case.struck = True
+                        armed.close()
+                        # Any other lease that is left behind is a defect.
+                        if case.mode == "kill" or "/leases/" in case.point.shape:
+                            self.world.expire_leases(self.issuer)
+                        if not converge:
+                            return
+                status = self.world.stack.status(self.issuer)
+                quiet = not any(call.write or call.fault for call in self.calls[first:])
+                if quiet and not errors and status and phase.reached(self, status):
+                    return
+                time.sleep(phase.pause)
+        raise AssertionError(f"no convergence: {errors} {status and complaints(status)}")
+
+    def points(self) -> Iterator[Point]:
+        seen: Counter[str] = Counter()
+        for call in self.calls:
+            shape = self._shape(call)
+            yield Point(shape, seen[shape], call.write)
+            seen[shape] += 1
+
+    def outcome(self) -> Json:
+        """What exists now, in a form that is the same for every issuer. Checks that it agrees."""
+        world, issuer = self.world, self.issuer
+        status, renamed = world.status(issuer), f"/{world.stack.name}-extra/{issuer}"
+        parameters = world.stack.parameters(issuer) | world.stack.parameters(renamed)
+        states = key_states(status)
+        assert world.served(issuer) == {k for k, state in states.items() if state != "revoked"}
+        client_ids = {value for name, value in parameters.items() if name.endswith("client-id")}
+        assert client_ids == {found["id"] for found in world.identities(issuer)}
+        for name, value in parameters.items():
+            assert not name.endswith("/token") or world.grafana.whoami(value), "a dead token"
+        keys = (world.aws.kms.describe_key(KeyId=key)["KeyMetadata"] for key in self._kms_keys)
+        outcome = world.inventory(issuer) | {
+            "parameters": sorted(parameters),
+            "keys": sorted(states.values()),
+            "paid keys": sum(key["KeyState"] != "PendingDeletion" for key in keys),
+            "inputs": len(world.stack.objects(f"input/{issuer}/")),
+            "claims": sum(world.stack.read(key) is not None for key in self._claims),
+        }
+        return dict(json.loads(json.dumps(outcome).replace(issuer, "{issuer}")))
+
+    def _invoke(self, stage: str) -> list[FunctionError]:
+        first, errors = len(self.calls), []
+        try:
+            self.world.stack.invoke(stage, {"issuer": self.issuer})
+        except FunctionError as error:
+            errors.append(error)
+        calls = self.calls[first:]
+        _check_trust_follows_a_fetch(calls)
+        if any(self._is_withdrawal(call) for call in calls):
+            assert self.world.trust(self.issuer) == {}, "the documents went before the trust"
+        return errors
+
+    def _is_withdrawal(self, call: Call) -> bool:
+        return call.operation == "DeleteObject" and self.world.stack.public_bucket in call.target
+
+    def _note(self, call: Call, send: Send) -> Response | None:
+        self.calls.append(call)
+        response = send()
+        if call.response and call.status == 200 and call.operation == "CreateKey":
+            self._kms_keys.add(call.response.json()["KeyMetadata"]["KeyId"])
+        if response and response.status == 200 and call.operation == "ListKeys":
+            # The other lives' keys would make each search longer than the one before.
+            keys = [key for key in response.json()["Keys"] if key["KeyId"] in self._kms_keys]
+            response.body = json.dumps({"Keys": keys, "Truncated": False}).encode()
+        if call.operation == "PutObject" and "/state/claims/" in call.target:
+            self._claims.add(call.target.split("/", 2)[2])
+        return response
+
+    def _fault(self, case: Case) -> AbstractContextManager[Fault]:
+        proxy = self.world.proxy
+        match: Match = {
+            "issuer": self.issuer,
+            "where": lambda call: self._shape(call) == case.point.shape,
+            "skip": case.point.nth,
+            "times": 1 if case.mode in ("lose", "kill") else None,
+        }
+        if case.mode == "fail":
+            return proxy.fail(**match)
+        return proxy.kill(**match) if case.mode == "kill" else proxy.lose(**match)
+
+    def _shape(self, call: Call) -> str:
+        target = call.target if call.service in ("s3", "public", "ssm") else ""
+        target = re.sub(r"^/[\w-]+-(control|public)-[\w-]+", r"\1", target)
+        target = re.sub(r"[\w-]{32,}", "*", target).replace(self.issuer, "{issuer}")
+        return f"{call.function} {call.service} {call.operation} {target}".strip()
+
+
+def _check_trust_follows_a_fetch(calls: Sequence[Call]) -> None:
+    """Within one invocation, each call that adds trust comes after both documents were served."""
+    for call in filter(_adds_trust, calls):
+        served = [
+            earlier.target
+            for earlier in calls
+            if earlier.service == "public" and earlier.status == 200 and not earlier.fault
+            if earlier.ended and earlier.started < call.started
+        ]
+        for document in (DISCOVERY, KEY_SET):
+            assert any(target.endswith(document) for target in served), f"unchecked trust: {call}"
+
+
+def _adds_trust(call: Call) -> bool:
+    adding = r"Create|AddClientID|AttachRolePolicy|POST /tailnet/-/keys|POST /auth/{mount}/config"
+    return call.service in _PARTIES and re.match(adding, call.operation) is not None

@@ -1,0 +1,224 @@
+"""A fault at every outside call: each case converges with no duplicate, orphan or early trust.
+
+By default every write is failed, has its reply lost and is followed by a kill, and so is a seeded
+sample of the reads. KEYWELL_FAULTS=all takes every read too, and adds a fourth mode.
+KEYWELL_FAULTS_ONLY=<regex> picks cases by the name that a failure gives them.
+"""
+
+import itertools
+import json
+import os
+import random
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from harness.cloud import Cloud
+from harness.tokens import Key, jwks
+from safety.matrix import MODES, Case, Life, Phase
+from safety.world import PARTIES, QUICK_KMS, READ_SSM, identity, key_states, manifest, parties
+
+EVERYTHING = os.getenv("KEYWELL_FAULTS") == "all"
+ONLY = re.compile(os.getenv("KEYWELL_FAULTS_ONLY", ""))
+SAMPLED_READS = 6
+AT_ONCE = 12
+
+pytestmark = pytest.mark.timeout(7200 if EVERYTHING else 1500)
+numbers = itertools.count()
+
+
+def apply(life, identities=None, **fields):
+    plan = {"version": 1} | manifest(life.issuer, identities, **fields)
+    life.upload("manifest.yaml", json.dumps(plan))
+
+
+def inline(action):
+    return {
+        "Version": "2012-10-17",
+        "Statement": {"Effect": "Allow", "Action": action, "Resource": "*"},
+    }
+
+
+def create(life):
+    tag = f"tag:{life.issuer}"
+    tagged = {"tags": [tag], "tagOwners": {tag: ["tag:keywell"]}}
+    web = identity(*PARTIES, tailscale=tagged, aws={"inlinePolicy": inline("sns:Publish")})
+    apply(life, {"web": web}, **QUICK_KMS)
+
+
+def update(life):
+    renamed = {"client-id": f"/matrix-extra/{life.issuer}/client-id"}
+    web = identity(
+        account="apps/web-*",
+        tailscale={"scopes": ["dns", "devices:routes"], "parameters": renamed},
+        aws={
+            "policies": [READ_SSM],
+            "audience": "other",
+            "inlinePolicy": inline("sqs:SendMessage"),
+        },
+        vault={"policies": ["write"], "ttl": "5m"},
+        grafana={"role": "Editor"},
+    )
+    apply(life, {"web": web}, **QUICK_KMS)
+
+
+def rotate(life):
+    life.upload("rotate/now")
+
+
+def rotated(_, status):
+    return status["ready"] and "retiring" in key_states(status).values()
+
+
+def destroy(life):
+    keyring = life.world.stack.read(f"state/keyring/{life.issuer}.json")
+    life.upload("destroy", json.loads(keyring)["uid"])
+
+
+def upload_keys(life):
+    life.notes["keys"] = Key.ec(), Key.ec()
+    life.upload("keys/cluster", jwks(*life.notes["keys"]))
+    apply(life)
+
+
+def replace_keys(life):
+    life.upload("keys/cluster", Key.ec().jwks)
+    life.upload(f"revoke/{life.notes['keys'][0].kid}")
+
+
+def close_the_bucket(life):
+    life.world.aws.s3.delete_bucket_policy(Bucket=life.world.stack.public_bucket)
+    life.world.block_public_access()
+    life.upload("keys/cluster", Key.ec().jwks)
+    apply(life, {"web": identity("tailscale")})
+
+
+CREATE = Phase("create", create, pause=1.05)
+DESTROY = Phase("destroy", destroy, lambda _, status: status["lifecycle"] == "destroyed")
+
+
+@pytest.fixture(scope="module")
+def world(tmp_path_factory):
+    """In an account of its own, since hundreds of KMS keys would slow every later test."""
+    with Cloud(tmp_path_factory.mktemp("matrix")) as cloud, parties(cloud) as deploy:
+        world = deploy("matrix", ExtraParameterPrefix="/matrix-extra")
+        world.stack.apply(manifest("first", {"web": identity(*PARTIES)}), Key.ec().jwks)
+        with world.stack.events_paused():
+            yield world
+
+
+def new_life(world):
+    return Life(world, f"m{next(numbers):04}")
+
+
+def record(world, phases, wanted=lambda point: True):
+    """Runs the phases with no fault. Returns each one's outcome, and its cases."""
+    life, outcomes, cases = new_life(world), [], []
+    for phase in phases:
+        life.run(phase)
+        outcomes.append(life.outcome())
+        points = [point for point in life.points() if wanted(point)]
+        reads = [point for point in points if not point.write]
+        chosen = [Case(point, mode) for point in points if point.write for mode in MODES[:3]]
+        if EVERYTHING:
+            chosen += [Case(point, mode) for point in reads for mode in MODES[:3]]
+            chosen += [Case(point, "lose-all") for point in points if point.write]
+        else:
+            reads.sort(key=str)
+            sample = random.Random(phase.name).sample(reads, min(SAMPLED_READS, len(reads)))
+            chosen += map(Case, sample, itertools.cycle(MODES[:3]))
+        cases.append([case for case in chosen if ONLY.search(f"{phase.name}: {case}")])
+    return outcomes, cases
+
+
+def attempt(life, phase, case, expected, converge=True):
+    """Whether the life can go on. A failure is noted in its case."""
+    try:
+        life.run(phase, case, converge)
+        if converge:
+            found = life.outcome()
+            wrong = {
+                kind: found.get(kind)
+                for kind in found | expected
+                if found.get(kind) != expected.get(kind)
+            }
+            assert not wrong, f"ends with {wrong}"
+    except AssertionError as error:
+        if case is None:
+            raise
+        case.failure = f"{phase.name}: {case} ({life.issuer}): {error}"
+        return False
+    return True
+
+
+def replay(world, phases, outcomes, cases, at_once=AT_ONCE):
+    def live(row):
+        life = new_life(world)
+        last = max(index for index, case in enumerate(row) if case)
+        all(map(attempt, itertools.repeat(life), phases[: last + 1], row, outcomes))
+
+    with ThreadPoolExecutor(at_once) as pool:
+        list(pool.map(live, itertools.zip_longest(*cases)))
+    judge([case for of_phase in cases for case in of_phase])
+
+
+def judge(cases):
+    missed = [case for case in cases if not case.struck]
+    print(f"{len(cases) - len(missed)} faults struck, of {len(cases)}", *missed, sep="\n")
+    failures = [case.failure for case in cases if case.failure]
+    assert not failures, "\n".join(failures)
+    # A warm function skips some reads, such as logging in. A write is made in every life.
+    assert [str(case) for case in missed if case.point.write] == []
+    assert len(missed) <= len(cases) / 10
+
+
+def test_create_update_rotate_and_destroy_with_kms_keys_and_every_party(world):
+    phases = [CREATE, Phase("update", update), Phase("rotate", rotate, rotated), DESTROY]
+    outcomes, cases = record(world, phases)
+
+    created, updated, turned, destroyed = outcomes
+    assert created.keys() >= {"tailscale", "provider", "roles", "vault", "grafana", "documents"}
+    assert (len(created["tailscale"]), created["grafana"]) == (1, [["Viewer", False, 1]])
+    assert all(created[party] != updated[party] for party in ("tailscale", "roles", "vault"))
+    assert (turned["keys"], turned["paid keys"]) == (["current", "next", "retiring"], 2)
+    assert destroyed == {"parameters": [], "keys": [], "paid keys": 0, "inputs": 0, "claims": 0}
+
+    replay(world, phases, outcomes, cases)
+
+
+def test_uploading_replacing_and_revoking_keys(world):
+    phases = [Phase("upload", upload_keys), Phase("replace", replace_keys)]
+    outcomes, cases = record(world, phases, lambda point: not point.shape.startswith("register"))
+    assert outcomes[1]["keys"] == ["current", "retiring", "revoked"]
+    replay(world, phases, outcomes, cases)
+
+
+def test_a_create_that_is_cut_short_and_then_destroyed_leaves_nothing(world):
+    """No later run finishes the create, so only a record or a marker can lead to its objects."""
+    (_, nothing), (cases, _) = record(world, [CREATE, DESTROY], lambda point: point.write)
+    cases = [case for case in cases if case.mode == "kill"]
+    if not EVERYTHING:
+        cases = [case for case in cases if " s3 " not in case.point.shape or "claims" in str(case)]
+
+    def live(case):
+        life = new_life(world)
+        attempt(life, CREATE, case, None, converge=False)
+        if not world.stack.read(f"state/keyring/{life.issuer}.json"):
+            world.stack.invoke("rotate", {"issuer": life.issuer})
+        try:
+            attempt(life, DESTROY, None, nothing)
+        except AssertionError as error:
+            case.failure = f"create: {case} ({life.issuer}), then destroy: {error}"
+
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        list(pool.map(live, cases))
+    judge(cases)
+
+
+def test_opening_the_bucket(world):
+    """The bucket's settings are every issuer's, so these cases run one at a time."""
+    phases = [Phase("open", close_the_bucket)]
+    outcomes, cases = record(world, phases, lambda p: re.search("Policy|AccessBlock", p.shape))
+    assert sum(case.point.write for case in cases[0]) >= 2 * 3 or ONLY.pattern
+    replay(world, phases, outcomes, cases, at_once=1)

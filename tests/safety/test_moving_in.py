@@ -1,0 +1,135 @@
+"""Taking over a hand-made issuer, and serving a private bucket through a CDN."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+from fakes import oidc
+from fakes.server import Response, Server
+from harness.aws import ACCOUNT, REGION, error_code
+from harness.stack import condition
+from harness.tokens import Key
+from safety.world import BLOCK_FLAGS, DISCOVERY, complaints, identity, manifest
+
+BUCKET = "made-by-hand"
+
+
+def open_objects(s3, *names):
+    resources = [f"arn:aws:s3:::{BUCKET}/{name}" for name in names]
+    allow = {"Effect": "Allow", "Principal": "*", "Action": "s3:GetObject", "Resource": resources}
+    policy = json.dumps({"Version": "2012-10-17", "Statement": [allow]})
+    s3.put_bucket_policy(Bucket=BUCKET, Policy=policy)
+
+
+def make_by_hand(cloud, url, key):
+    """The usual self-hosted set-up: the issuer at a bucket's root, its key set at keys.json."""
+    s3, iam = cloud.aws.s3, cloud.aws.iam
+    s3.create_bucket(Bucket=BUCKET)
+    flags = {flag: flag.endswith("Acls") for flag in BLOCK_FLAGS}
+    s3.put_public_access_block(Bucket=BUCKET, PublicAccessBlockConfiguration=flags)
+    open_objects(s3, DISCOVERY, "keys.json")
+    discovery = {"issuer": url, "jwks_uri": f"{url}/keys.json"}
+    s3.put_object(Bucket=BUCKET, Key=DISCOVERY, Body=json.dumps(discovery))
+    s3.put_object(Bucket=BUCKET, Key="keys.json", Body=key.jwks)
+    provider = iam.create_open_id_connect_provider(Url=url, ClientIDList=["sts.amazonaws.com"])
+    allow = {
+        "Effect": "Allow",
+        "Principal": {"Federated": provider["OpenIDConnectProviderArn"]},
+        "Action": "sts:AssumeRoleWithWebIdentity",
+    }
+    trust = json.dumps({"Version": "2012-10-17", "Statement": [allow]})
+    return iam.create_role(RoleName="from-terraform", AssumeRolePolicyDocument=trust)["Role"]["Arn"]
+
+
+def test_a_hand_made_issuer_is_adopted_while_its_tokens_keep_working(cloud, deploy):
+    url, key, next_key = f"{cloud.proxy.url}/{BUCKET}", Key.rsa(), Key.ec()
+    role = make_by_hand(cloud, url, key)
+    world = deploy("moving", ExistingBucket=BUCKET)
+    theirs = world.tailscale.create_identity(
+        issuer=url, subject="system:serviceaccount:apps:web", scopes=["dns"]
+    )
+    context = cloud.authority.client_context()
+
+    def use_tokens():
+        for_aws = key.token(url, "apps/web", "sts.amazonaws.com")
+        oidc.verify(for_aws, url, "sts.amazonaws.com", context)
+        cloud.aws.assume_with_token(role, for_aws)
+        for_tailscale = key.token(url, "apps/web", theirs["audience"])
+        assert world.tailscale.exchange(theirs["id"], for_tailscale).status == 200
+
+    def use_tokens_after(_, send):
+        response = send()
+        checks.append(pool.submit(use_tokens))
+        checks[-1].exception()
+        return response
+
+    web = identity(tailscale={"adopt": theirs["id"]})
+    plan = manifest("home", {"web": web}, path="", adopt=True, aws={})
+    checks = []
+    watching = world.proxy.inject("", use_tokens_after, write=True, where=is_outside_the_stack)
+    with ThreadPoolExecutor(1) as pool, world.proxy.record() as calls, watching:
+        status = world.stack.apply(plan)
+        assert (status["url"], status["keys"][0]["kid"]) == (url, key.kid)
+        assert status["providerArn"] == world.provider_arn("").rstrip("/")
+
+        world.stack.upload("home", "keys/next", next_key.jwks)
+        world.stack.settle()
+        served = cloud.http.get(f"{url}/keys.json").json()["keys"]
+        assert {found["kid"] for found in served} == {key.kid, next_key.kid}
+        assert world.stack.objects("", BUCKET) == [DISCOVERY, "keys.json"]
+
+        # Its policy opens only the first issuer, and keywell does not edit it.
+        second = world.stack.apply(manifest("second"), Key.ec().jwks, ready=False)
+        assert condition(second, "Published")["status"] == "False"
+        assert "policy" in complaints(second)
+
+        world.stack.destroy("home")
+
+    assert [check.result() for check in checks]
+    use_tokens()
+    forbidden = ("PutBucketPolicy", "PutPublicAccessBlock")
+    assert not [c for c in calls if c.write and (c.service == "iam" or c.operation in forbidden)]
+
+
+def is_outside_the_stack(call):
+    return call.service != "ssm" and "-control-" not in call.target
+
+
+def test_a_private_bucket_is_served_through_a_cdn(cloud, deploy, issuer, key):
+    bucket, cache = f"private-public-{ACCOUNT}-{REGION}-an", {}
+
+    def edge(request):
+        name = request.path.lstrip("/")
+        if name not in cache:
+            if error_code(cloud.aws.s3.head_object, Bucket=bucket, Key=name):
+                return Response(404)
+            cache[name] = cloud.aws.s3.get_object(Bucket=bucket, Key=name)["Body"].read()
+        return Response(200, cache[name], {"content-type": "application/json"})
+
+    with Server(cloud.authority, edge) as cdn:
+        world = deploy("private", ManagePublicAccess="false", BaseUrl=cdn.url)
+        plan = manifest(issuer, {"web": identity("tailscale", "aws", "vault")})
+        assert world.stack.apply(plan, key.jwks)["url"] == f"{cdn.url}/{issuer}"
+        assert world.accepting(issuer, key) == {"tailscale", "aws", "vault"}
+
+        direct = cloud.http.get(f"{cloud.proxy.url}/{bucket}/{issuer}/{DISCOVERY}")
+        block = cloud.aws.s3.get_public_access_block(Bucket=bucket)
+        assert direct.status_code == 403
+        assert all(block["PublicAccessBlockConfiguration"].values())
+
+        # A key counts as served when the CDN serves it, not when the bucket has it.
+        added = Key.ec()
+        world.stack.upload(issuer, "keys/next", added.jwks)
+        world.stack.settle()
+        stale = world.status(issuer)
+        assert condition(stale, "Published")["status"] == "False"
+        assert not any("seenAt" in found for found in stale["keys"] if found["kid"] == added.kid)
+        cache.clear()
+        assert all("seenAt" in found for found in world.stack.wait(issuer)["keys"])
+
+        # The keyring pins the URL, so a new BaseUrl is for new issuers only.
+        world = deploy("private", ManagePublicAccess="false", BaseUrl=f"{cdn.url}/elsewhere")
+        world.stack.sweep(issuer)
+        world.stack.apply(plan, ready=False)
+        assert world.status(issuer)["url"] == f"{cdn.url}/{issuer}"
+        assert cloud.http.get(f"{cdn.url}/{issuer}/{DISCOVERY}").json()["issuer"] == stale["url"]
+        assert len(world.tailscale.identities(stale["url"])) == 1
