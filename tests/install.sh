@@ -18,15 +18,18 @@ cargo package --quiet --locked --no-verify --allow-dirty -p keywell-shared -p ke
   --target-dir "$scratch"
 cd "$scratch"
 for package in package/*.crate; do tar -xzf "$package"; done
-shared=$(echo keywell-shared-*)
-cargo install --quiet --offline --debug --root "$scratch/packaged" --path keywell-[0-9]* \
-  --config "patch.crates-io.keywell-shared.path='$scratch/$shared'"
+
+# The library is on no registry yet. Point the package's lock file at the other package.
+patch="patch.crates-io.keywell-shared.path='$(echo "$scratch"/keywell-shared-*)'"
+cd keywell-[0-9]*
+cargo metadata --quiet --format-version 1 --config "$patch" >/dev/null
+cargo install --quiet --locked --debug --root "$scratch/packaged" --path . --config "$patch"
 
 for origin in git packaged; do
   keywell=$scratch/$origin/bin/keywell
   mkdir "$scratch/$origin/work" && cd "$_"
   "$keywell" init home
   "$keywell" validate home.yaml
-  "$keywell" schema | grep -q '"identities"'
+  "$keywell" schema | grep '"identities"' >/dev/null
   echo "installed ($origin): $("$keywell" --version)"
 done
