@@ -82,22 +82,31 @@ def crowd(fleet):
 
 
 # With a timeout of 4 s, a sweep starts issuers for 2.25 s and drops those unfinished at 3 s.
-@pytest.mark.parametrize("seconds", [2.3, 1.6], ids=["never started", "dropped half way"])
-def test_a_deadline_starves_no_issuer(cloud, fleet, crowd, seconds):
-    def slowly(_, send):
-        time.sleep(seconds)
-        return send()
+@pytest.mark.parametrize(
+    ("first_eight", "the_rest"), [(2.3, 0), (0, 3.1)], ids=["never started", "dropped half way"]
+)
+def test_a_deadline_starves_no_issuer(cloud, fleet, crowd, first_eight, the_rest):
+    def cut_sweep():
+        """The issuers that one sweep gets to, when reading a keyring takes this long."""
+        delays = iter([first_eight] * 8 + [the_rest] * 8)
 
+        def slowly(_, send):
+            time.sleep(next(delays))
+            return send()
+
+        slow = cloud.proxy.inject("slow", slowly, operation="GetObject", target="/state/keyring/")
+        with slow, cloud.proxy.record() as calls, suppress(FunctionError):
+            fleet.invoke("publish")
+        public = [call.target for call in calls if fleet.public_bucket in call.target]
+        return {name for name in crowd if any(f"/{name}/" in path for path in public)}
+
+    assert len(crowd) == 16
     waiting = set(crowd)
-    assert len(waiting) == 16
-    with cloud.proxy.inject("slow", slowly, operation="GetObject", target="/state/keyring/"):
-        for _ in range(6):
-            with cloud.proxy.record() as calls, suppress(FunctionError):
-                fleet.invoke("publish")
-            public = [call.target for call in calls if fleet.public_bucket in call.target]
-            checked = {name for name in crowd if any(f"/{name}/" in path for path in public)}
-            assert checked != crowd, "the deadline did not cut the sweep short"
-            waiting -= checked
-            if not waiting:
-                break
+    # Two sweeps are enough, unless the machine is slow.
+    for _ in range(8):
+        checked = cut_sweep()
+        assert checked != crowd, "the deadline did not cut the sweep short"
+        waiting -= checked
+        if not waiting:
+            break
     assert not waiting
