@@ -121,6 +121,10 @@ def test_a_pod_with_a_hashed_name_gets_a_stable_subject(stack, ci):
     assert not any("eyJ" in line for line in stack.log_lines("mint"))
 
 
+def test_a_cluster_whose_clock_runs_a_little_ahead_is_served(stack, ci):
+    assert exchange(stack, ci.name, ci.token(nbf=int(time.time()) + 20)).status_code == 200
+
+
 BAD_TOKENS = {
     "alg none": (lambda ci: forged(ci, "none", b""), "not a signed JWT"),
     "hmac": (lambda ci: forged(ci, "HS256", ci.key.public_pem), "`alg`"),
@@ -139,7 +143,7 @@ BAD_TOKENS = {
     "no audience": (lambda ci: without(ci, "aud"), "no `aud`"),
     "expired": (lambda ci: ci.token(lifetime=0), "expired"),
     "no expiry": (lambda ci: without(ci, "exp"), "no `exp`"),
-    "not yet valid": (lambda ci: ci.token(nbf=int(time.time()) + 50), "`nbf`"),
+    "not yet valid": (lambda ci: ci.token(nbf=int(time.time()) + 300), "`nbf`"),
     "issuer in no rule": (lambda ci: ci.token(iss=f"{ci.cluster_url}/"), "no rule takes"),
     "key of another rule": (
         lambda ci: ci.token(key=ci.outsiders["steady"].keys[0]),

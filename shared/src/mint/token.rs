@@ -9,6 +9,9 @@ use super::request::Refusal;
 use crate::keys::PublicKey;
 use crate::problem::one_line;
 
+/// A fresh token from a cluster whose clock runs ahead has its `nbf` in the future.
+const CLOCK_SKEW_SECONDS: u64 = 30;
+
 /// A JWT that is not yet verified. No `Debug`: it is a credential.
 pub(super) struct Presented<'a> {
     token: &'a str,
@@ -57,9 +60,9 @@ impl<'a> Presented<'a> {
         validation.set_required_spec_claims(&["aud", "exp"]);
         validation.set_audience(&[audience]);
         validation.validate_nbf = true;
-        validation.leeway = 0;
-        // Without this the library still accepts a token during the second of its `exp`.
-        validation.reject_tokens_expiring_in_less_than = 1;
+        validation.leeway = CLOCK_SKEW_SECONDS;
+        // Takes the leeway off `exp` again, along with the second of `exp` itself.
+        validation.reject_tokens_expiring_in_less_than = CLOCK_SKEW_SECONDS + 1;
 
         let jwk = serde_json::from_value(json!(key)).map_err(Refusal::token)?;
         let verified = DecodingKey::from_jwk(&jwk)
