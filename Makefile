@@ -68,6 +68,7 @@ build:
 tools: $(patsubst %,.tools/%/installed,test emulator sam)
 
 .tools/%/installed: tests/requirements/%.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "set PYTHON to Python 3.11 or later" or 0)'
 	$(PYTHON) -m venv .tools/$*
 	.tools/$*/bin/python -m pip install --quiet --no-compile --no-deps --requirement $<
 	@touch $@
