@@ -28,7 +28,7 @@ def test_plan_writes_nothing_and_apply_does_what_it_showed(stack, tailscale, iss
         plan = answer(stack.cli("plan", manifest, "--keys", keys, "--json", code=3))
     assert [c for c in calls if c.write and c.service != "lambda"] == []
     objects = " | ".join(change["object"] for change in plan["changes"])
-    assert objects.index("key set") < objects.index("discovery") < objects.index("IAM role")
+    assert objects.index("/jwks") < objects.index("/.well-known/") < objects.index("IAM role")
 
     assert "--yes" in stack.cli("apply", manifest, "--keys", keys, code=2).stderr
     assert stack.objects(f"input/{issuer}/") == []
@@ -55,6 +55,9 @@ def test_plan_writes_nothing_and_apply_does_what_it_showed(stack, tailscale, iss
     assert [(f["field"], f["from"]) for f in change["fields"]] == [("subject", "*")]
     stack.cli("apply", manifest, "--yes")
     assert tailscale.identities(status["url"])[0]["subject"] != "*"
+    with stack.cloud.proxy.fail(service="tailscale", status=401):
+        assert "tailscale" in stack.cli("apply", manifest, code=1).stderr.splitlines()[-2]
+    stack.cli("apply", manifest)
 
 
 def test_apply_asks_on_a_terminal(stack, issuer, key, tmp_path):
@@ -184,6 +187,8 @@ def test_destroy_stops_at_a_dead_party_until_it_is_abandoned(
     assert (stack.served_keys(issuer), stack.parameters(issuer)) == (None, {})
     assert issuer not in stack.cli("status", code=None).stdout
     stack.cli("destroy", issuer)
+    late = stack.cli("keys", "push", issuer, "--keys", "-", stdin=key.jwks.decode(), code=1)
+    assert ("was destroyed" in late.stderr, stack.objects(f"input/{issuer}/")) == (True, [])
 
     files = (write(tmp_path, {"name": issuer}), "--keys", write(tmp_path, Key.ec().jwks))
     assert answer(stack.cli("apply", *files, "--yes", "--json"))["uid"] != answer(done)["uid"]
@@ -194,3 +199,11 @@ def test_wrong_aws_settings_are_named(stack):
     assert answer(absent)["error"]["message"].startswith("there is no stack `absent` in ")
     no_keys = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
     assert "AWS credentials" in stack.cli("status", env=no_keys, code=1).stderr
+
+
+def test_a_named_profile_wins_over_keys_in_the_environment(stack, tmp_path):
+    profile = b"[ops]\naws_access_key_id = test\naws_secret_access_key = test\n"
+    env = {"AWS_SHARED_CREDENTIALS_FILE": str(write(tmp_path, profile))}
+    assert "`typo`" in stack.cli("status", "--profile", "typo", env=env, code=1).stderr
+    env["AWS_ACCESS_KEY_ID"] = "other"
+    assert "error" not in stack.cli("status", "--profile", "ops", env=env, code=None).stderr

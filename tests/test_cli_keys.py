@@ -1,6 +1,8 @@
 """`keywell keys`, against the deployed stack and real API servers."""
 
 import json
+import os
+import signal
 from datetime import UTC, datetime
 
 import pytest
@@ -45,8 +47,10 @@ def test_a_source_follows_its_cluster_and_no_other(stack, tailscale, issuer, clu
     try:
         until(lambda: first.kid in watcher.log.read_text(), "the watcher's first push")
         second = Key.ec()
-        cluster.restart(second)
+        cluster.restart(second, accept=[first])
         until(lambda: served(stack, issuer) == {first.kid, second.kid}, "the new key")
+        os.kill(watcher.pid, signal.SIGTERM)
+        until(lambda: watcher.log.read_text().endswith("Stopped.\n"), "the watcher to stop")
     finally:
         watcher.stop()
 
@@ -118,4 +122,12 @@ def test_revoke_returns_once_the_key_is_not_served(stack, issuer, key, hyphen_ke
     assert "no other key" in stack.cli(*revoke, key.kid).stderr
     assert served(stack, issuer) == set()
     assert "revoked" in stack.cli(*push, stdin=key.jwks.decode(), code=1).stderr
-    stack.cli("destroy", issuer, "--yes")
+
+
+def test_push_needs_no_right_to_invoke_a_function(stack, issuer, key):
+    stack.apply({"name": issuer}, key.jwks)
+    new, push = Key.ec(), ("keys", "push", issuer, "--keys", "-")
+    with stack.cloud.proxy.fail(service="lambda", status=403) as denial:
+        stack.cli(*push, stdin=new.jwks.decode())
+    assert denial.hits
+    assert served(stack, issuer) == {key.kid, new.kid}

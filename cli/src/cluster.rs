@@ -7,6 +7,7 @@ use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use http::Request;
 use http::header::{ACCEPT, CONTENT_TYPE};
+use keywell_shared::issuer::KEY_SET_PATH;
 use keywell_shared::{Problem, Reason, Result};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
@@ -16,7 +17,6 @@ use serde_json::{Value, json};
 
 use crate::error::suggest;
 
-pub(crate) const KEY_SET_PATH: &str = "/openid/v1/jwks";
 /// The API server answers 406 to `application/json` alone.
 pub(crate) const KEY_SET_TYPES: &str = "application/jwk-set+json, application/json";
 const TIMEOUT: Duration = Duration::from_secs(20);
@@ -70,7 +70,8 @@ impl Cluster {
 
     /// The JWKS that the API server verifies service account tokens with.
     pub(crate) async fn key_set(&self) -> Result<Vec<u8>> {
-        let request = Request::get(KEY_SET_PATH).header(ACCEPT, KEY_SET_TYPES).body(Vec::new());
+        let request =
+            Request::get(format!("/{KEY_SET_PATH}")).header(ACCEPT, KEY_SET_TYPES).body(Vec::new());
         let reply = self.send(request).await?;
         reply.map(String::into_bytes).map_err(|status| self.about(key_set_refusal(status.code)))
     }
@@ -155,7 +156,7 @@ pub(crate) fn service_account(subject: &str) -> Option<(&str, &str)> {
 }
 
 /// Why an API server answered `code` for its key set.
-pub(crate) fn key_set_refusal(code: u16) -> Problem {
+fn key_set_refusal(code: u16) -> Problem {
     let (reason, message, hint) = match code {
         403 => (
             Reason::Denied,

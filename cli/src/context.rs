@@ -1,6 +1,9 @@
 //! What a command works with. Clients are built on first use, so an offline command needs none.
 
+use aws_config::profile::ProfileFileCredentialsProvider;
+use aws_config::provider_config::ProviderConfig;
 use aws_config::{Region, SdkConfig};
+use aws_sdk_sts::config::SharedCredentialsProvider;
 use keywell_shared::http::Http;
 use keywell_shared::sdk;
 use tokio::sync::OnceCell;
@@ -49,7 +52,11 @@ impl Context {
             if let Some(region) = &self.globals.region {
                 loader = loader.region(Region::new(region.clone()));
             }
-            Ok(loader.load().await)
+            let aws = loader.load().await;
+            Ok(match &self.globals.profile {
+                Some(profile) => with_credentials_of(profile, aws),
+                None => aws,
+            })
         };
         self.aws.get_or_try_init(load).await
     }
@@ -68,4 +75,19 @@ impl Context {
         };
         self.stack.get_or_try_init(find).await
     }
+}
+
+/// The SDK prefers keys in the environment even to a named profile, which would let `--profile`
+/// act on another account than it says.
+fn with_credentials_of(profile: &str, aws: SdkConfig) -> SdkConfig {
+    let mut settings = ProviderConfig::without_region().with_region(aws.region().cloned());
+    settings = settings.with_behavior_version(aws.behavior_version());
+    if let Some(client) = aws.http_client() {
+        settings = settings.with_http_client(client);
+    }
+    let provider =
+        ProfileFileCredentialsProvider::builder().configure(&settings).profile_name(profile);
+    aws.into_builder()
+        .credentials_provider(SharedCredentialsProvider::new(provider.build()))
+        .build()
 }

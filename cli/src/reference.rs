@@ -10,7 +10,7 @@ const INTRODUCTION: &str = "\
 <!-- Generated from the code: UPDATE_DOCS=1 cargo test --workspace --bins reference -->
 
 A command's result goes to stdout. Progress, questions and errors go to stderr. With `--json`, stdout
-holds one JSON document, which after a failure is `{\"error\": {\"reason\", \"message\", \"hint\"}}`.
+holds one JSON document: the result or, if there is none, `{\"error\": {\"reason\", \"message\", \"hint\"}}`.
 With no terminal to ask on, a change that needs a confirmation fails unless you pass `--yes`.
 Colour is used on a terminal only, and `NO_COLOR` turns it off.
 ";

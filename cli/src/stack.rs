@@ -9,7 +9,7 @@ use aws_sdk_cloudformation::error::SdkError;
 use aws_sdk_lambda::primitives::Blob;
 use keywell_shared::layout::{self, Input, STATUS_PREFIX};
 use keywell_shared::sdk::SdkResult;
-use keywell_shared::state::{self, Status};
+use keywell_shared::state::{self, Lifecycle, Status};
 use keywell_shared::{Name, Problem, Reason, Result};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -92,6 +92,15 @@ impl Stack {
 
     /// The status of an issuer that should exist.
     pub(crate) async fn status(&self, issuer: &Name) -> Result<Status> {
+        let status = self.status_or_tombstone(issuer).await?;
+        if status.lifecycle == Lifecycle::Destroyed {
+            let hint = "`keywell apply` starts a new issuer of that name";
+            return Err(Problem::new(Reason::Destroyed, format!("{issuer} was destroyed"), hint));
+        }
+        Ok(status)
+    }
+
+    pub(crate) async fn status_or_tombstone(&self, issuer: &Name) -> Result<Status> {
         if let Some(status) = self.status_if_any(issuer).await? {
             return Ok(status);
         }
@@ -200,7 +209,11 @@ async fn outputs(aws: &SdkConfig, stack: &str, region: &Region) -> Result<HashMa
         _ => "check your AWS credentials: pass --profile, or sign in again",
     };
     let found = reply.unless(&["ValidationError"], format_args!("look up the stack `{stack}`"));
-    let found = found.map_err(|problem| problem.with_hint(hint))?;
+    let found = found.map_err(|Problem { reason, message, .. }| {
+        // The SDK goes on to list every place where it has looked.
+        let cause = message.split(" in chain. Attempted:").next().unwrap_or_default();
+        Problem::new(reason, cause, hint)
+    })?;
     let found = found.and_then(|reply| reply.stacks?.pop()).ok_or_else(|| {
         Problem::new(
             Reason::NotFound,

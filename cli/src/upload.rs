@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use keywell_shared::layout::Input;
+use keywell_shared::layout::{Input, input_prefix};
 use keywell_shared::state::Status;
 use keywell_shared::{Name, Problem, Reason, Result};
 
@@ -76,7 +76,7 @@ impl Receipt {
 
     /// The functions read only the newest version, so an overwritten one may never get a verdict.
     pub(crate) async fn check_still_newest(&self, stack: &Stack, issuer: &Name) -> Result<()> {
-        let key = keywell_shared::layout::input_prefix(issuer) + &self.path;
+        let key = input_prefix(issuer) + &self.path;
         match stack.read(&key).await? {
             Some(newest) if newest.version_id != self.version_id => Err(Problem::new(
                 Reason::Conflict,

@@ -187,3 +187,31 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::error::Exit;
+    use crate::samples;
+
+    #[test]
+    fn a_wait_goes_on_only_while_time_can_help() {
+        for (reason, expected) in [
+            ("Unavailable", None),
+            ("NotPublic", None),
+            ("NoKeys", Some(Exit::NotReady)),
+            ("TagOwnersMissing", Some(Exit::Failed)),
+            ("FromALaterRelease", Some(Exit::Failed)),
+        ] {
+            let mut status = samples::troubled();
+            status.conditions[3].reason = reason.to_owned();
+            assert_eq!(Verdict::on(&status, &[ConditionType::Published]), Verdict::Done);
+            let exit = match Verdict::on(&status, &[ConditionType::Registered]) {
+                Verdict::Waiting(_) => None,
+                Verdict::Stuck(error) => Some(error.exit),
+                other => panic!("{reason}: {other:?}"),
+            };
+            assert_eq!(exit, expected, "{reason}");
+        }
+    }
+}

@@ -3,11 +3,14 @@
 mod common;
 
 use std::fs::File;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::thread;
 
 use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair};
 use common::{Folder, transcript};
 use insta::assert_snapshot;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 const VALID: &str = "\
 version: 1
@@ -91,6 +94,31 @@ fn local_mistakes_show_before_the_stack_is_needed() {
 }
 
 #[test]
+fn an_api_server_that_refuses_its_key_set() {
+    let refusals = [401, 403, 404, 406].map(|status| {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let config = json!({
+            "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", listener.local_addr().unwrap())}}],
+            "contexts": [{"name": "home", "context": {"cluster": "c"}}],
+        });
+        let server = thread::spawn(move || {
+            let (stream, _) = listener.accept().unwrap();
+            let lines = BufReader::new(&stream).lines().map(Result::unwrap);
+            let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+            write!(&stream, "HTTP/1.1 {status} No\r\ncontent-length: 0\r\n\r\n").unwrap();
+            head
+        });
+        let folder = Folder::with(&[("config", &config.to_string())]);
+        let output = transcript(folder.command("keys push home --context home").env("KUBECONFIG", "config"));
+        assert!(output.contains(&format!("({status})")), "{output}");
+        let head = server.join().unwrap();
+        assert!(head.iter().any(|line| line.starts_with("accept: application/jwk-set+json")));
+        output
+    });
+    assert_snapshot!(refusals.join("\n"));
+}
+
+#[test]
 fn a_broken_kubeconfig_is_not_quoted() {
     let folder = Folder::with(&[("config", "users:\n- name: a\n  user: {token: hunter2\n  oops")]);
     let output =
@@ -139,7 +167,7 @@ fn a_manifest_cannot_steer_the_terminal() {
 fn the_schema_is_json_and_completions_know_the_commands() {
     let stdout = |arguments| folder().command(arguments).output().unwrap().stdout;
     let schema: Value = serde_json::from_slice(&stdout("schema")).unwrap();
-    assert_eq!(schema["required"], serde_json::json!(["version", "name"]));
+    assert_eq!(schema["required"], json!(["version", "name"]));
     for shell in ["completions bash", "completions zsh", "completions fish"] {
         assert!(String::from_utf8(stdout(shell)).unwrap().contains("allow-removal"), "{shell}");
     }

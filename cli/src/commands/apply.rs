@@ -62,8 +62,9 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
     for upload in confirmation.into_iter().chain(keys) {
         receipts.push(upload.send(stack, issuer).await?);
     }
-    if !has_uploads && !plan.changes.is_empty() {
-        // The changes repair drift, and no upload sets the stages off.
+    let is_settled = plan.changes.is_empty() && plan.problems.is_empty();
+    if !has_uploads && !is_settled {
+        // The status knows nothing of what the plan has found, and no upload sets the stages off.
         let _progress = ui.progress("running the functions");
         stack.reconcile(issuer).await?;
     }

@@ -1,7 +1,7 @@
 use futures_util::stream::{self, StreamExt};
 use jiff::Timestamp;
 use keywell_shared::state::{KeyState, Lifecycle, Status};
-use keywell_shared::{Name, Problem};
+use keywell_shared::{Name, Problem, Reason};
 
 use super::{keys, outputs};
 use crate::context::Context;
@@ -30,7 +30,7 @@ pub(crate) struct Args {
 pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
     let stack = context.stack().await?;
     if let Some(issuer) = &args.issuer {
-        let status = stack.status(issuer).await?;
+        let status = stack.status_or_tombstone(issuer).await?;
         context.ui.show(&status, &in_depth(&status, Timestamp::now()))?;
         return Ok(if status.ready { Exit::Fine } else { Exit::NotReady });
     }
@@ -83,13 +83,21 @@ fn at_a_glance(statuses: &[Status]) -> Text {
 fn in_depth(status: &Status, now: Timestamp) -> Text {
     let mut text = Text::default();
     text.push(spans![bold(&status.name), " is ", state(status)]);
+    if status.lifecycle == Lifecycle::Destroyed {
+        text.section("Revoked for good", status.keys.iter().map(|key| keys::row(key, now)));
+        return text;
+    }
     let facts = [("URL", status.url.as_ref()), ("IAM provider", status.provider_arn.as_ref())];
     text.table(2, facts.into_iter().filter_map(|(label, value)| Some(spans![dim(label), value?])));
 
     let stages = status.conditions.iter().map(|condition| {
         let mark = match problem_of(condition) {
             None => good("ok"),
-            Some(problem) if problem.reason.is_transient() => caution("waiting"),
+            Some(Problem { reason, .. })
+                if reason.is_transient() || reason == Reason::Destroying =>
+            {
+                caution("waiting")
+            }
             Some(_) => bad("failed"),
         };
         let since = dim(relative(condition.last_transition_time, now));

@@ -32,7 +32,7 @@ pub(super) struct Args {
     /// Also wait, past any --timeout, until verifiers' caches have the keys
     #[arg(long)]
     wait: bool,
-    /// Keep running, and push whenever the cluster's keys change
+    /// Keep running; push, and print the result, whenever the cluster's keys change
     #[arg(long, conflicts_with_all = ["keys", "wait", "replace"])]
     watch: bool,
     /// How often --watch asks the cluster
@@ -87,9 +87,9 @@ async fn push(context: &Context, args: &Args, keys: &Keys) -> Result<Status> {
     context.ui.note(news);
 
     let judge = |status: &Status| {
-        let mut wanted =
-            pushed(status, keys).filter(|key| key.state != KeyState::Revoked).peekable();
-        if wanted.peek().is_none() {
+        let (revoked, wanted): (Vec<_>, Vec<_>) =
+            pushed(status, keys).partition(|key| key.state == KeyState::Revoked);
+        if wanted.is_empty() && !revoked.is_empty() {
             let hint = "a revoked key is never published again; give the cluster a new one";
             return Verdict::Stuck(Error::failed(
                 Reason::InvalidKeys,
@@ -98,7 +98,7 @@ async fn push(context: &Context, args: &Args, keys: &Keys) -> Result<Status> {
             ));
         }
         match Verdict::on(status, &[ConditionType::Published]) {
-            Verdict::Done if wanted.any(|key| key.seen_at.is_none()) => {
+            Verdict::Done if wanted.iter().any(|key| key.seen_at.is_none()) => {
                 Verdict::waiting_for("the public URL to serve the keys")
             }
             verdict => verdict,

@@ -1,15 +1,17 @@
 //! `keys push --watch`: follows a cluster's keys until it is told to stop.
 
+use std::io;
 use std::time::Duration;
 
 use keywell_shared::keys::{KeySet, PublicKey};
 use keywell_shared::state::Status;
 use keywell_shared::{Period, Reason};
+use tokio::signal;
 
 use super::list;
 use crate::cluster::ClusterId;
 use crate::context::Context;
-use crate::error::{Exit, Result};
+use crate::error::{Error, Exit, Result};
 use crate::source::Keys;
 use crate::ui::caution;
 
@@ -23,6 +25,21 @@ pub(super) async fn run(
     interval: Period,
     push: impl AsyncFn(&Keys) -> Result<Status>,
 ) -> Result<Exit> {
+    tokio::select! {
+        // Polled first, so that the handlers are in place before the first push.
+        biased;
+        Ok(()) = stop_request() => context.ui.note("Stopped."),
+        error = follow(context, cluster, interval, push) => return Err(error),
+    }
+    Ok(Exit::Fine)
+}
+
+async fn follow(
+    context: &Context,
+    cluster: &str,
+    interval: Period,
+    push: impl AsyncFn(&Keys) -> Result<Status>,
+) -> Error {
     let interval = Duration::from(interval).max(Duration::from_secs(1));
     let (mut recent, mut pushed, mut last_problem) = (Recent::default(), None, None);
     loop {
@@ -38,8 +55,8 @@ pub(super) async fn run(
         let problem = match round.await {
             Ok(()) => None,
             // Wrong settings show before the first push. After it, only another cluster is fatal.
-            Err(error) if error.problem.reason == Reason::Claimed => return Err(error),
-            Err(error) if pushed.is_none() && !is_passing(&error) => return Err(error),
+            Err(error) if error.problem.reason == Reason::Claimed => return error,
+            Err(error) if pushed.is_none() && !is_passing(&error) => return error,
             Err(error) => Some(error.problem),
         };
         match &problem {
@@ -52,7 +69,22 @@ pub(super) async fn run(
     }
 }
 
-fn is_passing(error: &crate::error::Error) -> bool {
+/// As a container's first process, keywell would otherwise ignore these signals.
+#[cfg(unix)]
+async fn stop_request() -> io::Result<()> {
+    let mut terminate = signal::unix::signal(signal::unix::SignalKind::terminate())?;
+    tokio::select! {
+        _ = terminate.recv() => Ok(()),
+        interrupt = signal::ctrl_c() => interrupt,
+    }
+}
+
+#[cfg(not(unix))]
+async fn stop_request() -> io::Result<()> {
+    signal::ctrl_c().await
+}
+
+fn is_passing(error: &Error) -> bool {
     error.exit == Exit::NotReady || error.problem.reason.is_transient()
 }
 
