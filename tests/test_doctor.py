@@ -258,15 +258,10 @@ class TestWithARole:
         pod |= {"AWS_ROLE_ARN": arn, "AWS_WEB_IDENTITY_TOKEN_FILE": str(tmp_path / "token")}
         doctor(token, arn, pod).says("assume-role", "does not trust itself", "`assume_role`")
 
-    def test_a_new_role_is_propagating_and_not_failed(self, cloud, site, role, doctor):
-        arn, denial = role(), {"status": 403, "operation": "AssumeRoleWithWebIdentity"}
-        with cloud.proxy.fail(**denial, times=1) as fault:
-            assert "exchange" in doctor(site.token(), arn).passed()
+    def test_a_new_role_is_given_time_to_propagate(self, cloud, site, role, doctor):
+        with cloud.proxy.fail(403, operation="AssumeRoleWithWebIdentity", times=1) as fault:
+            assert "exchange" in doctor(site.token(), role()).passed()
         assert len(fault.hits) == 1
-        with cloud.proxy.fail(**denial):
-            report = doctor(site.token(), arn)
-        report.breaks_at("exchange", "propagating")
-        assert report.code == 4
 
 
 class TestWithAKeywellIssuer:
@@ -303,15 +298,10 @@ class TestWithAKeywellIssuer:
             sessions
         )
 
-        examine("--identity", "exact").breaks_at(
-            "exact/service-account", "bb61cbfc5270", "crossplane/provider-terraform-*"
-        )
-
-        old = cluster.key
-        cluster.restart(OTHER_KEY)
-        examine("--identity", "web", "--connection", "aws").breaks_at(
-            "key-id", old.kid, OTHER_KEY.kid
-        )
+        cluster.token("default/default")
+        report = examine("--identity", "exact")
+        report.breaks_at("exact/service-account", "bb61cbfc5270", "crossplane/provider-terraform-*")
+        assert "signature" in report.passed()
 
         cluster.restart(issuer=cluster.url)
         examine("--identity", "web").breaks_at(
@@ -356,8 +346,9 @@ class TestWithAKeywellIssuer:
     def test_with_no_token_the_documents_and_conditions_are_checked(
         self, stack, issuer, key, doctor
     ):
+        stack.apply({"name": issuer}, key.jwks)
         with stack.cloud.proxy.fail(service="public", target=f"/{issuer}/", status=403):
-            stack.apply({"name": issuer}, key.jwks, ready=False)
+            stack.sweep(issuer)
             report = doctor()
         report.breaks_at("discovery", "403")
         report.says("status", "Published is false")

@@ -144,13 +144,26 @@ class TestVault:
         assert vault.request("LIST", f"auth/{mount}/role").json()["data"]["keys"] == ["theirs"]
 
     def test_the_connections_namespace_and_ca_are_used(self, stack, issuer, key, vault):
-        stack.connect(issuer, vault.connection() | {"namespace": "root"})
+        pem = stack.cloud.authority.pem
+        stack.connect(issuer, vault.connection() | {"namespace": "root", "issuerCaPem": pem})
         with stack.cloud.proxy.record() as calls:
             stack.apply(manifest(issuer, web=web(vault={"connection": issuer})), key.jwks)
         sent = [call.request.headers for call in calls if call.service == "vault"]
         assert {headers.get("x-vault-namespace") for headers in sent} == {"root"}
         config = vault.request("GET", f"auth/{stack.name}-{issuer}/config").json()["data"]
-        assert config["oidc_discovery_ca_pem"] == stack.cloud.authority.pem
+        assert config["oidc_discovery_ca_pem"] == pem
+
+    def test_vaults_own_ca_is_tried_when_its_roots_fail(self, stack, issuer, key, vault):
+        def has_no_ca(call):
+            return call.target.endswith("/config") and b"CERTIFICATE" not in call.request.body
+
+        refusal = Response.of({"errors": ["error checking oidc discovery URL"]}, 400)
+        with stack.cloud.proxy.answer(
+            refusal, service="vault", write=True, where=has_no_ca
+        ) as fault:
+            stack.apply(manifest(issuer, web=web(vault={})), key.jwks)
+        assert fault.hits
+        assert_idle(stack, issuer)
 
     def test_an_algorithm_that_the_party_lacks_is_refused_first(self, stack, issuer, vault):
         stack.connect(issuer, vault.connection() | {"algorithms": ["RS256"]})

@@ -19,9 +19,13 @@ pub(super) struct Issuer {
 }
 
 impl Issuer {
-    pub(super) async fn observe(stack: &Stack, name: &Name) -> Result<Self> {
+    /// With `only`, the drift of other identities is left out.
+    pub(super) async fn observe(stack: &Stack, name: &Name, only: Option<&Name>) -> Result<Self> {
         let status = stack.status(name).await?;
-        let plan = plan(stack, name).await;
+        let mut plan = plan(stack, name).await;
+        if let (Ok(plan), Some(only)) = (&mut plan, only) {
+            plan.changes.retain(|change| change.identity.as_ref().is_none_or(|it| it == only));
+        }
         let keyring = plan.as_ref().ok().and_then(|plan| plan.keyring.as_deref());
         let grants = Grant::list(&status, keyring.and_then(Keyring::manifest));
         Ok(Self { status, grants, plan })
@@ -54,7 +58,7 @@ impl Issuer {
             Err(problem) => checks.push(Check::of_problem(Outcome::Warn, "drift", problem)),
         }
         if checks.is_empty() && self.status.ready {
-            checks.push(Check::pass("drift", "every object is as the manifest says"));
+            checks.push(Check::pass("drift", "nothing differs from the manifest"));
         }
         checks.extend(
             self.status

@@ -43,7 +43,7 @@ Examples:
   keywell doctor home --context home            # every identity, with fresh tokens
   keywell doctor home --token token.jwt         # the identity that this token is for
   keywell doctor --token token.jwt              # any issuer; no stack, no AWS credentials
-  keywell doctor --context eks --service-account apps/web --role-arn arn:aws:iam::111122223333:role/web";
+  keywell doctor --token token.jwt --role-arn arn:aws:iam::111122223333:role/web";
 
 /// Find out why a token is refused
 ///
@@ -90,7 +90,7 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
     let issuer = match &name {
         Some(name) => {
             let _progress = context.ui.progress("reading the issuer and its parties");
-            Some(Issuer::observe(context.stack().await?, name).await?)
+            Some(Issuer::observe(context.stack().await?, name, args.identity.as_ref()).await?)
         }
         None => None,
     };
@@ -119,27 +119,31 @@ async fn from_cluster(
     cluster: &Cluster,
     grants: &[Grant],
 ) -> Result<()> {
-    if grants.is_empty() {
-        // Every cluster has this account, and any token shows the issuer and the signing key.
-        let account = args.service_account.as_ref();
-        let (namespace, name) =
-            account.map_or(("default", "default"), |(namespace, name)| (namespace, name));
-        let audience = args.audience.as_deref().unwrap_or(AWS_AUDIENCE);
-        match fresh::for_account(cluster, namespace, name, audience).await {
-            Ok(token) => examination.follow(&token, Vec::new()).await?,
-            Err(check) => examination.note(check),
-        }
-    }
+    let mut has_followed = false;
     for grant in args.grants_of_account(grants) {
         let audience = args.audience.as_ref().unwrap_or(&grant.audience);
         let token = match &args.service_account {
             Some((namespace, name)) => fresh::for_account(cluster, namespace, name, audience).await,
             None => fresh::for_subject(cluster, &grant.subject, audience).await,
         };
+        has_followed |= token.is_ok();
         match token {
             Ok(token) => examination.follow(&token, vec![grant]).await?,
             Err(check) => examination.note(check.within(&grant.identity)),
         }
+    }
+    if has_followed {
+        return Ok(());
+    }
+    // Before any workload is installed, any token still shows the issuer and the signing key.
+    let account = args.service_account.as_ref();
+    let (namespace, name) =
+        account.map_or(("default", "default"), |(namespace, name)| (namespace, name));
+    let audience = args.audience.as_deref().unwrap_or(AWS_AUDIENCE);
+    match fresh::for_account(cluster, namespace, name, audience).await {
+        Ok(token) => examination.follow(&token, Vec::new()).await?,
+        Err(check) if grants.is_empty() => examination.note(check),
+        Err(_) => {}
     }
     Ok(())
 }

@@ -91,13 +91,9 @@ enum Kind {
 
 pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
     let status = context.stack().await?.status(&args.issuer).await?;
-    if status.lifecycle != Lifecycle::Active {
-        let message = format!("{} is destroyed, or about to be", status.name);
-        return Err(Error::failed(
-            Reason::Destroyed,
-            message,
-            "`keywell apply` starts a new issuer",
-        ));
+    if status.lifecycle == Lifecycle::Destroying {
+        let message = format!("{} is being destroyed", status.name);
+        return Err(Error::failed(Reason::Destroying, message, "apply it again once it is gone"));
     }
     let region = context.aws().await?.region().map(ToString::to_string).unwrap_or_default();
     let flags = |distribution| api_server(context, args, &status, distribution);
