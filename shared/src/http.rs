@@ -9,6 +9,8 @@ use jiff::Timestamp;
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 pub use reqwest::{Method, RequestBuilder, StatusCode};
 use rustls::RootCertStore;
+use rustls::crypto::aws_lc_rs::kx_group::{SECP256R1, SECP384R1, X25519, X25519MLKEM768};
+use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use serde::de::DeserializeOwned;
@@ -71,7 +73,10 @@ impl Http {
             Problem::new(Reason::InvalidStack, message, "check the proxy and CA variables")
         };
         let roots = Arc::new(roots);
-        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+        // Every handshake also sends a share of the first classical group. X25519's comes free with
+        // the hybrid; the default, P-384, is much of a cold start.
+        let kx_groups = vec![X25519MLKEM768, X25519, SECP256R1, SECP384R1];
+        let provider = Arc::new(CryptoProvider { kx_groups, ..aws_lc_rs::default_provider() });
         let tls = rustls::ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .map_err(|error| broken(&error))?

@@ -1,6 +1,7 @@
 //! A value that one run fetches once for all its issuers.
 
 use std::rc::Rc;
+use std::time::Instant;
 
 use tokio::sync::Mutex;
 
@@ -16,7 +17,12 @@ pub(crate) enum Recency {
 }
 
 /// Remembers a failure too, so that a service that is down costs a sweep one timeout.
-pub(crate) struct Memo<T>(Mutex<Option<Result<Rc<T>>>>);
+pub(crate) struct Memo<T>(Mutex<Option<Fetched<T>>>);
+
+struct Fetched<T> {
+    started: Instant,
+    value: Result<Rc<T>>,
+}
 
 impl<T> Memo<T> {
     pub(crate) async fn get(
@@ -24,11 +30,16 @@ impl<T> Memo<T> {
         recency: Recency,
         fetch: impl Future<Output = Result<T>>,
     ) -> Result<Rc<T>> {
+        let asked = Instant::now();
         let mut slot = self.0.lock().await;
-        match &*slot {
-            Some(known) if recency == Recency::ThisRun => known.clone(),
-            _ => slot.insert(fetch.await.map(Rc::new)).clone(),
+        // A fetch that began while this caller waited is fresh enough, so those in a queue share one.
+        if let Some(known) =
+            slot.as_ref().filter(|known| recency == Recency::ThisRun || known.started > asked)
+        {
+            return known.value.clone();
         }
+        let started = Instant::now();
+        slot.insert(Fetched { started, value: fetch.await.map(Rc::new) }).value.clone()
     }
 }
 

@@ -30,6 +30,9 @@ pub(super) struct Summary {
     pub skipped: usize,
     #[serde(skip)]
     problems: Vec<Problem>,
+    /// The first issuer, in the order of the visit, that the deadline left undone.
+    #[serde(skip)]
+    first_undone: Option<usize>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -57,7 +60,7 @@ pub(super) async fn run<S: Stage>(stage: &S, deadline: Instant) -> Result<Summar
 
     let summary = visit(stage, &issuers, deadline).await;
     stage.after_sweep(&summary).await;
-    let resume_at = issuers.get(issuers.len() - summary.skipped).cloned();
+    let resume_at = summary.first_undone.and_then(|index| issuers.get(index)).cloned();
     let record = SweepRecord { format: FORMAT, finished_at: Timestamp::now(), resume_at, summary };
     let expect = last.as_ref().map(|object| object.etag.as_str());
     match stage.control().write_at(&key, &record, expect).await {
@@ -71,19 +74,25 @@ pub(super) async fn run<S: Stage>(stage: &S, deadline: Instant) -> Result<Summar
 pub(super) async fn visit<S: Stage>(stage: &S, issuers: &[Name], deadline: Instant) -> Summary {
     // The last quarter is for those under way, so that they are rarely cut off.
     let last_start = deadline - deadline.saturating_duration_since(Instant::now()) / 4;
-    let one = async |issuer: &Name| {
+    let one = async |(index, issuer): (usize, &Name)| {
         let work = reconcile(stage, issuer).instrument(tracing::info_span!("reconcile", %issuer));
-        let outcome =
-            timeout_at(deadline, Box::pin(work)).await.unwrap_or_else(|_| Err(out_of_time()));
-        outcome.map_err(|problem| problem.about(issuer))
+        let outcome = timeout_at(deadline, Box::pin(work)).await.ok();
+        (index, outcome.map(|outcome| outcome.map_err(|problem| problem.about(issuer))))
     };
-    let started = stream::iter(issuers).take_while(|_| future::ready(Instant::now() < last_start));
+    let started = stream::iter(issuers)
+        .enumerate()
+        .take_while(|_| future::ready(Instant::now() < last_start));
     let mut outcomes = pin!(started.map(one).buffer_unordered(ISSUERS_AT_ONCE));
     let mut summary =
         Summary { issuers: issuers.len(), skipped: issuers.len(), ..Summary::default() };
-    while let Some(outcome) = outcomes.next().await {
-        summary.count(outcome);
+    let mut undone = Vec::new();
+    while let Some((index, outcome)) = outcomes.next().await {
+        // The first few had the whole time. Going back to one that is stuck would starve the rest.
+        undone.extend((outcome.is_none() && index >= ISSUERS_AT_ONCE).then_some(index));
+        summary.count(outcome.unwrap_or_else(|| Err(out_of_time().about(&issuers[index]))));
     }
+    undone.extend((summary.skipped > 0).then_some(issuers.len() - summary.skipped));
+    summary.first_undone = undone.into_iter().min();
     tracing::info!(
         stage = S::NAME,
         summary.issuers,
