@@ -6,9 +6,9 @@ import contextlib
 import json
 import socket
 import socketserver
-import ssl
 import sys
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -25,6 +25,7 @@ class Peer:
 
     port: int
     server_port: int
+    since: float
 
 
 @dataclass
@@ -99,7 +100,7 @@ class Server:
     def __exit__(self, *_: object) -> None:
         self._listener.shutdown()
         self._listener.server_close()
-        for connection in list(self._listener.connections):
+        for connection in list(self._listener.peers):
             with contextlib.suppress(OSError):
                 socket.socket.shutdown(connection, socket.SHUT_RDWR)
 
@@ -112,17 +113,18 @@ class _Listener(socketserver.ThreadingTCPServer):
         super().__init__(("127.0.0.1", 0), _Connection)
         self.owner = owner
         self.context = owner.authority.server_context()
-        self.connections: set[ssl.SSLSocket] = set()
+        self.peers: dict[socket.socket, Peer] = {}
 
     def finish_request(self, request: Any, client_address: Any) -> None:
+        peer = Peer(client_address[1], self.server_address[1], time.monotonic())
         # The handshake happens here, on the connection's own thread.
         request.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with self.context.wrap_socket(request, server_side=True) as connection:
-            self.connections.add(connection)
+            self.peers[connection] = peer
             try:
                 _Connection(connection, client_address, self)
             finally:
-                self.connections.discard(connection)
+                del self.peers[connection]
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         # Clients hang up and get killed on purpose.
@@ -136,7 +138,7 @@ class _Connection(BaseHTTPRequestHandler):
 
     def setup(self) -> None:
         super().setup()
-        self.peer = Peer(self.client_address[1], self.server.server_address[1])
+        self.peer = self.server.peers[self.connection]
 
     def _serve(self) -> None:
         headers = {name.lower(): value for name, value in self.headers.items()}

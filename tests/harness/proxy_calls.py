@@ -9,6 +9,7 @@ import signal
 import threading
 import time
 import weakref
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -106,6 +107,8 @@ class Callers:
         self.emulator_pid: int | None = None
         self._functions = functions
         self._lock = threading.Lock()
+        self._table_lock = threading.Lock()
+        self._table = 0.0, ""
         self._roles: dict[str, str | None] = {}
         self._pids: weakref.WeakKeyDictionary[Peer, int | None] = weakref.WeakKeyDictionary()
         self._process_role: dict[int, str] = {}
@@ -117,8 +120,9 @@ class Callers:
         if named := call.service == "s3" and _ISSUER.search(call.target):
             call.issuer = named[1]
         if call.pid is not None:
-            call.role = _remember(self._process_role, call.pid, call.role)
-            call.issuer = _remember(self._process_issuer, call.pid, call.issuer)
+            with self._lock:
+                call.role = _remember(self._process_role, call.pid, call.role)
+                call.issuer = _remember(self._process_issuer, call.pid, call.issuer)
         if function := _FUNCTION.match((call.role or "").rpartition("/")[2]):
             call.function = function[1].lower()
 
@@ -134,9 +138,11 @@ class Callers:
 
     def kill(self, call: Call) -> None:
         """Kills the caller, which can only be a child of the emulator."""
-        if call.pid is None or call.pid not in self._children():
+        if call.pid is None:
             raise RuntimeError(f"no function of the emulator made this call: {call}")
-        os.kill(call.pid, signal.SIGKILL)
+        if _parent(call.pid) == self.emulator_pid:
+            with suppress(ProcessLookupError):
+                os.kill(call.pid, signal.SIGKILL)
 
     def _learn_roles(self) -> None:
         # This is how MiniStack derives a function's access key ID.
@@ -153,23 +159,37 @@ class Callers:
         return self._pids[peer]
 
     def _owner(self, peer: Peer) -> int | None:
-        ends = rf":{peer.port:04X} \w+:{peer.server_port:04X} 01 +(?:\S+ +){{5}}(\d+)"
-        # The kernel serves this table in pages, so a row can slip by while sockets come and go.
+        ends = f":{peer.port:04X} 0100007F:{peer.server_port:04X} 01 "
+        newer_than = peer.since
+        # The kernel serves its table in pages, so a row can slip by while sockets come and go.
         for _ in range(3):
-            if row := re.search(ends, Path("/proc/net/tcp").read_text()):
-                held = f"socket:[{row[1]}]"
-                if held in _open_files(os.getpid()):
-                    return None
-                return next((pid for pid in self._children() if held in _open_files(pid)), None)
+            row = self._sockets(newer_than).partition(ends)[2].partition("\n")[0].split()
+            if row:
+                return self._holder(f"socket:[{row[5]}]")
+            newer_than = time.monotonic()
         return None
 
-    def _children(self) -> list[int]:
-        pids = sorted((int(entry.name) for entry in Path("/proc").glob("[0-9]*")), reverse=True)
-        return [pid for pid in pids if _parent(pid) == self.emulator_pid]
+    def _sockets(self, newer_than: float) -> str:
+        """Reading the table is slow, so connections that open together share one copy."""
+        with self._table_lock:
+            if self._table[0] < newer_than:
+                self._table = time.monotonic(), Path("/proc/net/tcp").read_text()
+            return self._table[1]
+
+    def _holder(self, socket: str) -> int | None:
+        def candidates() -> Iterator[int]:
+            # Whoever called last is the most likely to connect again.
+            yield from reversed(list(self._process_role))
+            pids = (int(entry.name) for entry in Path("/proc").iterdir() if entry.name.isdigit())
+            yield from sorted(pids, reverse=True)
+
+        children = (pid for pid in candidates() if _parent(pid) == self.emulator_pid)
+        return next((pid for pid in children if socket in _open_files(pid)), None)
 
 
 def _remember(known: dict[int, str], pid: int, value: str | None) -> str | None:
     if value is not None:
+        known.pop(pid, None)
         known[pid] = value
     return known.get(pid)
 

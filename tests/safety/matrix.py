@@ -1,7 +1,7 @@
 """Runs an issuer's life once to record its outside calls, then again with a fault at each.
 
-A case costs a whole life, so each issuer takes one fault in every phase, and many live at once in
-one stack. S3 events are off: the driver invokes the stages in turn, as sweeps would. That keeps
+A life is about a thousand calls, so each issuer takes faults in every phase, and many live at once
+in one stack. S3 events are off: the driver invokes the stages in turn, as sweeps would. That keeps
 the calls of a phase the same from one issuer to the next.
 """
 
@@ -12,20 +12,21 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from fakes.server import Response
-from harness.proxy import Call, Fault, Match
+from harness.proxy import Call, Match
 from harness.proxy_faults import Send
 from harness.stack import STAGES, FunctionError
+from harness.waiting import until
 from safety.world import DISCOVERY, KEY_SET, Json, World, complaints, key_states
 
 # `fail` and `lose-all` last for the rest of the invocation, so they outlast its retries. With
 # `lose` the retry goes through, and meets the effect of its own first attempt.
 MODES = ("fail", "lose", "kill", "lose-all")
 
-_ROUNDS = 12
+_ROUNDS = 8
 _PARTIES = ("iam", "tailscale", "vault")
 
 
@@ -43,7 +44,6 @@ class Case:
     point: Point
     mode: str
     struck: bool = False
-    failure: str | None = None
 
     def __str__(self) -> str:
         return f"{self.mode} at {self.point.shape} #{self.point.nth + 1}"
@@ -53,7 +53,7 @@ class Case:
 class Phase:
     name: str
     start: Callable[[Life], object]
-    reached: Callable[[Life, Json], bool] = lambda _, status: status["ready"]
+    reached: Callable[[Json], bool] = lambda status: status["ready"]
     # How long after a round the next can have something to do.
     pause: float = 0
 
@@ -72,27 +72,21 @@ class Life:
     def upload(self, name: str, body: bytes | str = b"") -> None:
         self.world.stack.upload(self.issuer, name, body)
 
-    def run(self, phase: Phase, case: Case | None = None, converge: bool = True) -> None:
-        """Runs rounds until the phase is done and one writes nothing, or just until the fault."""
+    def run(self, phase: Phase, cases: Sequence[Case] = (), converge: bool = True) -> None:
+        """Runs rounds until the phase is done and one writes nothing, or just until a fault."""
         self.calls = []
         phase.start(self)
-        with self.world.proxy.inject("", self._note, issuer=self.issuer), ExitStack() as armed:
-            fault = armed.enter_context(self._fault(case)) if case else None
-            for _ in range(_ROUNDS):
+        with self.world.proxy.inject("", self._note, issuer=self.issuer), ExitStack() as faults:
+            armed = [self._arm(case, faults.enter_context(ExitStack())) for case in cases]
+            for _ in range(_ROUNDS + len(cases)):
                 first, errors = len(self.calls), []
                 for stage in STAGES:
                     errors += self._invoke(stage)
-                    if case and fault and fault.hits and not case.struck:
-                        case.struck = True
-                        armed.close()
-                        # Any other lease that is left behind is a defect.
-                        if case.mode == "kill" or "/leases/" in case.point.shape:
-                            self.world.expire_leases(self.issuer)
-                        if not converge:
-                            return
+                    if [disarm for disarm in armed if disarm()] and not converge:
+                        return
                 status = self.world.stack.status(self.issuer)
                 quiet = not any(call.write or call.fault for call in self.calls[first:])
-                if quiet and not errors and status and phase.reached(self, status):
+                if quiet and not errors and status and phase.reached(status):
                     return
                 time.sleep(phase.pause)
         raise AssertionError(f"no convergence: {errors} {status and complaints(status)}")
@@ -121,8 +115,9 @@ class Life:
             "keys": sorted(states.values()),
             "paid keys": sum(key["KeyState"] != "PendingDeletion" for key in keys),
             "inputs": len(world.stack.objects(f"input/{issuer}/")),
-            "claims": sum(world.stack.read(key) is not None for key in self._claims),
         }
+        if status["lifecycle"] == "destroyed":
+            outcome["claims"] = sum(world.stack.read(key) is not None for key in self._claims)
         return dict(json.loads(json.dumps(outcome).replace(issuer, "{issuer}")))
 
     def _invoke(self, stage: str) -> list[FunctionError]:
@@ -132,6 +127,8 @@ class Life:
         except FunctionError as error:
             errors.append(error)
         calls = self.calls[first:]
+        # A killed function's last calls land within its lease, which the driver cuts short.
+        until(lambda: all(call.ended for call in calls), "calls in flight", interval=0.01)
         _check_trust_follows_a_fetch(calls)
         if any(self._is_withdrawal(call) for call in calls):
             assert self.world.trust(self.issuer) == {}, "the documents went before the trust"
@@ -153,7 +150,8 @@ class Life:
             self._claims.add(call.target.split("/", 2)[2])
         return response
 
-    def _fault(self, case: Case) -> AbstractContextManager[Fault]:
+    def _arm(self, case: Case, in_force: ExitStack) -> Callable[[], bool]:
+        """Sets the fault. The function returned lifts it if it has just struck, and says so."""
         proxy = self.world.proxy
         match: Match = {
             "issuer": self.issuer,
@@ -161,9 +159,22 @@ class Life:
             "skip": case.point.nth,
             "times": 1 if case.mode in ("lose", "kill") else None,
         }
-        if case.mode == "fail":
-            return proxy.fail(**match)
-        return proxy.kill(**match) if case.mode == "kill" else proxy.lose(**match)
+        rule = proxy.kill if case.mode == "kill" else proxy.lose
+        fault = in_force.enter_context(
+            proxy.fail(**match) if case.mode == "fail" else rule(**match)
+        )
+
+        def disarm() -> bool:
+            if case.struck or not fault.hits:
+                return False
+            case.struck = True
+            in_force.close()
+            # Any other lease that is left behind is a defect.
+            if case.mode == "kill" or "/leases/" in case.point.shape:
+                self.world.expire_leases(self.issuer)
+            return True
+
+        return disarm
 
     def _shape(self, call: Call) -> str:
         target = call.target if call.service in ("s3", "public", "ssm") else ""

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-import yaml
 from jwt import get_algorithm_by_name
 
 from harness.stack import STAGES
@@ -165,10 +164,18 @@ def test_a_revocation_outlasts_its_object_and_a_new_key_id(world, issuer, key):
     stack.remove(issuer, f"revoke/{key.kid}")
     renamed = key.jwk | {"kid": "a-new-name"}
     stack.upload(issuer, "keys/again", json.dumps({"keys": [renamed, retiring.jwk]}))
-    stack.upload(issuer, "manifest.yaml", yaml.safe_dump({"version": 1, "name": issuer}))
+    world.upload_manifest(manifest(issuer))
     stack.sweep(issuer)
     assert world.served(issuer) == {kept.kid}
 
     stack.upload(issuer, f"revoke/{kept.kid}")
     stack.settle()
     assert stack.served_keys(issuer) == []
+
+
+@pytest.mark.parametrize("name", ["input/sa.key", "input/Not_A_Name/keys/cluster"])
+def test_a_private_key_outside_any_issuer_is_deleted(world, key, name):
+    world.put(name, key.private_pem)
+    world.stack.settle()
+    left = world.aws.s3.list_object_versions(Bucket=world.stack.control_bucket, Prefix=name)
+    assert "Versions" not in left

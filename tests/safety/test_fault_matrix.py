@@ -1,12 +1,16 @@
 """A fault at every outside call: each case converges with no duplicate, orphan or early trust.
 
 By default every write is failed, has its reply lost and is followed by a kill, and so is a seeded
-sample of the reads. KEYWELL_FAULTS=all takes every read too, and adds a fourth mode.
-KEYWELL_FAULTS_ONLY=<regex> picks cases by the name that a failure gives them.
+sample of the reads. To save time, an issuer takes several faults in a phase, one after another.
+
+KEYWELL_FAULTS=all     every read too, and a fourth mode for writes
+KEYWELL_FAULTS_EACH=1  how many faults an issuer takes in a phase; 1 isolates a failing case
+KEYWELL_FAULTS_ONLY=re picks cases by the name that a failure gives them
 """
 
 import itertools
 import json
+import math
 import os
 import random
 import re
@@ -21,16 +25,16 @@ from safety.world import PARTIES, QUICK_KMS, READ_SSM, identity, key_states, man
 
 EVERYTHING = os.getenv("KEYWELL_FAULTS") == "all"
 ONLY = re.compile(os.getenv("KEYWELL_FAULTS_ONLY", ""))
+EACH = int(os.getenv("KEYWELL_FAULTS_EACH", "8"))
 SAMPLED_READS = 6
-AT_ONCE = 12
+AT_ONCE = 8
 
 pytestmark = pytest.mark.timeout(7200 if EVERYTHING else 1500)
 numbers = itertools.count()
 
 
 def apply(life, identities=None, **fields):
-    plan = {"version": 1} | manifest(life.issuer, identities, **fields)
-    life.upload("manifest.yaml", json.dumps(plan))
+    life.world.upload_manifest(manifest(life.issuer, identities, **fields))
 
 
 def inline(action):
@@ -67,7 +71,7 @@ def rotate(life):
     life.upload("rotate/now")
 
 
-def rotated(_, status):
+def rotated(status):
     return status["ready"] and "retiring" in key_states(status).values()
 
 
@@ -95,7 +99,7 @@ def close_the_bucket(life):
 
 
 CREATE = Phase("create", create, pause=1.05)
-DESTROY = Phase("destroy", destroy, lambda _, status: status["lifecycle"] == "destroyed")
+DESTROY = Phase("destroy", destroy, lambda status: status["lifecycle"] == "destroyed")
 
 
 @pytest.fixture(scope="module")
@@ -132,42 +136,55 @@ def record(world, phases, wanted=lambda point: True):
     return outcomes, cases
 
 
-def attempt(life, phase, case, expected, converge=True):
-    """Whether the life can go on. A failure is noted in its case."""
+def packed(cases):
+    """Groups of up to EACH cases, none with two at the same shape of call."""
+    groups = [[] for _ in range(math.ceil(len(cases) / EACH))]
+    for case in cases:
+        free = [g for g in groups if all(other.point.shape != case.point.shape for other in g)]
+        if free:
+            min(free, key=len).append(case)
+        else:
+            groups.append([case])
+    return groups
+
+
+def differences(life, phase, cases, expected):
+    """Runs a phase under faults, and says how the result differs from the one without."""
     try:
-        life.run(phase, case, converge)
-        if converge:
-            found = life.outcome()
-            wrong = {
-                kind: found.get(kind)
-                for kind in found | expected
-                if found.get(kind) != expected.get(kind)
-            }
-            assert not wrong, f"ends with {wrong}"
+        life.run(phase, cases)
+        found = life.outcome()
     except AssertionError as error:
-        if case is None:
-            raise
-        case.failure = f"{phase.name}: {case} ({life.issuer}): {error}"
-        return False
-    return True
+        return str(error)
+    return {k: found.get(k) for k in found | expected if found.get(k) != expected.get(k)}
 
 
 def replay(world, phases, outcomes, cases, at_once=AT_ONCE):
     def live(row):
         life = new_life(world)
-        last = max(index for index, case in enumerate(row) if case)
-        all(map(attempt, itertools.repeat(life), phases[: last + 1], row, outcomes))
+        last = max(index for index, group in enumerate(row) if group)
+        for phase, group, expected in zip(phases[: last + 1], row, outcomes, strict=False):
+            if wrong := differences(life, phase, group, expected):
+                struck = "".join(f"\n  {phase.name}: {case}" for case in group if case.struck)
+                return f"{life.issuer}: {wrong}, after{struck}"
+        return None
 
     with ThreadPoolExecutor(at_once) as pool:
-        list(pool.map(live, itertools.zip_longest(*cases)))
-    judge([case for of_phase in cases for case in of_phase])
+        rows = itertools.zip_longest(*map(packed, cases), fillvalue=[])
+        assert_none(pool.map(live, rows))
+        # One fault can spare a run the call that another was waiting for.
+        missed = [[[c] for c in of_phase if c.point.write and not c.struck] for of_phase in cases]
+        assert_none(pool.map(live, itertools.zip_longest(*missed, fillvalue=[])))
+    assert_struck([case for of_phase in cases for case in of_phase])
 
 
-def judge(cases):
+def assert_none(failures):
+    if report := "\n".join(filter(None, failures)):
+        pytest.fail(report, pytrace=False)
+
+
+def assert_struck(cases):
     missed = [case for case in cases if not case.struck]
-    print(f"{len(cases) - len(missed)} faults struck, of {len(cases)}", *missed, sep="\n")
-    failures = [case.failure for case in cases if case.failure]
-    assert not failures, "\n".join(failures)
+    print(f"{len(cases) - len(missed)} of {len(cases)} faults struck", *missed, sep="\n  not: ")
     # A warm function skips some reads, such as logging in. A write is made in every life.
     assert [str(case) for case in missed if case.point.write] == []
     assert len(missed) <= len(cases) / 10
@@ -199,21 +216,19 @@ def test_a_create_that_is_cut_short_and_then_destroyed_leaves_nothing(world):
     (_, nothing), (cases, _) = record(world, [CREATE, DESTROY], lambda point: point.write)
     cases = [case for case in cases if case.mode == "kill"]
     if not EVERYTHING:
-        cases = [case for case in cases if " s3 " not in case.point.shape or "claims" in str(case)]
+        cases = [case for case in cases if re.search(r"Create|POST /(?!.*acl)|/token$", str(case))]
 
     def live(case):
         life = new_life(world)
-        attempt(life, CREATE, case, None, converge=False)
+        life.run(CREATE, [case], converge=False)
         if not world.stack.read(f"state/keyring/{life.issuer}.json"):
             world.stack.invoke("rotate", {"issuer": life.issuer})
-        try:
-            attempt(life, DESTROY, None, nothing)
-        except AssertionError as error:
-            case.failure = f"create: {case} ({life.issuer}), then destroy: {error}"
+        wrong = differences(life, DESTROY, [], nothing)
+        return wrong and f"{life.issuer}: {wrong}, after create: {case}"
 
     with ThreadPoolExecutor(AT_ONCE) as pool:
-        list(pool.map(live, cases))
-    judge(cases)
+        assert_none(pool.map(live, cases))
+    assert_struck(cases)
 
 
 def test_opening_the_bucket(world):

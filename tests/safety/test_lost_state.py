@@ -139,3 +139,18 @@ def test_a_record_that_cannot_be_read_is_never_overwritten(world, issuer, key, s
     replace_state(world, issuer, state(world, issuer) | {name: good})
     status = recover(world, issuer)
     assert len(world.served(issuer)) == 2, complaints(status)
+
+
+def test_restored_state_does_not_delete_what_was_released_since(world, issuer, key):
+    other = {"other": identity("tailscale", account="apps/other")}
+    world.stack.apply(manifest(issuer, {"web": identity(*PARTIES)} | other), key.jwks)
+    backup = state(world, issuer)
+    retained = identity(**{party: {"deletionPolicy": "retain"} for party in PARTIES})
+    world.stack.apply(manifest(issuer, {"web": retained} | other))
+    world.stack.apply(manifest(issuer, other))
+    released = world.trust(issuer)
+
+    replace_state(world, issuer, backup)
+    recover(world, issuer)
+
+    assert world.trust(issuer) == released

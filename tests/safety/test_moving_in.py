@@ -1,7 +1,7 @@
 """Taking over a hand-made issuer, and serving a private bucket through a CDN."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from fakes import oidc
 from fakes.server import Response, Server
@@ -59,7 +59,7 @@ def test_a_hand_made_issuer_is_adopted_while_its_tokens_keep_working(cloud, depl
     def use_tokens_after(_, send):
         response = send()
         checks.append(pool.submit(use_tokens))
-        checks[-1].exception()
+        wait(checks)
         return response
 
     web = identity(tailscale={"adopt": theirs["id"]})
@@ -82,6 +82,17 @@ def test_a_hand_made_issuer_is_adopted_while_its_tokens_keep_working(cloud, depl
         assert condition(second, "Published")["status"] == "False"
         assert "policy" in complaints(second)
 
+        # Documents that the policy does not open may be public by ACLs, which a write would drop.
+        by_acl = {
+            f"acl/{DISCOVERY}": json.dumps({"issuer": f"{url}/acl", "jwks_uri": f"{url}/acl/k"}),
+            "acl/k": Key.ec().jwks.decode(),
+        }
+        for name, body in by_acl.items():
+            world.put(name, body, BUCKET)
+        refused = world.stack.apply(manifest("acl", adopt=True), Key.ec().jwks, ready=False)
+        assert "ACL" in complaints(refused)
+        assert {name: world.stack.read(name, BUCKET).decode() for name in by_acl} == by_acl
+
         world.stack.destroy("home")
 
     assert [check.result() for check in checks]
@@ -98,7 +109,9 @@ def test_a_private_bucket_is_served_through_a_cdn(cloud, deploy, issuer, key):
     bucket, cache = f"private-public-{ACCOUNT}-{REGION}-an", {}
 
     def edge(request):
-        name = request.path.lstrip("/")
+        if request.path.startswith("/unserved/"):
+            return Response(404)
+        name = request.path.removeprefix("/corrected").lstrip("/")
         if name not in cache:
             if error_code(cloud.aws.s3.head_object, Bucket=bucket, Key=name):
                 return Response(404)
@@ -126,10 +139,12 @@ def test_a_private_bucket_is_served_through_a_cdn(cloud, deploy, issuer, key):
         cache.clear()
         assert all("seenAt" in found for found in world.stack.wait(issuer)["keys"])
 
-        # The keyring pins the URL, so a new BaseUrl is for new issuers only.
-        world = deploy("private", ManagePublicAccess="false", BaseUrl=f"{cdn.url}/elsewhere")
-        world.stack.sweep(issuer)
-        world.stack.apply(plan, ready=False)
-        assert world.status(issuer)["url"] == f"{cdn.url}/{issuer}"
-        assert cloud.http.get(f"{cdn.url}/{issuer}/{DISCOVERY}").json()["issuer"] == stale["url"]
+        # A new BaseUrl moves an issuer that was never served, and no other.
+        unserved = world.stack.apply(manifest("unserved"), Key.ec().jwks, ready=False)
+        assert not unserved["ready"]
+        world = deploy("private", ManagePublicAccess="false", BaseUrl=f"{cdn.url}/corrected")
+        world.stack.sweep()
+        assert world.stack.wait("unserved", timeout=30)["url"] == f"{cdn.url}/corrected/unserved"
+        cache.clear()
+        assert world.stack.apply(plan | {"cacheFor": "9m"})["url"] == stale["url"]
         assert len(world.tailscale.identities(stale["url"])) == 1

@@ -48,10 +48,7 @@ def test_a_party_that_never_answers_holds_up_nothing_and_times_out(world, issuer
     leaked, stack = Key.ec(), world.stack
     stack.apply(manifest(issuer), jwks(key, leaked))
     with world.proxy.hold(service="tailscale", times=None) as hung:
-        web = "{serviceAccount: apps/web, tailscale: {scopes: [dns]}, aws: {}}"
-        stack.upload(
-            issuer, "manifest.yaml", f"version: 1\nname: {issuer}\nidentities: {{web: {web}}}"
-        )
+        world.upload_manifest(manifest(issuer, {"web": identity("tailscale", "aws")}))
         hung.wait()
         stack.upload(issuer, f"revoke/{leaked.kid}")
         until(lambda: world.served(issuer) == {key.kid}, "the revocation")
@@ -255,3 +252,11 @@ def test_a_bucket_policy_that_takes_effect_late(world, issuer, key):
         assert world.trust(issuer) == {}
     world.stack.sweep(issuer)
     assert world.accepting(issuer, key) == {"tailscale", "aws", "vault"}
+
+
+def test_a_narrowing_is_applied_although_the_rest_of_the_change_is_refused(world, issuer, key):
+    world.stack.apply(manifest(issuer, {"web": identity("tailscale")}), key.jwks)
+    changed = identity(tailscale={"scopes": ["dns"], "tags": ["tag:not-in-the-policy"]})
+    status = world.stack.apply(manifest(issuer, {"web": changed}), ready=False)
+    assert "tag:not-in-the-policy" in complaints(status)
+    assert [(i["scopes"], i.get("tags")) for i in world.identities(issuer)] == [(["dns"], None)]

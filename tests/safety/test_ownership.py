@@ -233,3 +233,54 @@ def test_a_404_from_a_credential_that_cannot_see_is_not_absence(world, issuer, k
     world.stack.sweep(issuer)
     world.stack.sweep(issuer)
     assert world.status(issuer)["lifecycle"] == "destroying"
+
+
+def test_two_connections_to_one_tailnet_leave_each_others_identities_alone(world, issuer, key):
+    world.stack.connect(issuer, world.tailscale.connection())
+    web = identity(tailscale={"connection": issuer})
+    world.stack.apply(manifest(issuer, {"web": web} | OTHER), key.jwks)
+    with world.proxy.record() as calls:
+        world.stack.sweep(issuer)
+    assert writes(calls) == []
+    assert len(world.identities(issuer)) == 2
+
+
+def test_retain_is_honoured_when_it_arrives_together_with_destroy(world, issuer, key):
+    status = world.stack.apply(manifest(issuer, {"web": identity("tailscale")}), key.jwks)
+    retained = manifest(issuer, {"web": identity(tailscale={"deletionPolicy": "retain"})})
+    with world.stack.events_paused():
+        world.upload_manifest(retained)
+        world.stack.upload(issuer, "destroy", status["uid"])
+    world.stack.wait(issuer, lambda status: status["lifecycle"] == "destroyed")
+    assert len(world.identities(issuer)) == 1
+
+
+def test_a_change_that_cannot_be_made_keeps_what_is_in_service(world, issuer, key):
+    own, taken = f"/safety-extra/{issuer}/own", f"/safety-extra/{issuer}/taken"
+    world.aws.ssm.put_parameter(Name=taken, Value="theirs", Type="String")
+    make_role(world, f"taken-{issuer}", f"/{world.stack.name}/workloads/")
+
+    def asking(parameter=own, **aws):
+        web = identity(aws=aws, tailscale={"parameters": {"audience": parameter}})
+        return manifest(issuer, {"web": web})
+
+    def in_service():
+        extra = world.stack.parameters(f"/safety-extra/{issuer}")
+        return world.trust(issuer), world.stack.parameters(issuer), extra
+
+    world.stack.apply(asking(), key.jwks)
+    before = in_service()
+    for plan in (asking(adopt="mistyped"), asking(roleName=f"taken-{issuer}"), asking(taken)):
+        assert not world.stack.apply(plan, ready=False)["ready"]
+        assert in_service() == before
+
+
+def test_a_provider_stays_for_someone_elses_role_but_not_past_the_documents(world, issuer, key):
+    world.stack.apply(manifest(issuer, {"web": identity("aws")} | OTHER), key.jwks)
+    trust = json.dumps(world.roles(issuer)["web"]["trust"])
+    world.aws.iam.create_role(RoleName=f"theirs-{issuer}", AssumeRolePolicyDocument=trust)
+
+    world.stack.apply(manifest(issuer, OTHER))
+    assert world.trust(issuer).keys() == {"provider", "tailscale"}
+    world.stack.destroy(issuer)
+    assert world.trust(issuer) == {}

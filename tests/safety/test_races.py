@@ -1,6 +1,5 @@
 """Runs that overlap with each other, and with uploads."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -17,13 +16,9 @@ def at_once(world, stage, issuers):
         return list(pool.map(lambda name: world.stack.invoke(stage, {"issuer": name}), issuers))
 
 
-def upload(world, plan):
-    world.stack.upload(plan["name"], "manifest.yaml", json.dumps({"version": 1} | plan))
-
-
 def test_twenty_concurrent_invocations_make_one_of_everything(world, issuer):
     with world.stack.events_paused(), world.proxy.record() as calls:
-        upload(world, manifest(issuer, {"web": identity(*PARTIES)}, **QUICK_KMS))
+        world.upload_manifest(manifest(issuer, {"web": identity(*PARTIES)}, **QUICK_KMS))
         replies = [reply for stage in STAGES for reply in at_once(world, stage, [issuer] * 20)]
         world.stack.wait(issuer)
 
@@ -52,9 +47,9 @@ def test_an_upload_during_a_run_is_not_lost(world, issuer, key, stage, moment):
     lease = f"state/leases/{stage}/{issuer}"
 
     with world.proxy.record() as calls, world.proxy.hold(function=stage, **match) as held:
-        upload(world, with_subject("apps/second"))
+        world.upload_manifest(with_subject("apps/second"))
         slow = held.wait()
-        upload(world, with_subject("apps/third"))
+        world.upload_manifest(with_subject("apps/third"))
 
         def turned_away():
             later = calls[calls.index(slow) :]
@@ -106,7 +101,7 @@ def test_a_run_that_lost_its_lease_leaves_no_duplicate(world, issuer, key):
     stack = world.stack
     with world.proxy.hold(operation="POST /tailnet/-/keys") as held:
         stack.upload(issuer, "keys/cluster", key.jwks)
-        upload(world, manifest(issuer, {"web": identity("tailscale")}))
+        world.upload_manifest(manifest(issuer, {"web": identity("tailscale")}))
         held.wait()
 
         def overtaken():
@@ -128,7 +123,7 @@ def test_of_issuers_that_race_for_a_path_one_wins(world, issuer):
     with world.stack.events_paused():
         for name, key in keys.items():
             world.stack.upload(name, "keys/cluster", key.jwks)
-            upload(world, manifest(name, path=issuer))
+            world.upload_manifest(manifest(name, path=issuer))
         for stage in STAGES:
             at_once(world, stage, list(keys))
 
@@ -141,7 +136,7 @@ def test_an_edit_of_the_tailnet_policy_during_a_run_is_kept(world, issuer, key):
     web = identity(tailscale={"tags": [tag], "tagOwners": {tag: ["tag:keywell"]}})
     with world.proxy.hold(operation="POST /tailnet/-/acl") as held:
         world.stack.upload(issuer, "keys/cluster", key.jwks)
-        upload(world, manifest(issuer, {"web": web}))
+        world.upload_manifest(manifest(issuer, {"web": web}))
         held.wait()
         world.tailscale.policy += "// edited meanwhile\n"
     world.stack.wait(issuer)

@@ -101,6 +101,10 @@ class World:
         assert status is not None, f"{issuer} has no status"
         return status
 
+    def upload_manifest(self, plan: Json) -> None:
+        """Unlike `stack.apply`, this does not wait."""
+        self.stack.upload(plan["name"], "manifest.yaml", json.dumps({"version": 1} | plan))
+
     def put(self, key: str, body: bytes | str, bucket: str | None = None) -> None:
         self.aws.s3.put_object(Bucket=bucket or self.stack.control_bucket, Key=key, Body=body)
 
@@ -201,7 +205,7 @@ class World:
 
     def accounts(self, issuer: str) -> list[Json]:
         """Those that carry the issuer's marker or its name."""
-        scope = f"{ACCOUNT}/{REGION}/{self.stack.name}/{issuer}"
+        scope = f"{ACCOUNT}/{REGION}/{self.stack.name}/{issuer}/grafana"
         marker = f"keywell-{hashlib.sha256(scope.encode()).hexdigest()[:12]}"
         accounts = self.grafana.accounts()
         return [found for found in accounts if marker in found["name"] or issuer in found["name"]]
