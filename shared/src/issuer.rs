@@ -29,10 +29,8 @@ pub(crate) struct Pointers {
 
 /// The discovery document, with the members that AWS STS is known to accept.
 pub(crate) fn discovery_document(pointers: &Pointers, keys: &[PublicKey]) -> serde_json::Value {
-    // The specification requires RS256. ES256 is always listed because verifiers cache this list
-    // apart from the keys, and would otherwise refuse tokens after a change of algorithm.
-    let always = [Algorithm::Rs256, Algorithm::Es256];
-    let algorithms = keys.iter().map(PublicKey::algorithm).chain(always);
+    // The specification requires RS256, whatever the keys are.
+    let algorithms = keys.iter().map(PublicKey::algorithm).chain([Algorithm::Rs256]);
     let algorithms: BTreeSet<_> = algorithms.map(|algorithm| algorithm.to_string()).collect();
     serde_json::json!({
         "issuer": pointers.issuer,

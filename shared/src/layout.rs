@@ -85,11 +85,11 @@ pub fn key_source_parameter(stack: &str, connection: &Name) -> String {
     format!("/{stack}/key-sources/{connection}")
 }
 
-pub fn issuer_parameters(stack: &str, issuer: &Name) -> String {
+pub(crate) fn issuer_parameters(stack: &str, issuer: &Name) -> String {
     format!("/{stack}/issuers/{issuer}")
 }
 
-pub fn output_parameter(
+pub(crate) fn output_parameter(
     stack: &str,
     issuer: &Name,
     identity: &Name,

@@ -19,7 +19,7 @@ impl PublicKey {
     const MAX_KID_BYTES: usize = 1024;
 
     /// Reads a SubjectPublicKeyInfo, as KMS returns it. The key ID is the fingerprint.
-    pub fn from_spki_der(der: &[u8]) -> Result<Self> {
+    pub(crate) fn from_spki_der(der: &[u8]) -> Result<Self> {
         Self::new(asn1::spki(der)?)
     }
 

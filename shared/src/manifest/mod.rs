@@ -102,11 +102,11 @@ impl KeySettings {
         }
     }
 
-    pub fn rotate_every(&self) -> Period {
+    pub(crate) fn rotate_every(&self) -> Period {
         self.rotate_every.unwrap_or(Period::from_secs(30 * 24 * HOUR))
     }
 
-    pub fn publish_ahead(&self) -> Period {
+    pub(crate) fn publish_ahead(&self) -> Period {
         self.publish_ahead.unwrap_or(Period::from_secs(24 * HOUR))
     }
 }

@@ -8,6 +8,8 @@ mod plan;
 mod rest;
 mod session;
 mod tailscale;
+#[cfg(test)]
+mod testing;
 mod vault;
 
 use std::rc::Rc;

@@ -48,12 +48,9 @@ struct SweepRecord {
 
 pub(super) async fn run<S: Stage>(stage: &S, deadline: Instant) -> Result<Summary> {
     let key = record_key(S::NAME);
-    let (issuers, last) = tokio::try_join!(stage.issuers(), stage.control().bucket.get(&key))?;
-    let resume_at =
-        match last.as_ref().map(|object| crate::state::decode::<SweepRecord>(&key, &object.body)) {
-            Some(Err(problem)) if problem.reason == Reason::NewerFormat => return Err(problem),
-            record => record.and_then(Result::ok).and_then(|record| record.resume_at),
-        };
+    let (issuers, last) =
+        tokio::try_join!(stage.issuers(), stage.control().salvage::<SweepRecord>(&key))?;
+    let resume_at = last.as_ref().and_then(|stored| stored.value.as_ref()?.resume_at.clone());
     let mut issuers = Vec::from_iter(issuers);
     let start = issuers.partition_point(|issuer| Some(issuer) < resume_at.as_ref());
     issuers.rotate_left(start);
@@ -62,8 +59,7 @@ pub(super) async fn run<S: Stage>(stage: &S, deadline: Instant) -> Result<Summar
     stage.after_sweep(&summary).await;
     let resume_at = summary.first_undone.and_then(|index| issuers.get(index)).cloned();
     let record = SweepRecord { format: FORMAT, finished_at: Timestamp::now(), resume_at, summary };
-    let expect = last.as_ref().map(|object| object.etag.as_str());
-    match stage.control().write_at(&key, &record, expect).await {
+    match stage.control().write_at(&key, &record, Stored::expect(last.as_ref())).await {
         // Of two sweeps at once, either's record will do.
         Err(problem) if problem.reason != Reason::Conflict => Err(problem),
         _ => Ok(record.summary),

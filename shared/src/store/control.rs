@@ -40,9 +40,20 @@ impl Control {
 
     /// Reads a later stage's record, whose damage must not stop this stage.
     pub(crate) async fn consult<T: Record>(&self, issuer: &Name) -> Result<Option<T>> {
-        match self.read(issuer).await {
-            Err(problem) if problem.reason == Reason::CorruptState => Ok(None),
-            other => Ok(other?.map(|stored| stored.value)),
+        Ok(self.salvage(&T::key(issuer)).await?.and_then(|stored| stored.value))
+    }
+
+    /// Reads an object that can be done without. Its value is `None` if it is damaged.
+    pub(crate) async fn salvage<T: DeserializeOwned>(
+        &self,
+        key: &str,
+    ) -> Result<Option<Stored<Option<T>>>> {
+        let Some(object) = self.bucket.get(key).await? else {
+            return Ok(None);
+        };
+        match decode(key, &object.body) {
+            Err(problem) if problem.reason == Reason::NewerFormat => Err(problem),
+            value => Ok(Some(Stored { value: value.ok(), etag: object.etag })),
         }
     }
 

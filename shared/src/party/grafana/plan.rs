@@ -275,3 +275,48 @@ impl Token {
 fn describe(identity: &Name) -> String {
     format!("Grafana service account {identity}")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::party::testing::Scene;
+
+    /// The changes at `now`, with the parameter at `version` and a token made for each version at
+    /// each of the seconds `made`. Rotation is every 100 seconds.
+    fn changes(now: i64, version: i64, made: &[i64]) -> Vec<String> {
+        let scene = Scene::new("grafana", "{app: {grafana: {rotateEvery: 100s}}}");
+        let assignment = scene.at(now);
+        let token = |(id, &at): (u64, &i64)| Token {
+            id,
+            name: format!("{} app v{id} {at}", assignment.marker_prefix),
+            created: Timestamp::from_second(at).ok(),
+            expiration: None,
+            last_used_at: None,
+            is_revoked: None,
+        };
+        let mut tokens: Vec<_> = (1..).zip(made).map(token).collect();
+        tokens.push(Token { name: "a person's".to_owned(), ..token((99, &0)) });
+        let rotation = Rotation {
+            assignment: &assignment,
+            wanted: assignment.wanted.values().next().unwrap(),
+            version,
+        };
+        let words = |step: &Step<Action>| {
+            step.change.to_string().replace(" of Grafana service account app", "")
+        };
+        rotation.steps("1", &tokens).iter().map(words).collect()
+    }
+
+    #[test]
+    fn a_token_is_replaced_when_due_and_goes_after_the_overlap() {
+        assert!(changes(99, 1, &[0]).is_empty());
+        assert_eq!(changes(100, 1, &[0]), ["create token"]);
+        assert!(changes(149, 2, &[0, 100]).is_empty());
+        assert_eq!(changes(150, 2, &[0, 100]), ["delete old token"]);
+    }
+
+    #[test]
+    fn a_token_that_was_never_stored_goes_and_the_stored_one_stays() {
+        assert_eq!(changes(101, 1, &[0, 100]), ["delete unstored token", "create token"]);
+    }
+}

@@ -273,3 +273,74 @@ impl Federated {
             .field("description", description, &to.description)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::party::Effect;
+    use crate::party::testing::Scene;
+
+    fn scene(scopes: &str) -> Scene {
+        Scene::new(
+            "tailscale",
+            &format!("{{app: {{subject: app, tailscale: {{scopes: {scopes}}}}}}}"),
+        )
+    }
+
+    /// The identity as `scene` wants it, or with other scopes.
+    fn made(scene: &Scene, scopes: &[&str]) -> Federated {
+        let assignment = scene.at(0);
+        let wanted = assignment.wanted.values().next().unwrap();
+        let scopes = scopes.iter().map(|&scope| scope.to_owned()).collect();
+        Federated { scopes, ..Federated::wanted(&assignment, wanted, Tenure::Owned, "audience") }
+    }
+
+    fn steps<const N: usize>(
+        scene: &Scene,
+        identities: [(&str, Federated); N],
+    ) -> Vec<Step<Action>> {
+        let observed = Observed {
+            identities: identities.map(|(id, identity)| (id.to_owned(), identity)).into(),
+            tag_owners: Ok(Rc::default()),
+            may_edit_policy: false,
+            scopes: vec!["all".to_owned()],
+        };
+        plan(&scene.at(0), &observed)
+            .identities
+            .into_values()
+            .flat_map(|track| track.steps)
+            .collect()
+    }
+
+    #[test]
+    fn of_duplicates_the_one_in_ssm_stays() {
+        let mut scene = scene("[dns]");
+        let identity = made(&scene, &["dns"]);
+        scene.held.identities.insert(Name::literal("app"), identity.holding("b", Tenure::Owned));
+        let steps = steps(&scene, [("a", identity.clone()), ("b", identity)]);
+        assert_eq!(
+            steps.iter().map(|step| &step.action).collect::<Vec<_>>(),
+            [&Action::Delete("a".to_owned())]
+        );
+    }
+
+    #[test]
+    fn a_look_alike_is_neither_used_nor_deleted() {
+        let scene = scene("[dns]");
+        let theirs = Federated { description: "app".to_owned(), ..made(&scene, &["dns"]) };
+        assert!(matches!(
+            steps(&scene, [("a", theirs)])[..],
+            [Step { action: Action::Create(..), .. }]
+        ));
+    }
+
+    #[test]
+    fn swapping_a_scope_can_drop_the_old_one_without_waiting() {
+        let scene = scene("[dns, users]");
+        let steps = steps(&scene, [("a", made(&scene, &["dns", "webhooks"]))]);
+        let narrowed = Action::Update("a".to_owned(), made(&scene, &["dns"]));
+        assert!(
+            matches!(&steps[0].effect, Effect::Widens { narrowing: Some(action) } if *action == narrowed)
+        );
+    }
+}

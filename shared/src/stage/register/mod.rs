@@ -3,6 +3,7 @@
 mod apply;
 mod outputs;
 mod preview;
+mod progress;
 mod status;
 mod survey;
 mod trust;
@@ -21,7 +22,7 @@ use crate::party::{Sessions, aws_connection};
 use crate::preview::{CheckReply, Preview, PreviewRequest};
 use crate::state::{FORMAT, Keyring, Lifecycle, Published, Purpose, Record, Registered, Status};
 use crate::store::{Claims, Control, Parameters, Stored};
-use crate::{Name, Reason, Result};
+use crate::{Name, Result};
 
 pub async fn serve(env: Environment) -> Result<(), lambda::Error> {
     super::serve::<Register>(env).await
@@ -202,13 +203,10 @@ impl Stage for Register {
 impl Register {
     async fn read_own(&self, issuer: &Name) -> Result<Own> {
         let key = Status::key(issuer);
-        let (record, object) =
-            tokio::try_join!(self.control.read(issuer), self.control.bucket.get(&key))?;
-        let status = match object.as_ref().map(|object| crate::state::decode(&key, &object.body)) {
-            Some(Err(problem)) if problem.reason == Reason::NewerFormat => return Err(problem),
-            status => status.and_then(Result::ok),
-        };
-        Ok(Own { record, status, status_etag: object.map(|object| object.etag) })
+        let (record, status) =
+            tokio::try_join!(self.control.read(issuer), self.control.salvage(&key))?;
+        let (status, status_etag) = status.map(|stored| (stored.value, stored.etag)).unzip();
+        Ok(Own { record, status: status.flatten(), status_etag })
     }
 
     async fn save(

@@ -36,8 +36,6 @@ pub(super) struct Observed {
 pub(super) struct Plan {
     pub writes: Vec<Write>,
     pub problems: Vec<Problem>,
-    /// Parameters that are no longer called for, and stay until their object is known to be gone.
-    pub lingering: BTreeMap<String, Purpose>,
 }
 
 #[derive(Debug)]
@@ -173,9 +171,7 @@ pub(super) fn plan(
         };
         let is_move = successors().next().is_some();
         let stays = if is_move { !successors().all(is_in_place) } else { is_in_use(&purpose) };
-        if stays {
-            plan.lingering.insert(name.clone(), purpose);
-        } else {
+        if !stays {
             let change = Change { identity: purpose.identity, ..change(Action::Delete, name) };
             plan.writes.push(Write {
                 change,

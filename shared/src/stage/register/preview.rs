@@ -2,23 +2,22 @@
 
 use std::collections::BTreeMap;
 
-use super::survey::{Survey, Task};
+use super::survey::Task;
 use super::{Register, outputs};
 use crate::preview::{Action, Change, Preview};
-use crate::state::Holdings;
+use crate::state::{Holdings, Purpose};
 
 impl Register {
     pub(super) async fn describe(&self, task: &Task<'_>) -> Preview {
-        let Survey { plans, values } = self.survey(task).await;
+        let survey = self.survey(task).await;
+        let unseen = survey.unseen();
         let mut preview = Preview::default();
         let mut expected = BTreeMap::new();
-        let mut unseen = Vec::new();
-        for (connection, plan) in plans {
+        for (connection, plan) in survey.plans {
             let plan = match plan {
                 Ok(plan) => plan,
                 Err(problem) => {
                     preview.problems.push(problem.about(&connection));
-                    unseen.push(connection);
                     continue;
                 }
             };
@@ -41,7 +40,7 @@ impl Register {
         }
 
         let wanted = self.outputs(task, &expected);
-        match async { self.observe_parameters(task, &wanted, values?).await }.await {
+        match self.observe_parameters(task, &wanted, survey.values).await {
             Ok(observed) => {
                 for (name, output) in wanted.iter().filter(|(name, output)| {
                     output.value.is_none() && !observed.values.contains_key(*name)
@@ -53,7 +52,7 @@ impl Register {
                         .changes
                         .push(Change { identity: output.purpose.identity.clone(), ..change });
                 }
-                let is_unseen = |purpose: &crate::state::Purpose| {
+                let is_unseen = |purpose: &Purpose| {
                     purpose.connection.as_ref().is_some_and(|name| unseen.contains(name))
                 };
                 let plan = outputs::plan(&wanted, &task.record.parameters, &observed, is_unseen);

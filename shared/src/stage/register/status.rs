@@ -4,13 +4,13 @@ use jiff::Timestamp;
 
 use super::outputs;
 use crate::layout::Input;
-use crate::manifest::{KeySource, Manifest};
+use crate::manifest::{Identity, KeySource, Manifest};
 use crate::stack::Stack;
 use crate::state::{
     Condition, ConditionType, FORMAT, InputStatus, Key, KeyState, KeyStatus, Keyring, Lifecycle,
     Outputs, Phase, Published, Registered, Status,
 };
-use crate::{Problem, Reason, Result, issuer};
+use crate::{Name, Problem, Reason, Result, issuer};
 
 pub(super) fn build(
     stack: &Stack,
@@ -231,7 +231,7 @@ fn values(registered: &Registered) -> Outputs {
 }
 
 fn parameter_names(stack: &Stack, manifest: &Manifest) -> Outputs {
-    let of_identity = |(name, identity): (&crate::Name, &crate::manifest::Identity)| {
+    let of_identity = |(name, identity): (&Name, &Identity)| {
         let grants = identity.grants.iter().map(|grant| {
             let named = |field: &&str| {
                 ((*field).to_owned(), grant.parameter(&stack.name, &manifest.name, name, field))

@@ -12,6 +12,7 @@ use crate::keys::KeySet;
 use crate::manifest::Manifest;
 use crate::memo::{Memo, Recency};
 use crate::party::{self, Brief, Deferred, Effect, OVERLAP, Plan, Session};
+use crate::preview::join;
 use crate::state::{Holdings, Keyring, Lifecycle, Published, Registered};
 use crate::{Name, Problem, Reason, Result, issuer, layout};
 
@@ -28,6 +29,13 @@ pub(super) struct Survey {
     /// By connection, with only the steps that may run.
     pub plans: BTreeMap<Name, Result<Plan<Deferred>>>,
     pub values: Result<BTreeMap<String, String>>,
+}
+
+impl Survey {
+    /// The connections that could not be observed.
+    pub(super) fn unseen(&self) -> BTreeSet<Name> {
+        self.plans.iter().filter(|(_, plan)| plan.is_err()).map(|(name, _)| name.clone()).collect()
+    }
 }
 
 impl Task<'_> {
@@ -84,8 +92,9 @@ impl Register {
         &self,
         task: &Task<'_>,
         wanted: &BTreeMap<String, Output>,
-        values: BTreeMap<String, String>,
+        values: Result<BTreeMap<String, String>>,
     ) -> Result<Observed> {
+        let values = values?;
         let marker = Some(self.env.stack.issuer_marker(&task.keyring.name));
         let check = async |name: &String| {
             Ok::<_, Problem>((self.parameters.marker(name).await? == marker).then(|| name.clone()))
@@ -166,10 +175,7 @@ impl Register {
         }
         Err(Problem::new(
             Reason::UnsupportedAlgorithm,
-            format!(
-                "the issuer signs with {}, which this party does not accept",
-                crate::preview::join(algorithms)
-            ),
+            format!("the issuer signs with {}, which this party does not accept", join(algorithms)),
             "give the issuer an RSA key, or correct the connection's `algorithms`",
         ))
     }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use futures_util::{StreamExt, stream};
 
 use crate::party::{Deferred, Effect, OVERLAP, Plan, Step, Track};
-use crate::preview::Change;
+use crate::preview::{Change, join};
 use crate::state::{Holding, Holdings};
 use crate::store::Claims;
 use crate::{Name, Problem, Result};
@@ -151,7 +151,7 @@ struct TrackResult {
 fn some_of(names: &[Name]) -> String {
     match names {
         [first, _, _, _, ..] => format!("{first} and {} more", names.len() - 1),
-        few => crate::preview::join(few),
+        few => join(few),
     }
 }
 

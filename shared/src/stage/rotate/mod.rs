@@ -88,7 +88,8 @@ impl Stage for Rotate {
     }
 
     async fn idle(&self, inputs: Inputs) -> Result<Option<Health>> {
-        let Some(Stored { value: stored, .. }) = &inputs.keyring else {
+        let stored = inputs.keyring.as_ref().map(|stored| &stored.value);
+        let Some(stored) = stored.filter(|stored| !inputs.listing.has_upload_since(stored)) else {
             return Ok(None);
         };
         let mut draft = inputs.begin();

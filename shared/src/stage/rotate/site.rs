@@ -6,7 +6,7 @@ use crate::manifest::Manifest;
 use crate::stack::Stack;
 use crate::state::Site;
 use crate::store::{Bucket, Claim, Object};
-use crate::{Period, Problem, Reason, Result};
+use crate::{Period, Problem, Reason, Result, text};
 
 /// A place for the documents, and what it holds.
 #[derive(Debug, Clone)]
@@ -108,7 +108,7 @@ impl Location {
                 "correct that document, `path` or the stack's BaseUrl",
             )
         };
-        let text = crate::text::decode(&discovery.body);
+        let text = text::decode(&discovery.body);
         let Pointers { issuer, jwks_uri } =
             serde_json::from_str(&text).map_err(|_| refuse("it has no `issuer` and `jwks_uri`"))?;
         let root = issuer

@@ -8,7 +8,7 @@ use crate::keys::holds_private_material;
 use crate::layout::{self, Input};
 use crate::state::Keyring;
 use crate::store::{Bucket, Version};
-use crate::{Name, Problem, Result, manifest};
+use crate::{Name, Problem, Result, manifest, text};
 
 pub(super) const MAX_SOURCES: usize = 20;
 pub(super) const PRETENDED_VERSION: &str = "preview";
@@ -75,6 +75,10 @@ impl Listing {
 
     pub(super) fn present(&self) -> impl Iterator<Item = (&String, &Version)> {
         self.latest().filter(|(_, version)| version.size.is_some())
+    }
+
+    pub(super) fn has_upload_since(&self, keyring: &Keyring) -> bool {
+        self.present().any(|(path, version)| keyring.scanned.get(path) != Some(&version.id))
     }
 
     /// The versions of `path` that have content.
@@ -181,7 +185,7 @@ impl Uploads {
 
     /// The content of a one-word input, as `echo` or an editor may have saved it.
     pub(super) fn word(&self, input: Input<'_>) -> Option<String> {
-        let text = crate::text::decode(self.bytes(input)?);
+        let text = text::decode(self.bytes(input)?);
         Some(text.trim().trim_matches('"').to_owned())
     }
 
