@@ -98,6 +98,7 @@ def test_apply_notices_that_its_upload_was_overwritten(stack, issuer, key, tmp_p
 def test_apply_says_at_once_when_waiting_cannot_help(stack, issuer, key, tmp_path):
     keyless = stack.cli("apply", write(tmp_path, {"name": issuer}), "--yes", code=4)
     assert "keys push" in keyless.stderr
+    assert "pass --context or --keys" in keyless.stderr
     stack.cli("status", issuer, code=4)
 
     broken = {"serviceAccount": "a/b", "vault": {"connection": "absent", "policies": ["p"]}}

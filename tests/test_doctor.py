@@ -355,3 +355,7 @@ class TestWithAKeywellIssuer:
         stack.wait(issuer)
         assert {"key-set", "status"} <= doctor().passed()
         assert stack.cli("doctor", issuer, "--identity", "nobody", code=2).stderr
+
+    def test_a_clusters_token_is_not_taken_for_a_kms_issuers(self, stack, issuer, site, doctor):
+        stack.apply({"name": issuer, "keys": {"source": "kms"}}, ready=False)
+        doctor(token=site.token()).breaks_at("issuer", "keywell token")

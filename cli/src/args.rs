@@ -56,7 +56,7 @@ pub(crate) fn report(error: &clap::Error) -> Exit {
     if !error.use_stderr() {
         return Exit::Fine;
     }
-    if std::env::args_os().any(|argument| argument == "--json") {
+    if asks_for_json() {
         let text = error.to_string();
         let paragraph = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
         let message = paragraph.split_whitespace().collect::<Vec<_>>().join(" ");
@@ -64,4 +64,9 @@ pub(crate) fn report(error: &clap::Error) -> Exit {
         let _ = Ui::new(true, false).json(&json!({"error": problem}));
     }
     Exit::Usage
+}
+
+/// For an error that comes before the command line is understood.
+pub(crate) fn asks_for_json() -> bool {
+    std::env::args_os().any(|argument| argument == "--json")
 }

@@ -3,6 +3,9 @@
 use std::fs::File;
 use std::io::{self, IsTerminal, Read};
 use std::path::Path;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
 
 use keywell_shared::{Problem, Reason, Result, text};
 use secrecy::SecretString;
@@ -24,6 +27,20 @@ pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     source.take(MAX_BYTES).read_to_end(&mut bytes).map_err(unreadable)?;
     Ok(bytes)
+}
+
+/// Reads a stdin that nobody named, which ssh or a CI runner may hold open for ever.
+pub(crate) fn read_pipe() -> Result<Vec<u8>> {
+    const PATIENCE: Duration = Duration::from_secs(20);
+    let (sender, receiver) = mpsc::channel();
+    thread::spawn(move || sender.send(read(Path::new("-"))));
+    receiver.recv_timeout(PATIENCE).unwrap_or_else(|_| {
+        Err(Problem::new(
+            Reason::InvalidInput,
+            format!("stdin is still open after {}s", PATIENCE.as_secs()),
+            "close it, or redirect it from /dev/null",
+        ))
+    })
 }
 
 /// Reads a token or another secret. A terminal is asked for `what`, and does not show the answer.

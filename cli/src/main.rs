@@ -10,6 +10,7 @@ mod files;
 mod reference;
 #[cfg(test)]
 mod samples;
+mod secrets;
 mod source;
 mod stack;
 mod ui;
@@ -22,9 +23,13 @@ use clap::Parser;
 
 use crate::args::Cli;
 use crate::context::Context;
+use crate::ui::Ui;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
+    if let Err(error) = secrets::refuse_in(std::env::args_os().skip(1)) {
+        return Ui::new(args::asks_for_json(), false).report(&error).into();
+    }
     let Cli { globals, command } = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => return args::report(&error).into(),

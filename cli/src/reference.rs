@@ -50,6 +50,7 @@ fn every_command_has_examples_that_parse() {
             lines.filter_map(|line| Some(&line[line.find("keywell ")?..])).collect();
         assert!(examples.iter().any(|example| example.starts_with(&path)), "{path} has no example");
         for example in examples {
+            assert!(example.len() <= 98, "the help would wrap this: {example}");
             let words = shlex::split(example.trim_end_matches(')')).unwrap().into_iter();
             let words = words.take_while(|word| !["<", ">", "|"].contains(&word.as_str()));
             if let Err(error) = Cli::try_parse_from(words) {

@@ -21,7 +21,7 @@ const EXAMPLES: &str = "\
 Examples:
   keywell init home --tailscale-operator
   keywell init home --aws backup/velero --vault backup/velero
-  keywell init ci --issuer https://token.actions.githubusercontent.com --aws deploy=repo:acme/site:ref:refs/heads/main";
+  keywell init ci --issuer https://gitlab.com --aws 'deploy=project_path:acme/site:*'";
 
 /// Write a commented manifest to start from
 ///
@@ -123,23 +123,27 @@ pub(crate) fn run(context: &Context, args: &Args) -> Result<Exit> {
     }
 
     let file = path.display().to_string();
-    let from_cluster = args.issuer.is_none() && args.source == Source::Upload;
-    let keys = if from_cluster { " --context CONTEXT" } else { "" };
-    let parties = [
-        ("tailscale", args.tailscale_operator),
-        ("vault", !args.vault.is_empty()),
-        ("grafana", !args.grafana.is_empty()),
-    ];
-    let connect = parties
-        .iter()
-        .filter(|(_, is_used)| *is_used)
-        .map(|(party, _)| format!("connect {party} -f {file}"));
     let mut next = Text::from_iter([spans!["Wrote ", bold(&file), ". Edit it, and then:"]]);
-    for command in connect.chain([format!("apply {file}{keys}")]) {
+    for command in next_commands(args, &file) {
         next.push(spans!["  ", accent(format!("keywell {command}"))]);
     }
     context.ui.show(&json!({"path": file, "manifest": text}), &next)?;
     Ok(Exit::Fine)
+}
+
+fn next_commands(args: &Args, file: &str) -> impl Iterator<Item = String> {
+    // Only a NUL cannot be quoted, and no argument holds one.
+    let file = shlex::try_quote(file).unwrap_or_default();
+    let from_cluster = args.issuer.is_none() && args.source == Source::Upload;
+    let keys = if from_cluster { " --context CONTEXT" } else { "" };
+    let commands = [
+        (args.tailscale_operator, format!("connect tailscale -f {file}")),
+        (!args.vault.is_empty(), format!("connect vault -f {file} --url URL")),
+        (!args.grafana.is_empty(), format!("connect grafana -f {file} --url URL")),
+        (args.source == Source::Url, format!("connect key-source {} --url URL", args.name)),
+        (true, format!("apply {file}{keys}")),
+    ];
+    commands.into_iter().filter_map(|(is_needed, command)| is_needed.then_some(command))
 }
 
 /// The manifest, which is known to be valid.

@@ -1,6 +1,7 @@
 use std::path::PathBuf;
 
 use keywell_shared::layout::Input;
+use keywell_shared::manifest::KeySource;
 use keywell_shared::preview::{Action, Change, FieldChange, Preview, PreviewRequest};
 use keywell_shared::{Name, Problem, Reason, text};
 use serde::Serialize;
@@ -36,6 +37,9 @@ pub(crate) struct Args {
 pub(super) struct ProposalArgs {
     /// The manifest, or - for stdin
     file: PathBuf,
+    /// Changes nothing, so that `-f FILE` works as it does for kubectl and `connect`
+    #[arg(short = 'f', hide = true)]
+    _before_file: bool,
     #[command(flatten)]
     source: SourceArgs,
 }
@@ -61,7 +65,7 @@ pub(super) struct Proposal<'a> {
 
 impl<'a> Proposal<'a> {
     pub(super) async fn new(context: &Context, args: &'a ProposalArgs) -> Result<Self> {
-        let ProposalArgs { file, source } = args;
+        let ProposalArgs { file, source, .. } = args;
         if files::is_stdin(file) && source.keys.as_deref().is_some_and(files::is_stdin) {
             let message = "stdin cannot hold both the manifest and the keys";
             return Err(Error::usage(message, "give one of them as a file"));
@@ -76,6 +80,18 @@ impl<'a> Proposal<'a> {
         let manifest_key = Input::Manifest.key(&issuer);
         let (status, stored) =
             tokio::try_join!(stack.status_if_any(&issuer), stack.read(&manifest_key))?;
+
+        let mut inputs = status.iter().flat_map(|status| status.inputs.keys());
+        let has_keys = keys.is_some()
+            || manifest.adopt
+            || status.as_ref().is_some_and(|status| !status.keys.is_empty())
+            || inputs.any(|path| matches!(Input::parse(path), Some(Input::Keys(_))));
+        if manifest.keys.source == KeySource::Upload && !has_keys {
+            context.ui.warn(format!(
+                "{issuer} has no key, and nothing is published or trusted until it does: \
+                 pass --context or --keys"
+            ));
+        }
 
         let request = PreviewRequest::Uploads {
             issuer: issuer.clone(),

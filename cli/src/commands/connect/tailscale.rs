@@ -5,6 +5,7 @@ use keywell_shared::party::{self, TailscaleSettings, has_tailscale_scope};
 use keywell_shared::preview::join;
 use keywell_shared::{Problem, Reason};
 use serde::Serialize;
+use serde_json::json;
 
 use super::secretless::{self, OwnIdentity};
 use super::{PartyArgs, STDIN, parse_url};
@@ -20,7 +21,7 @@ Examples:
   keywell connect tailscale -f home.yaml --client-id ID
   keywell connect tailscale -f home.yaml --client-id ID --with-secret < secret.txt";
 
-const CONSOLE: &str = "https://login.tailscale.com/admin/settings/trust-credentials";
+const CONSOLE: &str = "https://console.tailscale.com/admin/settings/trust-credentials";
 
 /// Connect a tailnet
 ///
@@ -99,7 +100,11 @@ struct Needs {
     companions: &'static [&'static str],
     /// Each tag to grant, with the tags that the manifests say own it.
     tags: BTreeMap<String, BTreeSet<String>>,
+    /// The manifests' `tagOwners`, unless keywell may add them itself.
+    entries: TagOwners,
 }
+
+type TagOwners = BTreeMap<String, BTreeSet<String>>;
 
 impl Needs {
     fn of(uses: &[TailscaleSettings], edits_policy: bool) -> Self {
@@ -117,7 +122,11 @@ impl Needs {
             let listed = owners().filter(|(owned, _)| *owned == tag).flat_map(|(_, owners)| owners);
             (tag.clone(), listed.filter(|owner| owner.starts_with("tag:")).cloned().collect())
         });
-        Self { scopes, companions, tags: tags.collect() }
+        let mut entries = TagOwners::new();
+        for (tag, owners) in owners().filter(|_| !edits_policy) {
+            entries.entry(tag.clone()).or_default().extend(owners.iter().cloned());
+        }
+        Self { scopes, companions, tags: tags.collect(), entries }
     }
 
     fn setup(&self, own: Option<OwnIdentity>, audience: Option<String>) -> Setup {
@@ -127,7 +136,9 @@ impl Needs {
         scopes.retain(|scope| scope.strip_suffix(":read").is_none_or(|wider| !all.contains(wider)));
         let tags = self.tags.iter().map(|(tag, owners)| owners.first().unwrap_or(tag).clone());
         let (issuer, subject) = own.map(|own| (own.issuer, own.subject)).unzip();
-        Setup { issuer, subject, audience, scopes, tags: tags.collect() }
+        let by_admins = tags.clone().map(|tag| (tag, ["autogroup:admin".to_owned()].into()));
+        let tag_owners = by_admins.chain(self.entries.clone()).collect();
+        Setup { issuer, subject, audience, scopes, tags: tags.collect(), tag_owners }
     }
 
     /// Fails on what `access` certainly lacks, and returns warnings about the rest.
@@ -170,14 +181,18 @@ struct Setup {
     audience: Option<String>,
     scopes: BTreeSet<String>,
     tags: BTreeSet<String>,
+    /// For the tailnet policy, and so no field of the credential.
+    #[serde(skip)]
+    tag_owners: TagOwners,
 }
 
 impl Setup {
     fn render(&self) -> Text {
-        let Self { issuer, subject, audience, scopes, tags } = self;
-        let kind = if issuer.is_some() { "OpenID Connect, with a custom issuer" } else { "OAuth" };
+        let Self { issuer, subject, audience, scopes, tags, tag_owners } = self;
+        let kind = if issuer.is_some() { "OpenID Connect" } else { "OAuth" };
         let fields = [
-            ("Kind", Some(kind.to_owned())),
+            ("Credential", Some(kind.to_owned())),
+            ("Issuer", issuer.as_ref().map(|_| "Custom issuer".to_owned())),
             ("Issuer URL", issuer.clone()),
             ("Subject", subject.clone()),
             ("Audience", audience.clone()),
@@ -189,12 +204,10 @@ impl Setup {
             2,
             fields.into_iter().filter_map(|(label, value)| Some(spans![dim(label), value?])),
         );
-        if !tags.is_empty() {
-            text.push("The tailnet policy must have those tags first. In its `tagOwners`:");
-            text.table(
-                2,
-                tags.iter().map(|tag| spans![format!(r#""{tag}": ["autogroup:admin"],"#)]),
-            );
+        if !tag_owners.is_empty() {
+            text.push("Before that, the tailnet policy needs these in its `tagOwners`:");
+            let entry = |(tag, owners)| spans![format!("{}: {},", json!(tag), json!(owners))];
+            text.table(2, tag_owners.iter().map(entry));
         }
         text
     }
@@ -202,8 +215,6 @@ impl Setup {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     fn needs(edits_policy: bool) -> Needs {

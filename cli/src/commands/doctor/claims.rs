@@ -81,6 +81,13 @@ pub(super) fn issuer<'a>(
     (Some(Check::pass("issuer", quote(iss))), Some(iss))
 }
 
+/// The failed check, if the token names another issuer than `expected`.
+pub(super) fn other_issuer(token: &Token, expected: &str, hint: &str) -> Option<Check> {
+    let iss = token.text("iss").filter(|iss| *iss != expected)?;
+    let (ours, theirs, how) = (quote(iss), quote(expected), aside(iss, expected));
+    Some(Check::fail("issuer", format!("the token's issuer {ours} is not {theirs}{how}"), hint))
+}
+
 fn not_first(token: &Token, what: &str, public: Option<&str>) -> Check {
     let iss = token.text("iss").unwrap_or_default();
     let message = format!("the token's issuer {} {what}", quote(iss));

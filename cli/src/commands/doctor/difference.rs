@@ -1,6 +1,7 @@
 //! Says how two strings that should be equal differ, since the eye slides over a near miss.
 
 use keywell_shared::issuer::DISCOVERY_PATH;
+use keywell_shared::pattern;
 use url::Url;
 
 /// Puts outside text in backticks, with anything invisible or look-alike spelled out.
@@ -78,9 +79,24 @@ fn kind(a: &str, b: &str) -> Option<&'static str> {
         Some("same bucket, different issuer")
     } else if urls.is_some_and(|(a, b)| a == b) {
         Some("same address, spelled differently")
+    } else if has_github_ids(a, b) || has_github_ids(b, a) {
+        Some(
+            "only one has the owner's and the repository's ID, which GitHub adds for newer repositories",
+        )
     } else {
         None
     }
+}
+
+/// Whether `subject` is `repo:OWNER@ID/NAME@ID…`, and without its IDs is what `other` means.
+fn has_github_ids(subject: &str, other: &str) -> bool {
+    let without_ids = || {
+        let (owner, rest) = subject.strip_prefix("repo:")?.split_once('@')?;
+        let (name, rest) = rest.split_once('/')?.1.split_once('@')?;
+        let rest = rest.trim_start_matches(|c: char| c.is_ascii_digit());
+        Some(format!("repo:{owner}/{name}{rest}"))
+    };
+    without_ids().is_some_and(|it| pattern::matches(other, &it) || pattern::matches(&it, other))
 }
 
 /// `bucket/path`, under any of S3's styles of host name.
@@ -131,6 +147,21 @@ mod tests {
         ]
         .map(|other| format!("{}{}", quote(other), aside(other, issuer)));
         insta::assert_snapshot!(described.join("\n"));
+    }
+
+    #[test]
+    fn githubs_ids_are_named_only_where_they_are_the_difference() {
+        let subject = "repo:acme@12/site@345:ref:refs/heads/main";
+        for (trusted, is_named) in [
+            ("repo:acme/site:ref:refs/heads/main", true),
+            ("repo:acme/*", true),
+            ("repo:acme/site:environment:*", false),
+            ("repo:acme/shop:*", false),
+        ] {
+            for how in [aside(subject, trusted), aside(trusted, subject)] {
+                assert_eq!(how.contains("GitHub"), is_named, "{trusted}: {how}");
+            }
+        }
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use keywell_shared::manifest::KeySource;
 
 use super::aws::{self, RoleArn};
 use super::check::{Check, Outcome, Report};
@@ -36,6 +37,10 @@ impl<'a> Examination<'a> {
     /// Follows a token to the role that was named, or to these grants.
     pub(super) async fn follow(&mut self, token: &Token, grants: Vec<&Grant>) -> Result<()> {
         self.report.add(claims::judge(token, Timestamp::now()));
+        if let Some(check) = self.signed_elsewhere(token) {
+            self.note(check);
+            return Ok(());
+        }
         let (check, issuer) = claims::issuer(token, self.issuer_url());
         self.report.add(check);
         // No party gets past a wrong issuer, so its answer would only be noise.
@@ -84,6 +89,20 @@ impl<'a> Examination<'a> {
 
     fn issuer_url(&self) -> Option<&'a str> {
         self.issuer?.status.url.as_deref()
+    }
+
+    /// A wrong `iss` that no API server flag mends, since no cluster of the user's signs.
+    fn signed_elsewhere(&self, token: &Token) -> Option<Check> {
+        let hint = match self.issuer?.status.key_source? {
+            KeySource::Upload | KeySource::Url => return None,
+            KeySource::Kms => {
+                "KMS signs for this issuer: trade the token first, with `keywell token`"
+            }
+            KeySource::External => {
+                "set `keys.issuer` to the token's issuer, or give a token of that one"
+            }
+        };
+        claims::other_issuer(token, self.issuer_url()?, hint)
     }
 
     async fn check_documents(&mut self, issuer: &str, token: Option<&Token>) -> Result<()> {

@@ -19,7 +19,7 @@ mod login;
 mod token;
 
 use std::io::{self, IsTerminal};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use keywell_shared::Name;
 use keywell_shared::manifest::KeySource;
@@ -54,7 +54,7 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {
     /// A keywell issuer; leave it out to check a token of any issuer
-    // Not a `Name`, since clap would print a token that was pasted here.
+    // Not a `Name`, so that a token's file in this place gets a hint.
     issuer: Option<String>,
     /// Read the token from a file; - or a pipe for stdin
     #[arg(long, value_name = "FILE", conflicts_with_all = ["context", "service_account", "audience"])]
@@ -81,7 +81,6 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
-    args.refuse_pasted_token()?;
     let name = args.issuer.as_deref().map(str::parse::<Name>).transpose();
     let name = name.map_err(|problem| {
         Error::usage(problem.message, "name an issuer, or give a file with --token")
@@ -149,23 +148,9 @@ async fn from_cluster(
 }
 
 impl Args {
-    fn refuse_pasted_token(&self) -> Result<()> {
-        let path = self.token.as_deref().map(Path::to_string_lossy);
-        let is_token = |text: &str| {
-            Token::parse(text).is_ok() || (text.contains("eyJ") && !Path::new(text).exists())
-        };
-        if [self.issuer.as_deref(), path.as_deref()].into_iter().flatten().any(is_token) {
-            let hint =
-                "save it in a file for --token, or pipe it in; the shell's history now holds it";
-            return Err(Error::usage("a token is not taken on the command line", hint));
-        }
-        Ok(())
-    }
-
     /// The token from a file or stdin. `None` means that it is to come from a cluster, or that
     /// an issuer is checked without one.
     fn given_token(&self) -> Result<Option<Result<Token, Check>>> {
-        let stdin = Path::new("-");
         if self.context.is_some() {
             if self.role_arn.is_some() && self.service_account.is_none() {
                 return Err(Error::usage(
@@ -181,7 +166,12 @@ impl Args {
             }
             Some(path) => files::read(path)?,
             None if io::stdin().is_terminal() => Vec::new(),
-            None => files::read(stdin)?,
+            None => files::read_pipe().map_err(|problem| {
+                Error::usage(
+                    problem.message,
+                    "pass `--token -` to wait, or redirect it from /dev/null",
+                )
+            })?,
         };
         if self.token.is_some() || !input.trim_ascii().is_empty() {
             return Ok(Some(Token::parse(input)));

@@ -77,7 +77,7 @@ fn events(key: &KeyStatus, now: Timestamp) -> impl Iterator<Item = (Option<Times
     };
     let arrival = match key.trusted_at {
         _ if !is_wanted => None,
-        Some(at) => (at > now).then_some((Some(at), "is in every verifier's cache")),
+        Some(at) => (at > now).then_some((Some(at), "is in every cache that obeys `cacheFor`")),
         None => Some((None, "waits to be served at the public URL")),
     };
     let events = arrival.into_iter().chain(key.changes_at.map(|at| (Some(at), change)));
