@@ -97,6 +97,34 @@ def test_a_slow_run_never_brings_a_revoked_key_back(world, issuer, key, stage, t
     assert world.served(issuer) == {key.kid, added.kid}
 
 
+def test_a_slow_run_never_adds_a_key_that_was_revoked_meanwhile(world, issuer, key):
+    """The revocation leaves the served keys as they were, yet the stuck write has to lose."""
+    leaked, stack = Key.ec(), world.stack
+    stack.apply(manifest(issuer), key.jwks)
+
+    with stack.events_paused(), ThreadPoolExecutor() as pool:
+        stack.upload(issuer, "keys/next", leaked.jwks)
+        stack.invoke("rotate", {"issuer": issuer})
+        with world.proxy.hold(function="publish", operation="PutObject", target=KEY_SET) as held:
+            slow = pool.submit(stack.invoke, "publish", {"issuer": issuer})
+            stale = held.wait()
+            stack.upload(issuer, f"revoke/{leaked.kid}")
+            stack.invoke("rotate", {"issuer": issuer})
+
+            def overtaken():
+                world.expire_leases(issuer)
+                return not stack.invoke("publish", {"issuer": issuer})["busy"]
+
+            until(overtaken, "a second run")
+        until(lambda: stale.ended, "the stale write to arrive")
+        with suppress(FunctionError):
+            slow.result()
+
+    assert leaked.kid.encode() in stale.request.body
+    assert stale.status == 412
+    assert world.served(issuer) == {key.kid}
+
+
 def test_a_run_that_lost_its_lease_leaves_no_duplicate(world, issuer, key):
     stack = world.stack
     with world.proxy.hold(operation="POST /tailnet/-/keys") as held:

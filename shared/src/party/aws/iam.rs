@@ -216,7 +216,18 @@ async fn propagating<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) 
             || (text.contains("NoSuchEntity") && !text.contains("arn:"))
     };
     let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(400));
-    (|| Box::pin(attempt())).retry(backoff.with_max_times(5)).when(is_too_new).await
+    let outcome = (|| Box::pin(attempt())).retry(backoff.with_max_times(5)).when(is_too_new).await;
+    outcome.map_err(|problem| {
+        if is_too_new(&problem) {
+            Problem::new(
+                Reason::Pending,
+                problem.message,
+                "IAM is still catching up; the next run goes on",
+            )
+        } else {
+            problem
+        }
+    })
 }
 
 fn tag(marker: &str) -> Result<Tag> {

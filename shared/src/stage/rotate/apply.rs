@@ -146,6 +146,12 @@ impl Rotate {
         };
         match self.kms().new_public_key(&arn).await {
             Ok(key) => {
+                // No one else can have claimed a new key, and it must be recorded whatever happens.
+                if let Err(problem) =
+                    self.claims().take(&sources::claim(&key.public), &draft.keyring.name).await
+                {
+                    tracing::warn!(%problem, "a new key is not claimed");
+                }
                 draft.add_standby(key);
                 draft.keyring.key_problem = None;
             }
