@@ -68,6 +68,11 @@ resource "aws_iam_openid_connect_provider" "issuer" {
   url            = local.url
   client_id_list = ["sts.amazonaws.com"]
   depends_on     = [aws_s3_bucket_policy.issuer, aws_s3_object.document]
+
+  # The emulator returns the URL with its scheme, which AWS leaves off.
+  lifecycle {
+    ignore_changes = [url]
+  }
 }
 
 resource "aws_iam_role" "crossplane" {
