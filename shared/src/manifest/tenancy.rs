@@ -54,7 +54,11 @@ const SHARED: &[SharedIssuer] = &[
         name: "Pulumi Cloud",
         hosts: &["api.pulumi.com"],
         path_is_private: false,
-        subjects: &["pulumi:deploy:org:<name>:", "pulumi:environments:org:<name>:"],
+        subjects: &[
+            "pulumi:deploy:org:<name>:",
+            "pulumi:environments:org:<name>:",
+            "pulumi:environments:pulumi.organization.login:<name>:",
+        ],
         claims: &[],
     },
     SharedIssuer {
