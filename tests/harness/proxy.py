@@ -22,7 +22,7 @@ import boto3
 from fakes.server import Handler, Request, Response, Server
 from harness.proxy_calls import Call, Callers, aws_call, party_call
 from harness.proxy_faults import LATE, Effect, Fault, Match, Send, error, throttled
-from harness.proxy_gaps import Federation, Providers
+from harness.proxy_gaps import Federation, Providers, ranged
 from harness.tls import Authority
 
 __all__ = ["Call", "Fault", "Match", "Proxy"]
@@ -165,7 +165,7 @@ class Proxy:
             return self.federation.switch(call, send)
         if call.operation == "GetWebIdentityToken":
             return self.federation.token(call, send, self._callers.role(call.request))
-        return send()
+        return ranged(call, send) if call.operation == "GetObject" else send()
 
     def _relay(self, call: Call, upstream: Send) -> Response | None:
         if not self._faults and not self._recordings:

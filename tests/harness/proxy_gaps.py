@@ -1,10 +1,11 @@
-"""The parts of IAM and STS that the emulator lacks or gets wrong.
+"""The parts of IAM, STS and S3 that the emulator lacks or gets wrong.
 
 Each call goes to the emulator first, so its signature and the caller's rights are still checked.
 """
 
 from __future__ import annotations
 
+import re
 import threading
 import time
 import uuid
@@ -146,6 +147,19 @@ class Federation:
     @cached_property
     def _key(self) -> Key:
         return Key.rsa()
+
+
+def ranged(call: Call, send: Send) -> Response | None:
+    """S3's GetObject. The emulator ignores `Range` when a version is named."""
+    response = send()
+    asked = re.fullmatch(r"bytes=(\d+)-(\d+)", call.request.headers.get("range", ""))
+    if response is None or response.status != 200 or asked is None:
+        return response
+    first, size = int(asked[1]), len(response.body)
+    part = response.body[first : int(asked[2]) + 1]
+    headers = {k: v for k, v in response.headers.items() if not k.startswith("x-amz-checksum")}
+    headers["content-range"] = f"bytes {first}-{first + len(part) - 1}/{size}"
+    return Response(206, part, headers)
 
 
 def _unknown(response: Response) -> bool:

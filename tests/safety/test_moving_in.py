@@ -90,7 +90,7 @@ def test_a_hand_made_issuer_is_adopted_while_its_tokens_keep_working(cloud, depl
         for name, body in by_acl.items():
             world.put(name, body, BUCKET)
         refused = world.stack.apply(manifest("acl", adopt=True), Key.ec().jwks, ready=False)
-        assert "ACL" in complaints(refused)
+        assert "no bucket policy opens" in complaints(refused)
         assert {name: world.stack.read(name, BUCKET).decode() for name in by_acl} == by_acl
 
         world.stack.destroy("home")
