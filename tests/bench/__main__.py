@@ -6,6 +6,7 @@ import re
 import signal
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from bench import cold, opentofu, scale
@@ -37,16 +38,25 @@ def main() -> None:
     }
     heading = _machine()
     rows: list[Row] = []
-    for group in options.groups or GROUPS:
-        print(f"measuring {group} ...", end=" ", file=sys.stderr, flush=True)
-        started = time.monotonic()
-        try:
-            rows += measures[group]
-        except MissingToolError as missing:
-            rows.append(Row(f"SKIPPED: {group}", str(missing)))
-        print(f"{time.monotonic() - started:.0f} s", file=sys.stderr)
-    print(f"\n{heading}\n\n{table(rows)}\n")
-    print("AWS is an emulator on loopback here, so no figure includes AWS's own latency.")
+    try:
+        for group in options.groups or GROUPS:
+            rows += _run(group, measures[group])
+    finally:
+        print(f"\n{heading}\n\n{table(rows)}\n")
+        print("AWS is an emulator on loopback here, so no figure includes AWS's own latency.")
+
+
+def _run(group: str, measure: Iterator[Row]) -> list[Row]:
+    print(f"measuring {group}", file=sys.stderr)
+    started, rows = time.monotonic(), []
+    try:
+        for row in measure:
+            print(f"  {row.measure}: {row.result}", file=sys.stderr)
+            rows.append(row)
+    except MissingToolError as missing:
+        rows.append(Row(f"SKIPPED: {group}", str(missing)))
+    print(f"  took {time.monotonic() - started:.0f} s", file=sys.stderr)
+    return rows
 
 
 def _machine() -> str:
