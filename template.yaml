@@ -112,6 +112,7 @@ Globals:
         KEYWELL_EXTRA_PARAMETER_PREFIX: !Ref ExtraParameterPrefix
         KEYWELL_ROLE_BOUNDARY_ARN: !If [OwnsBoundary, !Ref WorkloadBoundary, !Ref RoleBoundaryArn]
         KEYWELL_ROTATE_ROLE_ARN: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${Name}-rotate
+        KEYWELL_REGISTER_ROLE_ARN: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${Name}-register
         KEYWELL_MINT_ROLE_ARN: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${Name}-mint
 
 Resources:
@@ -163,6 +164,43 @@ Resources:
         BlockPublicPolicy: true
         RestrictPublicBuckets: true
 
+  # The key for secrets is made on first need and outlives the stack, so it is no resource here.
+  # All else that rotate and register do to it, its own key policy grants.
+  SecretsKeyPolicy:
+    Type: AWS::IAM::ManagedPolicy
+    Properties:
+      ManagedPolicyName: !Sub ${Name}-secrets-key
+      Description: Lets rotate and register find or make the key for secrets
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Sid: FindByAlias
+            Effect: Allow
+            Action: kms:DescribeKey
+            Resource: "*"
+            Condition:
+              StringEquals:
+                kms:RequestAlias: !Sub alias/${Name}/secrets
+          - Sid: FindLostKeys
+            Effect: Allow
+            Action: kms:ListKeys
+            Resource: "*"
+          - Sid: Create
+            Effect: Allow
+            Action: [kms:CreateKey, kms:TagResource]
+            Resource: "*"
+            Condition:
+              StringEquals:
+                aws:RequestTag/keywell:secrets: !Ref Name
+              ForAllValues:StringLike:
+                aws:TagKeys: keywell:*
+              StringEqualsIfExists:
+                kms:KeyUsage: ENCRYPT_DECRYPT
+          - Sid: CreateAlias
+            Effect: Allow
+            Action: kms:CreateAlias
+            Resource: !Sub arn:${AWS::Partition}:kms:${AWS::Region}:${AWS::AccountId}:alias/${Name}/secrets
+
   # rotate
 
   RotateFunction:
@@ -203,6 +241,7 @@ Resources:
         Version: "2012-10-17"
         Statement:
           - {Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: "sts:AssumeRole"}
+      ManagedPolicyArns: [!Ref SecretsKeyPolicy]
       Policies:
         - PolicyName: rotate
           PolicyDocument:
@@ -225,6 +264,7 @@ Resources:
                 Action: [s3:GetObject, s3:PutObject]
                 Resource:
                   - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/keyring/*
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/recovery/keyring/*
                   - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/sweeps/rotate.json
               - Sid: HoldLeasesAndClaims
                 Effect: Allow
@@ -232,6 +272,7 @@ Resources:
                 Resource:
                   - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/leases/rotate/*
                   - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/claims/rotate/*
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/recovery/claims/rotate/*
               - Sid: ConsumeInputs
                 Effect: Allow
                 Action:
@@ -256,10 +297,24 @@ Resources:
                   - !Sub
                     - arn:${AWS::Partition}:s3:::${Bucket}/*
                     - Bucket: !If [OwnsBucket, !Ref PublicBucket, !Ref ExistingBucket]
-              - Sid: ReadKeySources
+              # It writes them only to move them under the secrets key.
+              - Sid: KeepKeySources
                 Effect: Allow
-                Action: ssm:GetParameter
-                Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/key-sources/*
+                Action:
+                  - ssm:GetParameter
+                  - ssm:GetParameterHistory
+                  - ssm:GetParametersByPath
+                  - ssm:PutParameter
+                  - ssm:DeleteParameter
+                  - ssm:AddTagsToResource
+                  - ssm:ListTagsForResource
+                Resource:
+                  - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/key-sources
+                  - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/key-sources/*
+              - Sid: RecallIssuers
+                Effect: Allow
+                Action: ssm:GetParametersByPath
+                Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/issuers/*
               # All else that rotate and mint do to a key, its own key policy grants.
               - Sid: CreateKeys
                 Effect: Allow
@@ -332,7 +387,7 @@ Resources:
                 Resource: !GetAtt FailedEvents.Arn
               - Sid: ListControl
                 Effect: Allow
-                Action: s3:ListBucket
+                Action: [s3:ListBucket, s3:ListBucketVersions]
                 Resource: !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}
               - Sid: KeepOwnRecords
                 Effect: Allow
@@ -351,6 +406,7 @@ Resources:
                 Action: s3:GetObject
                 Resource:
                   - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/keyring/*
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/recovery/keyring/*
                   - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/registered/*
                   - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/status/*
               - Sid: WriteDocuments
@@ -415,6 +471,7 @@ Resources:
         Version: "2012-10-17"
         Statement:
           - {Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: "sts:AssumeRole"}
+      ManagedPolicyArns: [!Ref SecretsKeyPolicy]
       Policies:
         - PolicyName: register
           PolicyDocument:
@@ -445,21 +502,34 @@ Resources:
                 Resource:
                   - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/leases/register/*
                   - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/claims/register/*
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/recovery/claims/register/*
               - Sid: ReadEarlierStages
                 Effect: Allow
                 Action: s3:GetObject
                 Resource:
                   - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/published/*
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/recovery/keyring/*
                   - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/sweeps/*
-              - Sid: ReadConnections
+              # It writes them only to move them under the secrets key.
+              - Sid: KeepConnections
                 Effect: Allow
-                Action: ssm:GetParameter
-                Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/connections/*
+                Action:
+                  - ssm:GetParameter
+                  - ssm:GetParameterHistory
+                  - ssm:GetParametersByPath
+                  - ssm:PutParameter
+                  - ssm:DeleteParameter
+                  - ssm:AddTagsToResource
+                  - ssm:ListTagsForResource
+                Resource:
+                  - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/connections
+                  - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/connections/*
               - Sid: WriteOutputs
                 Effect: Allow
                 Action:
                   - ssm:GetParameter
                   - ssm:GetParameters
+                  - ssm:GetParameterHistory
                   - ssm:PutParameter
                   - ssm:DeleteParameter
                   - ssm:AddTagsToResource
@@ -480,11 +550,7 @@ Resources:
                 Effect: Allow
                 Action: ssm:GetParametersByPath
                 Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/issuers/*
-              - Sid: KeepCredentialsWhateverThePrefix
-                Effect: Deny
-                Action: [ssm:PutParameter, ssm:DeleteParameter]
-                Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/connections/*
-              - Sid: KeepKeySourcesWhateverThePrefix
+              - Sid: NotKeySourcesWhateverThePrefix
                 Effect: Deny
                 Action: ssm:*
                 Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/key-sources/*
@@ -574,15 +640,20 @@ Resources:
                 Effect: Allow
                 Action: [logs:CreateLogStream, logs:PutLogEvents]
                 Resource: !GetAtt MintLogs.Arn
-              # Without it a missing keyring answers 403, not 404.
+              # For revocations. Without it a missing keyring also answers 403, not 404.
               - Sid: ListControl
                 Effect: Allow
-                Action: s3:ListBucket
+                Action: [s3:ListBucket, s3:ListBucketVersions]
                 Resource: !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}
               - Sid: ReadKeyrings
                 Effect: Allow
                 Action: s3:GetObject
-                Resource: !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/keyring/*
+                Resource:
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/keyring/*
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/published/*
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/claims/rotate/*
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/recovery/keyring/*
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/recovery/claims/rotate/*
 
   # Workload roles
 
