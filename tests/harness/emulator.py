@@ -12,13 +12,16 @@ It also puts function URLs on loopback, and tells at `/_busy` how much work is i
 
 import json
 import os
+import re
 import threading
 from collections.abc import Awaitable, Callable
 from typing import Any
+from urllib.parse import quote_plus
+from xml.sax.saxutils import unescape
 
 from ministack import app
 from ministack.core import iam_actions, iam_evaluator
-from ministack.services import iam, lambda_svc, sts
+from ministack.services import iam, lambda_svc, s3, sts
 from ministack.services.cloudformation import provisioners
 
 Patch = Callable[..., Any]
@@ -80,6 +83,17 @@ def _audience(original: Patch, *request: Any) -> Any:
     provider, keys = original(*request)
     single = {key: v[0] for key, v in keys.items() if isinstance(v, list) and len(v) == 1}
     return provider, keys | single
+
+
+@replaces(s3, "_list_object_versions")
+def _encoded_versions(original: Patch, bucket: str, params: Any) -> Any:
+    status, headers, body = original(bucket, params)
+    if status != 200 or query(params, "encoding-type") != "url":
+        return status, headers, body
+    names = r"<(Key|KeyMarker|NextKeyMarker|Prefix|Delimiter)>([^<]*)"
+    text = re.sub(names, lambda m: f"<{m[1]}>{quote_plus(unescape(m[2]), '/')}", body.decode())
+    text = text.replace("</MaxKeys>", "</MaxKeys><EncodingType>url</EncodingType>")
+    return status, headers, text.encode()
 
 
 @replaces(provisioners, "_lambda_url_attributes")
