@@ -9,7 +9,7 @@ import pytest
 
 from fakes.caching_verifier import CachingVerifier
 from fakes.server import Response, Server
-from harness.minting import exchange, mint
+from harness.minting import Minting, kid_of, kids, moment, states, wait_for
 from harness.stack import condition
 from harness.tokens import Key, jwks
 from harness.waiting import until
@@ -17,89 +17,14 @@ from harness.waiting import until
 WORKLOAD = "apps/web"
 
 
-def states(status):
-    return {key["kid"]: key["state"] for key in status["keys"]}
-
-
-def kids(status, state):
-    return [kid for kid, found in states(status).items() if found == state]
-
-
-def moment(status, kid, field):
-    found = next(key for key in status["keys"] if key["kid"] == kid).get(field)
-    return found and datetime.fromisoformat(found)
-
-
-def wait_for(moment):
-    until(lambda: datetime.now(UTC) >= moment, f"{moment}")
-
-
 def served(stack, issuer):
     return {key["kid"] for key in stack.served_keys(issuer)}
-
-
-def kid_of(token):
-    return jwt.get_unverified_header(token)["kid"]
 
 
 def put(stack, issuer, name, body=b""):
     stack.upload(issuer, name, body)
     stack.settle()
     return stack.status(issuer)
-
-
-def tick(stack, issuer):
-    """One scheduled run of `rotate`, and whatever its events set off."""
-    stack.invoke("rotate", {"issuer": issuer})
-    stack.settle()
-    return stack.status(issuer)
-
-
-def kms_keys(stack, issuer):
-    """The state of each KMS key that the issuer's keyring has ever named, by key ID."""
-    key = f"state/keyring/{issuer}.json"
-    s3, bucket = stack.aws.s3, stack.control_bucket
-    arns = {}
-    for version in s3.list_object_versions(Bucket=bucket, Prefix=key)["Versions"]:
-        body = s3.get_object(Bucket=bucket, Key=key, VersionId=version["VersionId"])["Body"]
-        held = json.load(body)["keys"]
-        arns |= {each["public"]["kid"]: each["kmsArn"] for each in held if each.get("kmsArn")}
-    describe = stack.aws.kms.describe_key
-    return {kid: describe(KeyId=arn)["KeyMetadata"]["KeyState"] for kid, arn in arns.items()}
-
-
-class Minting:
-    """A KMS issuer, and a workload of another issuer that may get its tokens."""
-
-    def __init__(self, stack, issuer, keys, ttl="1m", **manifest):
-        self.stack, self.issuer, key = stack, issuer, Key.ec()
-        upstream = stack.apply({"name": f"{issuer}-up"}, key.jwks)
-        rule = {"from": upstream["name"], "when": {"sub": "*:web"}, "subject": "web", "ttl": ttl}
-        self.manifest = {
-            "name": issuer,
-            "cacheFor": "1s",
-            "keys": {"source": "kms", "algorithm": "ES256", "publishAhead": "1s"} | keys,
-            "mint": {"web": rule | {"audiences": ["vault"]}},
-        } | manifest
-        self.first_status = stack.apply(self.manifest, ready=False)
-        self.credential = key.token(upstream["url"], WORKLOAD, stack.url(issuer))
-
-    def token(self):
-        return mint(self.stack, self.issuer, self.credential)
-
-    def answer(self):
-        return exchange(self.stack, self.issuer, self.credential)
-
-    def wait_for_standby(self):
-        """The status, once a key signs and its successor has been served for `publishAhead`."""
-
-        def has_both(status):
-            standby = kids(status, "next")
-            return status["ready"] and standby and moment(status, standby[0], "trustedAt")
-
-        status = self.stack.wait(self.issuer, has_both)
-        wait_for(moment(status, kids(status, "next")[0], "trustedAt"))
-        return status
 
 
 def test_a_cluster_changes_its_signing_key_with_no_refusal(stack, cluster, issuer):
@@ -156,13 +81,13 @@ def test_three_kms_rotations_refuse_no_token(stack, vault, issuer):
             assert login.ok, login.text
             if kid_of(token) not in signers:
                 signers.append(kid_of(token))
-            tick(stack, issuer)
+            stack.tick(issuer)
             return len(signers) > 3 and signers[0] not in served(stack, issuer)
 
         until(step, "three rotations, and the first key to go", timeout=180, interval=0.3)
 
     status = stack.status(issuer)
-    enabled = {kid for kid, state in kms_keys(stack, issuer).items() if state == "Enabled"}
+    enabled = {kid for kid, state in minting.kms_states().items() if state == "Enabled"}
     assert signers[0] not in enabled
     assert {*kids(status, "current"), *kids(status, "next")} <= enabled <= set(states(status))
     stack.destroy(issuer)
@@ -174,7 +99,7 @@ def test_a_kms_key_does_not_sign_until_it_is_served(stack, issuer):
         (first, *_) = kids(minting.first_status, "next")
         since = moment(minting.first_status, first, "since")
         until(lambda: (datetime.now(UTC) - since).total_seconds() > 2, "twice publishAhead")
-        assert not kids(tick(stack, issuer), "current")
+        assert not kids(stack.tick(issuer), "current")
         assert minting.answer().status_code == 503
     stack.wait(issuer)
     assert kid_of(minting.token()) in served(stack, issuer)
@@ -190,7 +115,7 @@ def test_a_request_rotates_once(stack, issuer):
 
     after = stack.wait(issuer, lambda status: kids(status, "next"))
     wait_for(moment(after, kids(after, "next")[0], "trustedAt"))
-    assert kids(tick(stack, issuer), "current") == [standby]
+    assert kids(stack.tick(issuer), "current") == [standby]
     assert served(stack, issuer) == {old, standby, *kids(after, "next")}
 
 
@@ -203,7 +128,7 @@ def test_revoking_the_signing_key_moves_to_the_standby(stack, issuer):
     after = put(stack, issuer, f"revoke/{leaked}")
     assert (states(after)[leaked], states(after)[standby]) == ("revoked", "current")
     assert leaked not in served(stack, issuer)
-    assert kms_keys(stack, issuer)[leaked] == "PendingDeletion"
+    assert minting.kms_states()[leaked] == "PendingDeletion"
     # mint still has the earlier keyring, and has to notice that its key no longer signs.
     assert kid_of(minting.token()) == standby
 
@@ -254,7 +179,7 @@ def test_a_shorter_retain_does_not_cut_a_deadline(stack, issuer):
     stack.apply({"name": issuer}, old.jwks)
     deadline = moment(put(stack, issuer, "keys/cluster", new.jwks), old.kid, "changesAt")
     stack.apply({"name": issuer, "keys": {"retain": "0s"}})
-    assert moment(tick(stack, issuer), old.kid, "changesAt") == deadline
+    assert moment(stack.tick(issuer), old.kid, "changesAt") == deadline
     assert served(stack, issuer) == {old.kid, new.kid}
 
 
@@ -274,7 +199,7 @@ def test_keys_are_fetched_from_a_real_api_server(stack, cluster, issuer):
     assert stack.served_keys(issuer) == json.loads(cluster.jwks())["keys"]
 
     stack.connect(issuer, source | {"token": "expired"}, kind="key-sources")
-    assert "401" in condition(tick(stack, issuer), "KeysReady")["message"]
+    assert "401" in condition(stack.tick(issuer), "KeysReady")["message"]
     assert served(stack, issuer) == {cluster.key.kid}
 
 
@@ -289,7 +214,7 @@ def test_a_url_source_keeps_its_keys_through_flapping_and_failure(stack, issuer)
     def fetch(*replies):
         backends.clear()
         backends.extend(replies)
-        status = tick(stack, issuer)
+        status = stack.tick(issuer)
         assert states(status) == {first.kid: "current", second.kid: "current"}
         assert served(stack, issuer) == {first.kid, second.kid}
         return status

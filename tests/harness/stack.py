@@ -35,13 +35,17 @@ class Stack:
         self.env = cloud.env | {"KEYWELL_STACK": name}
 
     def apply(self, manifest: Json | str, keys: bytes | None = None, *, ready: bool = True) -> Json:
-        """Upload keys, then a manifest, and return the status once all stages have run."""
+        """Upload keys and a manifest, and return the status once all stages have run."""
         if isinstance(manifest, dict):
             manifest = yaml.safe_dump({"version": 1} | manifest, sort_keys=False)
         issuer = yaml.safe_load(manifest)["name"]
+        uploads: list[tuple[str, bytes | str]] = [("manifest.yaml", manifest)]
         if keys is not None:
-            self.upload(issuer, "keys/cluster", keys)
-        self.upload(issuer, "manifest.yaml", manifest)
+            # After a teardown, keys that come before the manifest are deleted.
+            was_destroyed = (self.status(issuer) or {}).get("lifecycle") == "destroyed"
+            uploads.insert(1 if was_destroyed else 0, ("keys/cluster", keys))
+        for name, body in uploads:
+            self.upload(issuer, name, body)
         self.settle()
         status = self.status(issuer)
         if status is None or (ready and not status["ready"]):
@@ -83,6 +87,20 @@ class Stack:
             replies[stage] = self.invoke(stage, {"issuer": issuer} if issuer else {})
             self.settle()
         return replies
+
+    def tick(self, issuer: str) -> Json:
+        """One scheduled run of `rotate`, and whatever its events set off. Returns the status."""
+        self.invoke("rotate", {"issuer": issuer})
+        self.settle()
+        return self.status(issuer) or {}
+
+    def restart(self, function: str, timeout: int | None = None) -> None:
+        """End a function's warm processes, and their caches with them."""
+        name = self.outputs[f"{function.title()}Function"]
+        timeout = (
+            timeout or self.aws.lambda_.get_function_configuration(FunctionName=name)["Timeout"]
+        )
+        self.aws.lambda_.update_function_configuration(FunctionName=name, Timeout=timeout)
 
     def settle(self) -> None:
         self.cloud.settle()

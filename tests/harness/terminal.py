@@ -53,9 +53,12 @@ class Terminal:
         os.close(self._fd)
         os.close(self._theirs)
 
+    def wait_for(self, prompt: str) -> None:
+        until(lambda: prompt in self._read(), f"the prompt {prompt!r}")
+
     def answer(self, prompt: str, text: str, *, hidden: bool = False) -> None:
         """Type a line once the prompt shows, and if `hidden`, once echo is off."""
-        until(lambda: prompt in self._read(), f"the prompt {prompt!r}")
+        self.wait_for(prompt)
         if hidden:
             until(lambda: not termios.tcgetattr(self._theirs)[3] & termios.ECHO, "echo to be off")
         os.write(self._fd, f"{text}\n".encode())

@@ -44,6 +44,10 @@ class Key:
         return {**numbers, "kid": self.kid, "use": "sig", "alg": self.alg}
 
     @property
+    def private_jwk(self) -> dict[str, Any]:
+        return jwt.get_algorithm_by_name(self.alg).to_jwk(self.private, True) | self.jwk
+
+    @property
     def jwks(self) -> bytes:
         return jwks(self)
 

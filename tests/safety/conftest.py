@@ -18,7 +18,7 @@ def deploy(cloud: Cloud) -> Iterator[Deploy]:
 @pytest.fixture(scope="package")
 def world(deploy: Deploy) -> World:
     """For tests that run the stages over their own issuer. They may leave it broken."""
-    return deploy("safety", ExtraParameterPrefix="/safety-extra")
+    return deploy("safety", EnableMint="true", ExtraParameterPrefix="/safety-extra")
 
 
 @pytest.fixture

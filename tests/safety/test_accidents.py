@@ -3,15 +3,10 @@
 import json
 
 import pytest
-from jwt import get_algorithm_by_name
 
 from harness.stack import STAGES
 from harness.tokens import Key, jwks
-from safety.world import DISCOVERY, KEY_SET, complaints, identity, key_states, manifest
-
-
-def many(count):
-    return {f"app-{n}": identity("tailscale", account=f"apps/app-{n}") for n in range(count)}
+from safety.world import DISCOVERY, KEY_SET, complaints, identity, key_states, manifest, many
 
 
 @pytest.fixture
@@ -110,7 +105,7 @@ def everything_stored(world, issuer):
 
 def private_forms(key):
     """Uploads that hold a private key, each with a piece of the secret."""
-    jwk = get_algorithm_by_name(key.alg).to_jwk(key.private, as_dict=True)
+    jwk = key.private_jwk
     pem, line = key.private_pem, key.private_pem.splitlines()[1]
     return {
         "pem": ("keys/cluster", pem, line),
@@ -124,18 +119,14 @@ def private_forms(key):
 @pytest.mark.parametrize("form", ["pem", "pem-after-public", "jwks", "as-manifest", "stray"])
 def test_a_private_key_is_refused_and_kept_nowhere(world, issuer, key, running, form):
     name, body, secret = private_forms(Key.ec())[form]
-
-    def alarms():
-        return sum(record.get("PrivateKeyUploads", 0) for record in world.stack.logs("rotate"))
-
-    before = alarms()
+    before = world.private_key_alarms()
     world.stack.upload(issuer, name, body)
     world.stack.settle()
     world.stack.sweep(issuer)
 
     assert secret not in everything_stored(world, issuer)
     assert world.status(issuer)["inputs"][name]["reason"] == "PrivateKey"
-    assert alarms() == before + 1
+    assert world.private_key_alarms() == before + 1
     assert world.served(issuer) == {key.kid}
 
 

@@ -6,7 +6,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fakes.grafana import Grafana
@@ -26,6 +26,13 @@ READ_S3 = "arn:aws:iam::aws:policy/AmazonS3ReadOnlyAccess"
 READ_SSM = "arn:aws:iam::aws:policy/AmazonSSMReadOnlyAccess"
 BLOCK_FLAGS = ("BlockPublicAcls", "IgnorePublicAcls", "BlockPublicPolicy", "RestrictPublicBuckets")
 DISCOVERY, KEY_SET = ".well-known/openid-configuration", "openid/v1/jwks"
+RECORDS = (
+    "status/",
+    "state/registered/",
+    "state/published/",
+    "recovery/keyring/",
+    "state/keyring/",
+)
 # Keys that sign a second after they are served, and stay for the length of a test.
 QUICK_KMS = {
     "cacheFor": "1s",
@@ -63,6 +70,10 @@ def identity(*parties: str, account: str = "apps/web", **settings: Json) -> Json
     return {"serviceAccount": account, **blocks}
 
 
+def many(count: int) -> Json:
+    return {f"app-{n}": identity("tailscale", account=f"apps/app-{n}") for n in range(count)}
+
+
 def manifest(issuer: str, identities: Json | None = None, **fields: Any) -> Json:
     return {"name": issuer, "identities": identities or {}, **fields}
 
@@ -87,6 +98,8 @@ class World:
     tailscale: Tailscale
     vault: Vault
     grafana: Grafana
+    # Whose each claim is, by ETag. Reading all of them for every backup would be slow.
+    _owners: dict[str, str] = field(default_factory=dict)
 
     @property
     def proxy(self) -> Proxy:
@@ -110,6 +123,52 @@ class World:
 
     def delete(self, key: str, bucket: str | None = None) -> None:
         self.aws.s3.delete_object(Bucket=bucket or self.stack.control_bucket, Key=key)
+
+    def backup(self, issuer: str, *prefixes: str) -> dict[str, bytes]:
+        """What the control bucket holds for the issuer, or the part of it under `prefixes`."""
+
+        def is_wanted(name: str) -> bool:
+            return name.startswith(prefixes or "")
+
+        names = [f"{record}{issuer}.json" for record in RECORDS]
+        names += self.stack.objects(f"input/{issuer}/")
+        for folder in filter(is_wanted, ("state/claims/", "recovery/claims/")):
+            names += self._claims(folder, issuer)
+        found = {name: self.stack.read(name) for name in filter(is_wanted, names)}
+        return {name: body for name, body in found.items() if body is not None}
+
+    def _claims(self, folder: str, issuer: str) -> Iterator[str]:
+        pages = self.aws.s3.get_paginator("list_objects_v2").paginate(
+            Bucket=self.stack.control_bucket, Prefix=folder
+        )
+        for item in (item for page in pages for item in page.get("Contents", [])):
+            if item["ETag"] not in self._owners:
+                claim = json.loads(self.stack.read(item["Key"]) or "{}")
+                self._owners[item["ETag"]] = claim.get("issuer")
+            if self._owners[item["ETag"]] == issuer:
+                yield item["Key"]
+
+    def versions(self, prefix: str) -> list[tuple[str, str]]:
+        """The key and ID of each version and delete marker."""
+        pages = self.aws.s3.get_paginator("list_object_versions").paginate(
+            Bucket=self.stack.control_bucket, Prefix=prefix
+        )
+        found: list[Any] = []
+        for page in pages:
+            found += [*page.get("Versions", []), *page.get("DeleteMarkers", [])]
+        return [(item["Key"], item["VersionId"]) for item in found]
+
+    def erase(self, issuer: str, *prefixes: str) -> None:
+        """Delete every version of the issuer's objects, as emptying the bucket does, unnoticed."""
+        with self.stack.events_paused():
+            for name in self.backup(issuer, *prefixes):
+                for key, version in self.versions(name):
+                    self.aws.s3.delete_object(
+                        Bucket=self.stack.control_bucket, Key=key, VersionId=version
+                    )
+
+    def private_key_alarms(self) -> int:
+        return sum(record.get("PrivateKeyUploads", 0) for record in self.stack.logs("rotate"))
 
     def block_public_access(self) -> None:
         flags: Any = dict.fromkeys(BLOCK_FLAGS, True)
@@ -194,7 +253,7 @@ class World:
 
         def read(method: str, name: str, *fields: str) -> Json:
             data = self.vault.request(method, f"{path}/{name}").json().get("data") or {}
-            return {field: data.get(field) for field in fields}
+            return {each: data.get(each) for each in fields}
 
         bounds = ("bound_subject", "bound_claims", "bound_audiences", "token_policies", "token_ttl")
         names = read("LIST", "role", "keys")["keys"] or []
@@ -216,8 +275,8 @@ class World:
         """The parties that a workload gets into, going only by the parameters in SSM."""
         url, outputs = self.stack.url(issuer), self.stack.parameters(issuer)
 
-        def output(party: str, field: str) -> str:
-            return outputs.get(f"identities/{name}/{party}/{field}", "missing-parameter")
+        def output(party: str, part: str) -> str:
+            return outputs.get(f"identities/{name}/{party}/{part}", "missing-parameter")
 
         def token(party: str) -> str:
             return key.token(url, account, output(party, "audience"))
