@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
 
@@ -60,6 +61,24 @@ class Clients:
         )
         return Clients(self.endpoint, reply["Credentials"])
 
+    def as_new_role(self, name: str, *actions: str) -> Clients:
+        """A session of a role that keywell did not make, with `actions` on everything."""
+        trust = {"Effect": "Allow", "Principal": {"AWS": ACCOUNT}, "Action": "sts:AssumeRole"}
+        grant = {"Effect": "Allow", "Action": actions, "Resource": "*"}
+        made = self.iam.create_role(RoleName=name, AssumeRolePolicyDocument=policy(trust))
+        self.iam.put_role_policy(RoleName=name, PolicyName=name, PolicyDocument=policy(grant))
+        reply = self.sts.assume_role(RoleArn=made["Role"]["Arn"], RoleSessionName="test")
+        return Clients(self.endpoint, reply["Credentials"])
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """The variables that give a program these credentials."""
+        return {
+            "AWS_ACCESS_KEY_ID": self._credentials["AccessKeyId"],
+            "AWS_SECRET_ACCESS_KEY": self._credentials["SecretAccessKey"],
+            "AWS_SESSION_TOKEN": self._credentials.get("SessionToken", ""),
+        }
+
     @cached_property
     def cloudformation(self) -> CloudFormationClient:
         return cast("CloudFormationClient", self.client("cloudformation"))
@@ -99,6 +118,10 @@ class Clients:
     @cached_property
     def sts(self) -> STSClient:
         return cast("STSClient", self.client("sts"))
+
+
+def policy(*statements: dict[str, Any]) -> str:
+    return json.dumps({"Version": "2012-10-17", "Statement": statements})
 
 
 def error_code(call: Callable[..., object], **arguments: Any) -> str | None:

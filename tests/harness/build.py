@@ -14,9 +14,11 @@ from harness.tools import DEBUG, ROOT, TOOLS
 CODE_URI = re.compile(r"(?<=CodeUri: )functions/(\w+)")
 
 
-def debug_template(directory: Path) -> Path:
-    """Write `template.yaml` to `directory`, with each CodeUri at an archive of its binary."""
-    template = (ROOT / "template.yaml").read_text()
+def debug_template(directory: Path, source: Path = ROOT / "template.yaml") -> Path:
+    """Write a template to `directory`, with each CodeUri at an archive of its binary."""
+    directory.mkdir()
+    shutil.copy(ROOT / "samconfig.toml", directory)
+    template = source.read_text()
     functions = CODE_URI.findall(template)
     with ThreadPoolExecutor() as pool:
         for function, archive in zip(functions, pool.map(_archive, functions), strict=True):

@@ -1,11 +1,13 @@
 """An AWS account on loopback: MiniStack with IAM enforced, behind the HTTPS fault proxy."""
 
-import shutil
+import json
 import subprocess
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Self
+from urllib.parse import quote
 
 from harness.aws import ACCOUNT, REGION, Clients
 from harness.build import debug_template
@@ -14,6 +16,10 @@ from harness.stack import Stack
 from harness.tls import Authority
 from harness.tools import ROOT, TOOLS, Process, environment, free_port, http_session
 from harness.waiting import until
+
+# Lambda's quota; whether the organization allows s3:PutBucketPublicAccessBlock; and how many
+# times faster than the clock a state machine waits.
+ORDINARY_ACCOUNT = {"concurrency": 1000, "may_set_public_access": True, "haste": 60}
 
 
 class Cloud:
@@ -40,12 +46,13 @@ class Cloud:
                 SSL_CERT_FILE=str(self.authority.path),
             )
             emulator = Process(
-                [TOOLS / "emulator/bin/python", "-P", Path(__file__).with_name("emulator.py")],
+                [TOOLS / "emulator/bin/python", "-P", "-m", "emulator"],
                 self.env | self._emulator_settings(),
                 self.directory / "emulator.log",
             )
             started.callback(emulator.stop)
             emulator.wait_until(self._is_idle)
+            self._set_account({})
             self.proxy.emulator_pid = emulator.pid
             self._running = started.pop_all()
         return self
@@ -90,18 +97,34 @@ class Cloud:
         """Wait until no function runs and no event is on its way, in any stack."""
         until(self._is_idle, "the functions to go idle", timeout, interval=0.05)
 
+    @contextmanager
+    def account(self, **differences: int) -> Iterator[None]:
+        """For a while, an account that differs from `ORDINARY_ACCOUNT`."""
+        self._set_account(differences)
+        try:
+            yield
+        finally:
+            self._set_account({})
+
+    def _set_account(self, differences: dict[str, int]) -> None:
+        settings = quote(json.dumps(ORDINARY_ACCOUNT | differences))
+        self.http.post(f"{self.aws.endpoint}/_account?{settings}", timeout=60).raise_for_status()
+
     @cached_property
     def _template(self) -> Path:
-        directory = self.directory / "build"
-        directory.mkdir()
-        shutil.copy(ROOT / "samconfig.toml", directory)
-        return debug_template(directory)
+        return debug_template(self.directory / "build")
+
+    @cached_property
+    def old_template(self) -> Path:
+        """The format 1 release's, to upgrade from. It lacks what today's functions need to run."""
+        return debug_template(self.directory / "old", ROOT / "tests/format-1-template.yaml")
 
     def _is_idle(self) -> bool:
         return self.http.get(f"{self.aws.endpoint}/_busy", timeout=60).text == "0"
 
     def _emulator_settings(self) -> dict[str, str]:
         return {
+            "PYTHONPATH": str(Path(__file__).parent),
             "AUTH": "true",
             "BIND_HOST": "127.0.0.1",
             "GATEWAY_PORT": str(self._port),

@@ -1,0 +1,828 @@
+AWSTemplateFormatVersion: "2010-09-09"
+Transform: AWS::Serverless-2016-10-31
+Description: keywell - OIDC issuers in S3, with rotating keys and federated identities
+
+Parameters:
+  Name:
+    Type: String
+    Default: keywell
+    Description: Prefix of buckets, roles and parameters. Unique in the account. Never change it.
+    AllowedPattern: ^(?!aws|ssm)[a-z0-9]([a-z0-9-]{0,22}[a-z0-9])?$
+    ConstraintDescription: up to 24 of a-z, 0-9 and inner hyphens, not starting with aws or ssm
+  BaseUrl:
+    Type: String
+    Default: ""
+    Description: Where the public bucket is served, such as your CDN. Empty means its regional URL.
+    AllowedPattern: ^(https://[^\s?#]*[^\s?#/])?$
+    ConstraintDescription: an https URL with no query and no trailing slash
+  ManagePublicAccess:
+    Type: String
+    Default: "true"
+    Description: false keeps the public bucket private, for a CDN in front.
+    AllowedValues: ["true", "false"]
+  ExistingBucket:
+    Type: String
+    Default: ""
+    Description: Publish into this bucket, in this Region. Its access settings are left alone.
+    AllowedPattern: ^([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])?$
+    ConstraintDescription: a bucket name
+  AccountRegionalBucket:
+    Type: String
+    Default: "true"
+    Description: false in Regions without S3's account-regional namespace. Never change it.
+    AllowedValues: ["true", "false"]
+  SweepSchedule:
+    Type: String
+    Default: rate(15 minutes)
+    Description: How often every issuer is checked, and so how soon keys move on and drift is repaired.
+    AllowedPattern: ^(rate|cron)\(.+\)$
+    ConstraintDescription: an EventBridge rate(...) or cron(...) expression
+  SweepAlarmSeconds:
+    Type: Number
+    Default: 3600
+    Description: The window of the sweep alarms. Keep it at three sweeps or more.
+    AllowedValues: [900, 1800, 3600, 7200, 14400, 21600, 43200, 86400]
+  ExtraParameterPrefix:
+    Type: String
+    Default: ""
+    Description: A second SSM path that manifests may write under, such as /lab.
+    AllowedPattern: ^((/[a-zA-Z0-9_.-]+)+/?)?$
+    ConstraintDescription: an SSM path, such as /lab
+  RoleBoundaryArn:
+    Type: String
+    Default: ""
+    Description: The permissions boundary of every workload role. Empty makes a data-plane one.
+    AllowedPattern: ^(arn:[a-z-]+:iam::(\d{12}|aws):policy/[\w+=,.@/-]+)?$
+    ConstraintDescription: the ARN of a managed policy
+  EnableMint:
+    Type: String
+    Default: "false"
+    Description: Creates the token exchange and its public function URL.
+    AllowedValues: ["true", "false"]
+  AlarmEmail:
+    Type: String
+    Default: ""
+    Description: Subscribes this address to the alarms.
+    AllowedPattern: ^([^\s@]+@[^\s@]+)?$
+    ConstraintDescription: an email address
+  Architecture:
+    Type: String
+    Default: x86_64
+    Description: Give `sam build` and `sam deploy` the same value.
+    AllowedValues: [x86_64, arm64]
+  LogRetentionDays:
+    Type: Number
+    Default: 90
+    Description: How long the functions' logs are kept.
+    AllowedValues: [1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545, 731, 1827, 3653]
+
+Conditions:
+  OwnsBucket: !Equals [!Ref ExistingBucket, ""]
+  OwnsBoundary: !Equals [!Ref RoleBoundaryArn, ""]
+  ManagesAccess: !And [!Condition OwnsBucket, !Equals [!Ref ManagePublicAccess, "true"]]
+  IsAccountRegional: !Equals [!Ref AccountRegionalBucket, "true"]
+  HasBaseUrl: !Not [!Equals [!Ref BaseUrl, ""]]
+  HasExtraPrefix: !Not [!Equals [!Ref ExtraParameterPrefix, ""]]
+  HasAlarmEmail: !Not [!Equals [!Ref AlarmEmail, ""]]
+  HasMint: !Equals [!Ref EnableMint, "true"]
+
+# The control bucket depends on the functions it triggers, so functions and roles spell out its
+# name: a Ref would be a cycle.
+Globals:
+  Function:
+    Runtime: provided.al2023
+    Handler: bootstrap
+    Architectures: [!Ref Architecture]
+    MemorySize: 128
+    Timeout: 300
+    Environment:
+      Variables:
+        KEYWELL_NAME: !Ref Name
+        KEYWELL_ACCOUNT: !Ref AWS::AccountId
+        KEYWELL_PARTITION: !Ref AWS::Partition
+        KEYWELL_CONTROL_BUCKET: !Sub ${Name}-control-${AWS::AccountId}-${AWS::Region}
+        KEYWELL_PUBLIC_BUCKET: !If [OwnsBucket, !Ref PublicBucket, !Ref ExistingBucket]
+        KEYWELL_BASE_URL: !If
+          - HasBaseUrl
+          - !Ref BaseUrl
+          - !Sub
+            - https://${Bucket}.s3.${AWS::Region}.${AWS::URLSuffix}
+            - Bucket: !If [OwnsBucket, !Ref PublicBucket, !Ref ExistingBucket]
+        KEYWELL_MANAGE_PUBLIC_ACCESS: !If [ManagesAccess, "true", "false"]
+        KEYWELL_EXTRA_PARAMETER_PREFIX: !Ref ExtraParameterPrefix
+        KEYWELL_ROLE_BOUNDARY_ARN: !If [OwnsBoundary, !Ref WorkloadBoundary, !Ref RoleBoundaryArn]
+        KEYWELL_ROTATE_ROLE_ARN: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${Name}-rotate
+        KEYWELL_MINT_ROLE_ARN: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${Name}-mint
+
+Resources:
+  # Buckets
+
+  ControlBucket:
+    Type: AWS::S3::Bucket
+    DeletionPolicy: RetainExceptOnCreate
+    UpdateReplacePolicy: Retain
+    Properties:
+      BucketName: !Sub ${Name}-control-${AWS::AccountId}-${AWS::Region}
+      VersioningConfiguration: {Status: Enabled}
+      PublicAccessBlockConfiguration:
+        BlockPublicAcls: true
+        IgnorePublicAcls: true
+        BlockPublicPolicy: true
+        RestrictPublicBuckets: true
+      LifecycleConfiguration:
+        Rules:
+          - Id: history
+            Status: Enabled
+            NoncurrentVersionExpiration: {NoncurrentDays: 90}
+            ExpiredObjectDeleteMarker: true
+            AbortIncompleteMultipartUpload: {DaysAfterInitiation: 1}
+          - Id: leases
+            Status: Enabled
+            Prefix: state/leases/
+            NoncurrentVersionExpiration: {NoncurrentDays: 1}
+          - Id: sweeps
+            Status: Enabled
+            Prefix: state/sweeps/
+            NoncurrentVersionExpiration: {NoncurrentDays: 1}
+
+  # Born private. `publish` opens the two documents of each issuer, in the order that works.
+  PublicBucket:
+    Type: AWS::S3::Bucket
+    Condition: OwnsBucket
+    DeletionPolicy: RetainExceptOnCreate
+    UpdateReplacePolicy: Retain
+    Properties:
+      BucketName: !If
+        - IsAccountRegional
+        - !Sub ${Name}-public-${AWS::AccountId}-${AWS::Region}-an
+        - !Sub ${Name}-public-${AWS::AccountId}-${AWS::Region}
+      BucketNamespace: !If [IsAccountRegional, account-regional, !Ref AWS::NoValue]
+      PublicAccessBlockConfiguration:
+        BlockPublicAcls: true
+        IgnorePublicAcls: true
+        BlockPublicPolicy: true
+        RestrictPublicBuckets: true
+
+  # rotate
+
+  RotateFunction:
+    Type: AWS::Serverless::Function
+    Metadata:
+      BuildMethod: rust-cargolambda
+      BuildProperties: {Binary: keywell-rotate}
+    Properties:
+      FunctionName: !Sub ${Name}-rotate
+      Description: Accepts manifests and keys, and moves keys through their phases
+      CodeUri: functions/rotate
+      Role: !GetAtt RotateRole.Arn
+      EventInvokeConfig:
+        DestinationConfig:
+          OnFailure: {Type: SQS, Destination: !GetAtt FailedEvents.Arn}
+      Events:
+        Input:
+          Type: S3
+          Properties:
+            Bucket: !Ref ControlBucket
+            Events: ["s3:ObjectCreated:*", "s3:ObjectRemoved:*"]
+            Filter: {S3Key: {Rules: [{Name: prefix, Value: input/}]}}
+        Sweep:
+          Type: Schedule
+          Properties: {Schedule: !Ref SweepSchedule}
+
+  RotateLogs:
+    Type: AWS::Logs::LogGroup
+    Properties:
+      LogGroupName: !Sub /aws/lambda/${Name}-rotate
+      RetentionInDays: !Ref LogRetentionDays
+
+  RotateRole:
+    Type: AWS::IAM::Role
+    Properties:
+      RoleName: !Sub ${Name}-rotate
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: "sts:AssumeRole"}
+      Policies:
+        - PolicyName: rotate
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Sid: Log
+                Effect: Allow
+                Action: [logs:CreateLogStream, logs:PutLogEvents]
+                Resource: !GetAtt RotateLogs.Arn
+              - Sid: ReportFailedEvents
+                Effect: Allow
+                Action: sqs:SendMessage
+                Resource: !GetAtt FailedEvents.Arn
+              - Sid: ListControl
+                Effect: Allow
+                Action: [s3:ListBucket, s3:ListBucketVersions]
+                Resource: !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}
+              - Sid: KeepOwnRecords
+                Effect: Allow
+                Action: [s3:GetObject, s3:PutObject]
+                Resource:
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/keyring/*
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/sweeps/rotate.json
+              - Sid: HoldLeasesAndClaims
+                Effect: Allow
+                Action: [s3:GetObject, s3:PutObject, s3:DeleteObject]
+                Resource:
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/leases/rotate/*
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/claims/rotate/*
+              - Sid: ConsumeInputs
+                Effect: Allow
+                Action:
+                  - s3:GetObject
+                  - s3:GetObjectVersion
+                  - s3:DeleteObject
+                  - s3:DeleteObjectVersion
+                Resource: !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/input/*
+              - Sid: ReadLaterStages
+                Effect: Allow
+                Action: s3:GetObject
+                Resource:
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/published/*
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/status/*
+              - Sid: ImportServedKeys
+                Effect: Allow
+                Action: [s3:GetObject, s3:ListBucket]
+                Resource:
+                  - !Sub
+                    - arn:${AWS::Partition}:s3:::${Bucket}
+                    - Bucket: !If [OwnsBucket, !Ref PublicBucket, !Ref ExistingBucket]
+                  - !Sub
+                    - arn:${AWS::Partition}:s3:::${Bucket}/*
+                    - Bucket: !If [OwnsBucket, !Ref PublicBucket, !Ref ExistingBucket]
+              - Sid: ReadKeySources
+                Effect: Allow
+                Action: ssm:GetParameter
+                Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/key-sources/*
+              # All else that rotate and mint do to a key, its own key policy grants.
+              - Sid: CreateKeys
+                Effect: Allow
+                Action: [kms:CreateKey, kms:TagResource]
+                Resource: "*"
+                Condition:
+                  StringEquals:
+                    aws:RequestTag/keywell:stack: !Ref Name
+                  ForAllValues:StringLike:
+                    aws:TagKeys: keywell:*
+                  StringEqualsIfExists:
+                    kms:KeyUsage: SIGN_VERIFY
+              - Sid: FindLostKeys
+                Effect: Allow
+                Action: kms:ListKeys
+                Resource: "*"
+
+  # publish
+
+  PublishFunction:
+    Type: AWS::Serverless::Function
+    Metadata:
+      BuildMethod: rust-cargolambda
+      BuildProperties: {Binary: keywell-publish}
+    Properties:
+      FunctionName: !Sub ${Name}-publish
+      Description: Serves each issuer's discovery document and key set
+      CodeUri: functions/publish
+      Role: !GetAtt PublishRole.Arn
+      EventInvokeConfig:
+        DestinationConfig:
+          OnFailure: {Type: SQS, Destination: !GetAtt FailedEvents.Arn}
+      Events:
+        Keyring:
+          Type: S3
+          Properties:
+            Bucket: !Ref ControlBucket
+            Events: s3:ObjectCreated:*
+            Filter: {S3Key: {Rules: [{Name: prefix, Value: state/keyring/}]}}
+        Sweep:
+          Type: Schedule
+          Properties: {Schedule: !Ref SweepSchedule}
+
+  PublishLogs:
+    Type: AWS::Logs::LogGroup
+    Properties:
+      LogGroupName: !Sub /aws/lambda/${Name}-publish
+      RetentionInDays: !Ref LogRetentionDays
+
+  PublishRole:
+    Type: AWS::IAM::Role
+    Properties:
+      RoleName: !Sub ${Name}-publish
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: "sts:AssumeRole"}
+      Policies:
+        - PolicyName: publish
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Sid: Log
+                Effect: Allow
+                Action: [logs:CreateLogStream, logs:PutLogEvents]
+                Resource: !GetAtt PublishLogs.Arn
+              - Sid: ReportFailedEvents
+                Effect: Allow
+                Action: sqs:SendMessage
+                Resource: !GetAtt FailedEvents.Arn
+              - Sid: ListControl
+                Effect: Allow
+                Action: s3:ListBucket
+                Resource: !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}
+              - Sid: KeepOwnRecords
+                Effect: Allow
+                Action: [s3:GetObject, s3:PutObject]
+                Resource:
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/published/*
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/sweeps/publish.json
+              - Sid: HoldLeasesAndClaims
+                Effect: Allow
+                Action: [s3:GetObject, s3:PutObject, s3:DeleteObject]
+                Resource:
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/leases/publish/*
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/claims/publish/*
+              - Sid: ReadOtherStages
+                Effect: Allow
+                Action: s3:GetObject
+                Resource:
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/keyring/*
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/registered/*
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/status/*
+              - Sid: WriteDocuments
+                Effect: Allow
+                Action: [s3:GetObject, s3:PutObject, s3:DeleteObject]
+                Resource: !Sub
+                  - arn:${AWS::Partition}:s3:::${Bucket}/*
+                  - Bucket: !If [OwnsBucket, !Ref PublicBucket, !Ref ExistingBucket]
+              - Sid: CheckPublicAccess
+                Effect: Allow
+                Action: [s3:ListBucket, s3:GetBucketPolicy, s3:GetBucketPublicAccessBlock]
+                Resource: !Sub
+                  - arn:${AWS::Partition}:s3:::${Bucket}
+                  - Bucket: !If [OwnsBucket, !Ref PublicBucket, !Ref ExistingBucket]
+              - !If
+                - ManagesAccess
+                - Sid: ManagePublicAccess
+                  Effect: Allow
+                  Action:
+                    - s3:PutBucketPolicy
+                    - s3:PutBucketPublicAccessBlock
+                  Resource: !GetAtt PublicBucket.Arn
+                - !Ref AWS::NoValue
+
+  # register
+
+  RegisterFunction:
+    Type: AWS::Serverless::Function
+    Metadata:
+      BuildMethod: rust-cargolambda
+      BuildProperties: {Binary: keywell-register}
+    Properties:
+      FunctionName: !Sub ${Name}-register
+      Description: Makes relying parties trust each issuer, and writes outputs and status
+      CodeUri: functions/register
+      Role: !GetAtt RegisterRole.Arn
+      EventInvokeConfig:
+        DestinationConfig:
+          OnFailure: {Type: SQS, Destination: !GetAtt FailedEvents.Arn}
+      Events:
+        Published:
+          Type: S3
+          Properties:
+            Bucket: !Ref ControlBucket
+            Events: s3:ObjectCreated:*
+            Filter: {S3Key: {Rules: [{Name: prefix, Value: state/published/}]}}
+        Sweep:
+          Type: Schedule
+          Properties: {Schedule: !Ref SweepSchedule}
+
+  RegisterLogs:
+    Type: AWS::Logs::LogGroup
+    Properties:
+      LogGroupName: !Sub /aws/lambda/${Name}-register
+      RetentionInDays: !Ref LogRetentionDays
+
+  RegisterRole:
+    Type: AWS::IAM::Role
+    Properties:
+      RoleName: !Sub ${Name}-register
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: "sts:AssumeRole"}
+      Policies:
+        - PolicyName: register
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Sid: Log
+                Effect: Allow
+                Action: [logs:CreateLogStream, logs:PutLogEvents]
+                Resource: !GetAtt RegisterLogs.Arn
+              - Sid: ReportFailedEvents
+                Effect: Allow
+                Action: sqs:SendMessage
+                Resource: !GetAtt FailedEvents.Arn
+              - Sid: ListControl
+                Effect: Allow
+                Action: s3:ListBucket
+                Resource: !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}
+              - Sid: KeepOwnRecords
+                Effect: Allow
+                Action: [s3:GetObject, s3:PutObject]
+                Resource:
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/registered/*
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/status/*
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/sweeps/register.json
+              - Sid: HoldLeasesAndClaims
+                Effect: Allow
+                Action: [s3:GetObject, s3:PutObject, s3:DeleteObject]
+                Resource:
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/leases/register/*
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/claims/register/*
+              - Sid: ReadEarlierStages
+                Effect: Allow
+                Action: s3:GetObject
+                Resource:
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/published/*
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/sweeps/*
+              - Sid: ReadConnections
+                Effect: Allow
+                Action: ssm:GetParameter
+                Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/connections/*
+              - Sid: WriteOutputs
+                Effect: Allow
+                Action:
+                  - ssm:GetParameter
+                  - ssm:GetParameters
+                  - ssm:PutParameter
+                  - ssm:DeleteParameter
+                  - ssm:AddTagsToResource
+                  - ssm:ListTagsForResource
+                Resource:
+                  - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/issuers/*
+                  - !If
+                    - HasExtraPrefix
+                    # The prefix may end with a slash.
+                    - Fn::Join:
+                        - /
+                        - Fn::Split:
+                            - //
+                            - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter${ExtraParameterPrefix}/*
+                    - !Ref AWS::NoValue
+              # Not under the extra prefix: a recursive read ignores a deny on a child.
+              - Sid: FindOutputs
+                Effect: Allow
+                Action: ssm:GetParametersByPath
+                Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/issuers/*
+              - Sid: KeepCredentialsWhateverThePrefix
+                Effect: Deny
+                Action: [ssm:PutParameter, ssm:DeleteParameter]
+                Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/connections/*
+              - Sid: KeepKeySourcesWhateverThePrefix
+                Effect: Deny
+                Action: ssm:*
+                Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/key-sources/*
+              - Sid: ProveOwnIdentity
+                Effect: Allow
+                Action: sts:GetWebIdentityToken
+                Resource: "*"
+              # An external issuer's provider may have any URL.
+              - Sid: ManageProviders
+                Effect: Allow
+                Action:
+                  - iam:CreateOpenIDConnectProvider
+                  - iam:GetOpenIDConnectProvider
+                  - iam:DeleteOpenIDConnectProvider
+                  - iam:TagOpenIDConnectProvider
+                  - iam:AddClientIDToOpenIDConnectProvider
+                Resource: "*"
+              # A role that does not exist yet has no path to match.
+              - Sid: FindRoles
+                Effect: Allow
+                Action: [iam:ListRoles, iam:GetRole]
+                Resource: "*"
+              - Sid: GrantWithinTheBoundary
+                Effect: Allow
+                Action:
+                  - iam:CreateRole
+                  - iam:PutRolePermissionsBoundary
+                  - iam:AttachRolePolicy
+                  - iam:PutRolePolicy
+                Resource: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${Name}/workloads/*
+                Condition:
+                  StringEquals:
+                    iam:PermissionsBoundary: !If [OwnsBoundary, !Ref WorkloadBoundary, !Ref RoleBoundaryArn]
+              - Sid: MaintainWorkloadRoles
+                Effect: Allow
+                Action:
+                  - iam:UpdateAssumeRolePolicy
+                  - iam:TagRole
+                  - iam:UntagRole
+                  - iam:GetRolePolicy
+                  - iam:ListRolePolicies
+                  - iam:ListAttachedRolePolicies
+                  - iam:DetachRolePolicy
+                  - iam:DeleteRolePolicy
+                  - iam:DeleteRole
+                Resource: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${Name}/workloads/*
+
+  # mint
+
+  MintFunction:
+    Type: AWS::Serverless::Function
+    Condition: HasMint
+    Metadata:
+      BuildMethod: rust-cargolambda
+      BuildProperties: {Binary: keywell-mint}
+    Properties:
+      FunctionName: !Sub ${Name}-mint
+      Description: Exchanges a token of another issuer for one signed with KMS
+      CodeUri: functions/mint
+      Role: !GetAtt MintRole.Arn
+      Timeout: 15
+      # The caller proves itself with the signature on its token; it has no AWS identity yet.
+      FunctionUrlConfig: {AuthType: NONE}
+
+  MintLogs:
+    Type: AWS::Logs::LogGroup
+    Condition: HasMint
+    Properties:
+      LogGroupName: !Sub /aws/lambda/${Name}-mint
+      RetentionInDays: !Ref LogRetentionDays
+
+  MintRole:
+    Type: AWS::IAM::Role
+    Condition: HasMint
+    Properties:
+      RoleName: !Sub ${Name}-mint
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: "sts:AssumeRole"}
+      Policies:
+        - PolicyName: mint
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Sid: Log
+                Effect: Allow
+                Action: [logs:CreateLogStream, logs:PutLogEvents]
+                Resource: !GetAtt MintLogs.Arn
+              # Without it a missing keyring answers 403, not 404.
+              - Sid: ListControl
+                Effect: Allow
+                Action: s3:ListBucket
+                Resource: !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}
+              - Sid: ReadKeyrings
+                Effect: Allow
+                Action: s3:GetObject
+                Resource: !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/keyring/*
+
+  # Workload roles
+
+  # Outlives the stack, as the roles that carry it do.
+  WorkloadBoundary:
+    Type: AWS::IAM::ManagedPolicy
+    Condition: OwnsBoundary
+    DeletionPolicy: RetainExceptOnCreate
+    UpdateReplacePolicy: Retain
+    Properties:
+      ManagedPolicyName: !Sub ${Name}-workload-boundary
+      Description: The most that a role made by keywell can do
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          # Nothing here runs code, edits a policy or assumes a role: each would be a way out.
+          - Sid: DataPlane
+            Effect: Allow
+            Action:
+              - cloudwatch:PutMetricData
+              - dynamodb:*Item
+              - dynamodb:DescribeTable
+              - dynamodb:Query
+              - dynamodb:Scan
+              - ecr:BatchCheckLayerAvailability
+              - ecr:BatchGetImage
+              - ecr:GetAuthorizationToken
+              - ecr:GetDownloadUrlForLayer
+              - kms:Decrypt
+              - kms:DescribeKey
+              - kms:Encrypt
+              - kms:GenerateDataKey*
+              - logs:CreateLogGroup
+              - logs:CreateLogStream
+              - logs:DescribeLogGroups
+              - logs:DescribeLogStreams
+              - logs:PutLogEvents
+              - route53:ChangeResourceRecordSets
+              - route53:GetChange
+              - route53:GetHostedZone
+              - route53:List*
+              - s3:AbortMultipartUpload
+              - s3:DeleteObject
+              - s3:DeleteObjectVersion
+              - s3:Get*
+              - s3:List*
+              - s3:PutObject
+              - s3:PutObjectTagging
+              - secretsmanager:BatchGetSecretValue
+              - secretsmanager:DescribeSecret
+              - secretsmanager:GetSecretValue
+              - secretsmanager:ListSecret*
+              - ses:SendEmail
+              - ses:SendRawEmail
+              - sns:Publish
+              - sqs:ChangeMessageVisibility
+              - sqs:DeleteMessage
+              - sqs:GetQueueAttributes
+              - sqs:GetQueueUrl
+              - sqs:ReceiveMessage
+              - sqs:SendMessage
+              - ssm:DescribeParameters
+              - ssm:GetParameter
+              - ssm:GetParameters
+              - ssm:GetParametersByPath
+              - ssm:ListTagsForResource
+              - xray:PutTelemetryRecords
+              - xray:PutTraceSegments
+            Resource: "*"
+          # The last holds the functions' code between upload and deployment.
+          - Sid: NotKeywellsBuckets
+            Effect: Deny
+            Action: s3:*
+            Resource:
+              - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}
+              - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/*
+              - !Sub
+                - arn:${AWS::Partition}:s3:::${Bucket}
+                - Bucket: !If [OwnsBucket, !Ref PublicBucket, !Ref ExistingBucket]
+              - !Sub
+                - arn:${AWS::Partition}:s3:::${Bucket}/*
+                - Bucket: !If [OwnsBucket, !Ref PublicBucket, !Ref ExistingBucket]
+              - !Sub arn:${AWS::Partition}:s3:::aws-sam-cli-managed-*
+          - Sid: NotKeywellsCredentials
+            Effect: Deny
+            Action: ssm:*
+            Resource:
+              - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/connections/*
+              - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/key-sources/*
+          # A recursive read of a parent ignores a deny on its children.
+          - Sid: NotKeywellsCredentialsByPath
+            Effect: Deny
+            Action: ssm:GetParametersByPath
+            Resource:
+              - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter
+              - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/
+              - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}
+              - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/
+              - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/connections
+              - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/key-sources
+          - Sid: NotKeywellsKeys
+            Effect: Deny
+            Action: kms:*
+            Resource: "*"
+            Condition:
+              StringLike:
+                aws:ResourceTag/keywell:stack: "*"
+          - Sid: NotKeywellsRecords
+            Effect: Deny
+            Action: [logs:*, sns:*, sqs:*]
+            Resource:
+              - !Sub arn:${AWS::Partition}:logs:${AWS::Region}:${AWS::AccountId}:log-group:/aws/lambda/${Name}-*
+              - !Ref Alarms
+              - !GetAtt FailedEvents.Arn
+
+  # Alarms
+
+  FailedEvents:
+    Type: AWS::SQS::Queue
+    Properties:
+      QueueName: !Sub ${Name}-failed-events
+      MessageRetentionPeriod: 1209600
+      SqsManagedSseEnabled: true
+
+  # Not encrypted: CloudWatch cannot publish under the AWS managed key, and alarms hold no secret.
+  Alarms:
+    Type: AWS::SNS::Topic
+    Properties:
+      TopicName: !Sub ${Name}-alarms
+
+  AlarmSubscription:
+    Type: AWS::SNS::Subscription
+    Condition: HasAlarmEmail
+    Properties:
+      TopicArn: !Ref Alarms
+      Protocol: email
+      Endpoint: !Ref AlarmEmail
+
+  NotReadyAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmName: !Sub ${Name}-issuer-not-ready
+      AlarmDescription: Two sweeps found an issuer not ready. `keywell status` says which, and why.
+      AlarmActions: [!Ref Alarms]
+      Namespace: keywell
+      MetricName: IssuersNotReady
+      Dimensions: [{Name: Stack, Value: !Ref Name}]
+      Statistic: SampleCount
+      Period: !Ref SweepAlarmSeconds
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 1
+      TreatMissingData: notBreaching
+
+  SweepMissingAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmName: !Sub ${Name}-sweep-missing
+      AlarmDescription: A stage is not sweeping, so keys do not rotate. Read the functions' logs.
+      AlarmActions: [!Ref Alarms]
+      Namespace: keywell
+      MetricName: SweepLagSeconds
+      Dimensions: [{Name: Stack, Value: !Ref Name}]
+      Statistic: Maximum
+      Period: !Ref SweepAlarmSeconds
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: !Ref SweepAlarmSeconds
+      TreatMissingData: breaching
+
+  FailedEventAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmName: !Sub ${Name}-failed-event
+      AlarmDescription: A function failed on every try. Read the failed-events queue, then purge it.
+      AlarmActions: [!Ref Alarms]
+      Namespace: AWS/SQS
+      MetricName: ApproximateNumberOfMessagesVisible
+      Dimensions: [{Name: QueueName, Value: !GetAtt FailedEvents.QueueName}]
+      Statistic: Maximum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+
+  PrivateKeyAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmName: !Sub ${Name}-private-key-uploaded
+      AlarmDescription: A private key was uploaded, and deleted. Treat it as leaked.
+      AlarmActions: [!Ref Alarms]
+      Namespace: keywell
+      MetricName: PrivateKeyUploads
+      Dimensions: [{Name: Stack, Value: !Ref Name}]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+
+Outputs:
+  Name:
+    Description: Prefix of buckets, roles and parameters
+    Value: !Ref Name
+  ControlBucket:
+    Description: Takes manifests and keys under input/, and answers under status/
+    Value: !Ref ControlBucket
+  PublicBucket:
+    Description: Holds the issuers' documents
+    Value: !If [OwnsBucket, !Ref PublicBucket, !Ref ExistingBucket]
+  BaseUrl:
+    Description: An issuer's URL is this, a slash and its path
+    Value: !If
+      - HasBaseUrl
+      - !Ref BaseUrl
+      - !Sub
+        - https://${Bucket}.s3.${AWS::Region}.${AWS::URLSuffix}
+        - Bucket: !If [OwnsBucket, !Ref PublicBucket, !Ref ExistingBucket]
+  RotateFunction:
+    Value: !Ref RotateFunction
+  PublishFunction:
+    Value: !Ref PublishFunction
+  RegisterFunction:
+    Value: !Ref RegisterFunction
+  RegisterRoleArn:
+    Description: The subject that a party trusts in a connection with no secret
+    Value: !GetAtt RegisterRole.Arn
+  RoleBoundaryArn:
+    Description: The permissions boundary of every workload role
+    Value: !If [OwnsBoundary, !Ref WorkloadBoundary, !Ref RoleBoundaryArn]
+  AlarmTopicArn:
+    Value: !Ref Alarms
+  FailedEventsUrl:
+    Value: !Ref FailedEvents
+  MintFunction:
+    Condition: HasMint
+    Value: !Ref MintFunction
+  MintUrl:
+    Condition: HasMint
+    Description: Token exchange is at <this><issuer>/token
+    Value: !GetAtt MintFunctionUrl.FunctionUrl

@@ -1,0 +1,4 @@
+"""MiniStack, corrected where it differs from AWS. Runs in MiniStack's own venv.
+
+Importing a module applies its corrections. docs/testing.md lists them.
+"""
