@@ -50,14 +50,13 @@ bench: tools $(if $(shell command -v micromamba),.tools/tofu/installed) ## Relea
 	@PYTHONPATH=tests $(BIN)/python -m bench $(ARGS)
 
 dist: .tools/sam/installed ## A release archive that deploys with SAM alone
-	$(SAM) build --parameter-overrides Architecture=$(ARCH)
-	rm -rf dist/$(RELEASE)
+	rm -rf dist/$(RELEASE) && mkdir -p dist/$(RELEASE)
+	sed 's/x86_64/$(ARCH)/' template.yaml > dist/$(RELEASE)/template.yaml
+	$(SAM) build --template-file dist/$(RELEASE)/template.yaml --base-dir "$(CURDIR)"
 	for function in $(FUNCTIONS); do \
 	  folder=dist/$(RELEASE)/functions/$$(echo $$function | tr A-Z a-z); \
 	  mkdir -p $$folder && cp .aws-sam/build/$${function}Function/bootstrap $$folder || exit; \
 	done
-	sed 's/Default: x86_64/Default: $(ARCH)/; s/\[x86_64, arm64\]/[$(ARCH)]/' template.yaml \
-	  > dist/$(RELEASE)/template.yaml
 	cp -R samconfig.toml README.md LICENSE-* docs examples dist/$(RELEASE)
 	tar -czf dist/$(RELEASE).tar.gz -C dist $(RELEASE)
 	rm -r dist/$(RELEASE)

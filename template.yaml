@@ -31,6 +31,11 @@ Parameters:
     Default: "true"
     Description: false in Regions without S3's account-regional namespace. Never change it.
     AllowedValues: ["true", "false"]
+  SetPublicAccessBlock:
+    Type: String
+    Default: "true"
+    Description: false where s3:PutBucketPublicAccessBlock is forbidden. Never change it.
+    AllowedValues: ["true", "false"]
   SweepSchedule:
     Type: String
     Default: rate(15 minutes)
@@ -59,22 +64,46 @@ Parameters:
     Default: "false"
     Description: Creates the token exchange and its public function URL.
     AllowedValues: ["true", "false"]
+  MintConcurrency:
+    Type: String
+    Default: ""
+    Description: A lasting cap on mint. Empty caps it only for a minute after each revocation.
+    AllowedPattern: ^\d*$
+    ConstraintDescription: a whole number
   AlarmEmail:
     Type: String
     Default: ""
     Description: Subscribes this address to the alarms.
     AllowedPattern: ^([^\s@]+@[^\s@]+)?$
     ConstraintDescription: an email address
+  # A stack keeps its value, so code for another architecture is refused rather than deployed.
   Architecture:
     Type: String
     Default: x86_64
-    Description: Give `sam build` and `sam deploy` the same value.
-    AllowedValues: [x86_64, arm64]
+    Description: What this template's functions are built for. `make dist ARCH=...` changes it.
+    AllowedValues: [x86_64]
   LogRetentionDays:
     Type: Number
     Default: 90
     Description: How long the functions' logs are kept.
     AllowedValues: [1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545, 731, 1827, 3653]
+
+Rules:
+  MintNeedsFunctionUrls:
+    RuleCondition: !Equals [!Ref EnableMint, "true"]
+    Assertions:
+      - AssertDescription: EnableMint needs Lambda function URLs, which this Region does not have.
+        Assert: !Not
+          - Fn::Contains:
+              - [ap-east-2, ap-south-2, ap-southeast-4, ap-southeast-5, ap-southeast-6,
+                 ap-southeast-7, ca-west-1, cn-northwest-1, eu-central-2, eu-south-2, il-central-1,
+                 me-central-1, mx-central-1, us-gov-east-1, us-gov-west-1]
+              - !Ref AWS::Region
+  OpeningTheBucketSetsItsBlock:
+    RuleCondition: !Equals [!Ref SetPublicAccessBlock, "false"]
+    Assertions:
+      - AssertDescription: SetPublicAccessBlock=false needs ManagePublicAccess=false.
+        Assert: !Equals [!Ref ManagePublicAccess, "false"]
 
 Conditions:
   OwnsBucket: !Equals [!Ref ExistingBucket, ""]
@@ -84,7 +113,10 @@ Conditions:
   HasBaseUrl: !Not [!Equals [!Ref BaseUrl, ""]]
   HasExtraPrefix: !Not [!Equals [!Ref ExtraParameterPrefix, ""]]
   HasAlarmEmail: !Not [!Equals [!Ref AlarmEmail, ""]]
+  SetsBlock: !Equals [!Ref SetPublicAccessBlock, "true"]
   HasMint: !Equals [!Ref EnableMint, "true"]
+  HasMintCap: !Not [!Equals [!Ref MintConcurrency, ""]]
+  HasMintBrake: !And [!Condition HasMint, !Not [!Condition HasMintCap]]
 
 # The control bucket depends on the functions it triggers, so functions and roles spell out its
 # name: a Ref would be a cycle.
@@ -92,9 +124,11 @@ Globals:
   Function:
     Runtime: provided.al2023
     Handler: bootstrap
-    Architectures: [!Ref Architecture]
+    Architectures: [x86_64]
     MemorySize: 128
     Timeout: 300
+    # Workload roles are denied all that carries this tag, whichever stack it belongs to.
+    Tags: {"keywell:stack": !Ref Name}
     Environment:
       Variables:
         KEYWELL_NAME: !Ref Name
@@ -116,6 +150,19 @@ Globals:
         KEYWELL_MINT_ROLE_ARN: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${Name}-mint
 
 Resources:
+  # Attached to nothing. A new description replaces a policy, and the replacement fails because the
+  # name is taken. All else waits for this, so such an update stops before it changes anything.
+  FixedParameters:
+    Type: AWS::IAM::ManagedPolicy
+    Properties:
+      ManagedPolicyName: !Sub
+        - Name-AccountRegionalBucket-and-SetPublicAccessBlock-cannot-change-${Stack}
+        - Stack: !Select [2, !Split [/, !Ref AWS::StackId]]
+      Description: !Sub keywell ${Name} ${AccountRegionalBucket} ${SetPublicAccessBlock}
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement: [{Effect: Deny, Action: "*", Resource: "*"}]
+
   # Buckets
 
   ControlBucket:
@@ -125,11 +172,15 @@ Resources:
     Properties:
       BucketName: !Sub ${Name}-control-${AWS::AccountId}-${AWS::Region}
       VersioningConfiguration: {Status: Enabled}
-      PublicAccessBlockConfiguration:
-        BlockPublicAcls: true
-        IgnorePublicAcls: true
-        BlockPublicPolicy: true
-        RestrictPublicBuckets: true
+      PublicAccessBlockConfiguration: !If
+        - SetsBlock
+        - BlockPublicAcls: true
+          IgnorePublicAcls: true
+          BlockPublicPolicy: true
+          RestrictPublicBuckets: true
+        - !Ref AWS::NoValue
+      NotificationConfiguration:
+        EventBridgeConfiguration: !If [HasMintBrake, {EventBridgeEnabled: true}, !Ref AWS::NoValue]
       LifecycleConfiguration:
         Rules:
           - Id: history
@@ -146,10 +197,29 @@ Resources:
             Prefix: state/sweeps/
             NoncurrentVersionExpiration: {NoncurrentDays: 1}
 
-  # Born private. `publish` opens the two documents of each issuer, in the order that works.
+  # Holds against the workloads of every stack, whatever their boundary or version. It goes with
+  # the stack, because CloudFormation could not reinstall over a policy that stayed.
+  ControlBucketPolicy:
+    Type: AWS::S3::BucketPolicy
+    Properties:
+      Bucket: !Ref ControlBucket
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Sid: KeywellNoWorkloads
+            Effect: Deny
+            Principal: "*"
+            Action: s3:*
+            Resource: [!GetAtt ControlBucket.Arn, !Sub "${ControlBucket.Arn}/*"]
+            Condition:
+              ArnLike:
+                aws:PrincipalArn: !Sub arn:${AWS::Partition}:iam::*:role/*/workloads/*
+
+  # Born private, for it has no policy. `publish` writes one that opens each issuer's two documents.
   PublicBucket:
     Type: AWS::S3::Bucket
     Condition: OwnsBucket
+    DependsOn: FixedParameters
     DeletionPolicy: RetainExceptOnCreate
     UpdateReplacePolicy: Retain
     Properties:
@@ -158,16 +228,19 @@ Resources:
         - !Sub ${Name}-public-${AWS::AccountId}-${AWS::Region}-an
         - !Sub ${Name}-public-${AWS::AccountId}-${AWS::Region}
       BucketNamespace: !If [IsAccountRegional, account-regional, !Ref AWS::NoValue]
-      PublicAccessBlockConfiguration:
-        BlockPublicAcls: true
-        IgnorePublicAcls: true
-        BlockPublicPolicy: true
-        RestrictPublicBuckets: true
+      PublicAccessBlockConfiguration: !If
+        - SetsBlock
+        - BlockPublicAcls: true
+          IgnorePublicAcls: true
+          BlockPublicPolicy: !If [ManagesAccess, false, true]
+          RestrictPublicBuckets: !If [ManagesAccess, false, true]
+        - !Ref AWS::NoValue
 
   # The key for secrets is made on first need and outlives the stack, so it is no resource here.
   # All else that rotate and register do to it, its own key policy grants.
   SecretsKeyPolicy:
     Type: AWS::IAM::ManagedPolicy
+    DependsOn: FixedParameters
     Properties:
       ManagedPolicyName: !Sub ${Name}-secrets-key
       Description: Lets rotate and register find or make the key for secrets
@@ -229,9 +302,11 @@ Resources:
 
   RotateLogs:
     Type: AWS::Logs::LogGroup
+    DependsOn: FixedParameters
     Properties:
       LogGroupName: !Sub /aws/lambda/${Name}-rotate
       RetentionInDays: !Ref LogRetentionDays
+      Tags: [{Key: "keywell:stack", Value: !Ref Name}]
 
   RotateRole:
     Type: AWS::IAM::Role
@@ -360,9 +435,11 @@ Resources:
 
   PublishLogs:
     Type: AWS::Logs::LogGroup
+    DependsOn: FixedParameters
     Properties:
       LogGroupName: !Sub /aws/lambda/${Name}-publish
       RetentionInDays: !Ref LogRetentionDays
+      Tags: [{Key: "keywell:stack", Value: !Ref Name}]
 
   PublishRole:
     Type: AWS::IAM::Role
@@ -459,9 +536,11 @@ Resources:
 
   RegisterLogs:
     Type: AWS::Logs::LogGroup
+    DependsOn: FixedParameters
     Properties:
       LogGroupName: !Sub /aws/lambda/${Name}-register
       RetentionInDays: !Ref LogRetentionDays
+      Tags: [{Key: "keywell:stack", Value: !Ref Name}]
 
   RegisterRole:
     Type: AWS::IAM::Role
@@ -612,15 +691,18 @@ Resources:
       CodeUri: functions/mint
       Role: !GetAtt MintRole.Arn
       Timeout: 15
+      ReservedConcurrentExecutions: !If [HasMintCap, !Ref MintConcurrency, !Ref AWS::NoValue]
       # The caller proves itself with the signature on its token; it has no AWS identity yet.
       FunctionUrlConfig: {AuthType: NONE}
 
   MintLogs:
     Type: AWS::Logs::LogGroup
+    DependsOn: FixedParameters
     Condition: HasMint
     Properties:
       LogGroupName: !Sub /aws/lambda/${Name}-mint
       RetentionInDays: !Ref LogRetentionDays
+      Tags: [{Key: "keywell:stack", Value: !Ref Name}]
 
   MintRole:
     Type: AWS::IAM::Role
@@ -654,6 +736,81 @@ Resources:
                   - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/claims/rotate/*
                   - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/recovery/keyring/*
                   - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/recovery/claims/rotate/*
+
+  # Anyone can fill the account's Lambda concurrency through mint's URL, and a small account can
+  # reserve none for the stages. So each revocation caps mint for a minute, without using Lambda.
+  # The cap is set again every five seconds, since an earlier execution may end and lift it.
+  MintBrake:
+    Type: AWS::Serverless::StateMachine
+    Condition: HasMintBrake
+    Properties:
+      Name: !Sub ${Name}-mint-brake
+      Role: !GetAtt MintBrakeRole.Arn
+      Tags: {"keywell:stack": !Ref Name}
+      Events:
+        Revocation:
+          Type: EventBridgeRule
+          Properties:
+            Pattern:
+              source: [aws.s3]
+              detail-type: [Object Created]
+              detail:
+                bucket: {name: [!Ref ControlBucket]}
+                object: {key: [{wildcard: input/*/revoke/*}]}
+      DefinitionSubstitutions: {Mint: !Ref MintFunction}
+      Definition:
+        StartAt: Rounds
+        States:
+          Rounds: {Type: Pass, Result: [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12], Next: Hold}
+          Hold:
+            Type: Map
+            MaxConcurrency: 1
+            ItemProcessor:
+              StartAt: Cap
+              States:
+                Cap:
+                  Type: Task
+                  Resource: !Sub arn:${AWS::Partition}:states:::aws-sdk:lambda:putFunctionConcurrency
+                  Parameters: {FunctionName: "${Mint}", ReservedConcurrentExecutions: 10}
+                  Catch:
+                    - {ErrorEquals: [Lambda.TooManyRequestsException], Next: Pause}
+                    - {ErrorEquals: [States.ALL], Next: Stop}
+                  Next: Pause
+                # Zero takes nothing from the quota, so every account accepts it.
+                Stop:
+                  Type: Task
+                  Resource: !Sub arn:${AWS::Partition}:states:::aws-sdk:lambda:putFunctionConcurrency
+                  Parameters: {FunctionName: "${Mint}", ReservedConcurrentExecutions: 0}
+                  Catch: [{ErrorEquals: [States.ALL], Next: Pause}]
+                  Next: Pause
+                Pause: {Type: Wait, Seconds: 5, End: true}
+            Catch: [{ErrorEquals: [States.ALL], Next: Lift}]
+            Next: Lift
+          Lift:
+            Type: Task
+            Resource: !Sub arn:${AWS::Partition}:states:::aws-sdk:lambda:deleteFunctionConcurrency
+            Parameters: {FunctionName: "${Mint}"}
+            # For a day or more.
+            Retry: [{ErrorEquals: [States.ALL], MaxAttempts: 1500, MaxDelaySeconds: 60}]
+            End: true
+
+  MintBrakeRole:
+    Type: AWS::IAM::Role
+    Condition: HasMintBrake
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Principal: {Service: states.amazonaws.com}, Action: "sts:AssumeRole"}
+      Policies:
+        - PolicyName: mint-brake
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Sid: CapMint
+                Effect: Allow
+                Action: [lambda:PutFunctionConcurrency, lambda:DeleteFunctionConcurrency]
+                Resource: !GetAtt MintFunction.Arn
 
   # Workload roles
 
@@ -737,6 +894,35 @@ Resources:
                 - arn:${AWS::Partition}:s3:::${Bucket}/*
                 - Bucket: !If [OwnsBucket, !Ref PublicBucket, !Ref ExistingBucket]
               - !Sub arn:${AWS::Partition}:s3:::aws-sam-cli-managed-*
+          - Sid: NotOtherStacksState
+            Effect: Deny
+            Action: s3:*
+            Resource:
+              - !Sub arn:${AWS::Partition}:s3:::*-control-${AWS::AccountId}-*/input/*
+              - !Sub arn:${AWS::Partition}:s3:::*-control-${AWS::AccountId}-*/state/*
+              - !Sub arn:${AWS::Partition}:s3:::*-control-${AWS::AccountId}-*/status/*
+              - !Sub arn:${AWS::Partition}:s3:::*-control-${AWS::AccountId}-*/recovery/*
+          - Sid: NotAnyIssuersDocuments
+            Effect: Deny
+            Action: [s3:PutObject, s3:DeleteObject, s3:DeleteObjectVersion]
+            Resource:
+              - !Sub arn:${AWS::Partition}:s3:::*/.well-known/openid-configuration
+              - !Sub arn:${AWS::Partition}:s3:::*/openid/v1/jwks
+          - !If
+            - HasBaseUrl
+            - Sid: NotTheIssuersDns
+              Effect: Deny
+              Action: route53:ChangeResourceRecordSets
+              Resource: "*"
+              Condition:
+                ForAnyValue:StringLike:
+                  # The host, and all under it. The added slashes keep Select valid with no BaseUrl.
+                  route53:ChangeResourceRecordSetsNormalizedRecordNames:
+                    - !Select [0, !Split [":", !Select [2, !Split [/, !Sub "${BaseUrl}//"]]]]
+                    - !Sub
+                      - "*.${Host}"
+                      - Host: !Select [0, !Split [":", !Select [2, !Split [/, !Sub "${BaseUrl}//"]]]]
+            - !Ref AWS::NoValue
           - Sid: NotKeywellsCredentials
             Effect: Deny
             Action: ssm:*
@@ -754,9 +940,9 @@ Resources:
               - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/
               - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/connections
               - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/key-sources
-          - Sid: NotKeywellsKeys
+          - Sid: NothingOfAnyStack
             Effect: Deny
-            Action: kms:*
+            Action: "*"
             Resource: "*"
             Condition:
               StringLike:
@@ -773,16 +959,20 @@ Resources:
 
   FailedEvents:
     Type: AWS::SQS::Queue
+    DependsOn: FixedParameters
     Properties:
       QueueName: !Sub ${Name}-failed-events
       MessageRetentionPeriod: 1209600
       SqsManagedSseEnabled: true
+      Tags: [{Key: "keywell:stack", Value: !Ref Name}]
 
   # Not encrypted: CloudWatch cannot publish under the AWS managed key, and alarms hold no secret.
   Alarms:
     Type: AWS::SNS::Topic
+    DependsOn: FixedParameters
     Properties:
       TopicName: !Sub ${Name}-alarms
+      Tags: [{Key: "keywell:stack", Value: !Ref Name}]
 
   AlarmSubscription:
     Type: AWS::SNS::Subscription
@@ -886,6 +1076,8 @@ Outputs:
   RoleBoundaryArn:
     Description: The permissions boundary of every workload role
     Value: !If [OwnsBoundary, !Ref WorkloadBoundary, !Ref RoleBoundaryArn]
+  Architecture:
+    Value: !Ref Architecture
   AlarmTopicArn:
     Value: !Ref Alarms
   FailedEventsUrl:

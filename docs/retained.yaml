@@ -16,9 +16,3 @@ Resources:
     Properties:
       BucketName: !Sub ${Name}-public-${AWS::AccountId}-${AWS::Region}-an
       BucketNamespace: account-regional
-      # As in template.yaml, so that the next deployment sees no change and blocks nothing.
-      PublicAccessBlockConfiguration:
-        BlockPublicAcls: true
-        IgnorePublicAcls: true
-        BlockPublicPolicy: true
-        RestrictPublicBuckets: true
