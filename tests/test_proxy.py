@@ -50,6 +50,27 @@ def test_a_held_call_lands_when_it_is_released(cloud, client, issuer):
     assert s3.get_object(Bucket=issuer, Key="k")["Body"].read() == b"body"
 
 
+def test_a_late_parameter_reads_as_it_was_until_the_block_ends(cloud, client, issuer):
+    ssm, path = client("ssm"), f"/proxy/{issuer}"
+    old, new = f"{path}/old", f"{path}/new"
+
+    def listed():
+        return {p["Name"]: p["Value"] for p in ssm.get_parameters_by_path(Path=path)["Parameters"]}
+
+    ssm.put_parameter(Name=old, Value="before", Type="String")
+    with cloud.proxy.late("ssm"):
+        ssm.put_parameter(Name=old, Value="after", Overwrite=True)
+        ssm.put_parameter(Name=new, Value="after", Type="String")
+        assert listed() == {old: "before"}
+        assert ssm.get_parameter(Name=old)["Parameter"]["Version"] == 1
+        assert len(ssm.get_parameter_history(Name=old)["Parameters"]) == 1
+        assert ssm.get_parameters(Names=[old, new])["InvalidParameters"] == [new]
+        assert error_code(ssm.get_parameter, Name=new) == "ParameterNotFound"
+        again = error_code(ssm.put_parameter, Name=new, Value="x", Type="String")
+        assert again == "ParameterAlreadyExists"
+    assert listed() == {old: "after", new: "after"}
+
+
 def test_edits_of_a_provider_reach_the_emulator(cloud, client, issuer):
     iam = client("iam")
     made = iam.create_open_id_connect_provider(Url=f"https://{issuer}.test/a", ClientIDList=["a"])

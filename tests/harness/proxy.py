@@ -21,7 +21,18 @@ import boto3
 
 from fakes.server import Handler, Request, Response, Server
 from harness.proxy_calls import Call, Callers, aws_call, party_call
-from harness.proxy_faults import LATE, Effect, Fault, Match, Send, error, throttled
+from harness.proxy_faults import (
+    Effect,
+    Fault,
+    LateBucketPolicy,
+    LateIam,
+    LateKms,
+    LateSsm,
+    Match,
+    Send,
+    error,
+    throttled,
+)
 from harness.proxy_gaps import Federation, Providers, ranged
 from harness.tls import Authority
 
@@ -44,6 +55,7 @@ class Proxy:
         root = boto3.Session("test", "test", region_name="us-east-1")
         self._callers = Callers(root.client("lambda", endpoint_url=upstream))
         self._providers = Providers(root.client("iam", endpoint_url=upstream))
+        self._ssm = root.client("ssm", endpoint_url=upstream)
         self.url = self._server.url
         self.federation = Federation(self.url)
 
@@ -129,9 +141,27 @@ class Proxy:
         fault = Fault("held", effect, match)
         return self._in_force(fault)
 
-    def late(self, what: Literal["iam", "kms", "bucket-policy"], **match: Unpack[Match]) -> InForce:
+    def slow(self, seconds: float, **match: Unpack[Match]) -> InForce:
+        """Lets the call take effect, and replies this much later."""
+
+        def effect(_: Call, send: Send) -> Response | None:
+            response = send()
+            time.sleep(seconds)
+            return response
+
+        return self.inject("slow", effect, **match)
+
+    def late(
+        self, what: Literal["iam", "kms", "ssm", "bucket-policy"], **match: Unpack[Match]
+    ) -> InForce:
         """What is made during the block takes effect only when the block ends."""
-        return self.inject("", LATE[what](), **match)
+        effects: dict[str, Effect] = {
+            "iam": LateIam(),
+            "kms": LateKms(),
+            "ssm": LateSsm(self._ssm),
+            "bucket-policy": LateBucketPolicy(),
+        }
+        return self.inject("", effects[what], **match)
 
     def inject(self, name: str, effect: Effect, **match: Unpack[Match]) -> InForce:
         """Hands each matching call to `effect`, with the function that sends it on."""

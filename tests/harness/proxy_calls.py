@@ -24,7 +24,8 @@ _CREDENTIAL = re.compile(r"Credential=([^/]+)/[^/]+/[^/]+/([^/]+)/")
 _FUNCTION = re.compile(r".*(rotate|publish|register|mint)", re.IGNORECASE)
 _READ = re.compile(r"Get|List|Describe|Head|Sign|Assume|Simulate")
 _ISSUER = re.compile(
-    r"(?:input|status|state/(?:keyring|published|registered|leases/\w+))/([a-z0-9-]+)(?:/|\.json)"
+    r"(?:input|status|recovery/keyring|state/(?:keyring|published|registered|leases/\w+))"
+    r"/([a-z0-9-]+)(?:/|\.json)"
 )
 _IDS = [
     (re.compile(r"/keys/[^/]+"), "/keys/{id}"),

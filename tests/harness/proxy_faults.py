@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import json
+import math
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from fakes.server import Response
 from harness.proxy_calls import Call
+
+if TYPE_CHECKING:
+    from mypy_boto3_ssm import SSMClient
 
 Send = Callable[[], Response | None]
 Effect = Callable[[Call, Send], Response | None]
@@ -117,7 +121,11 @@ def xml(status: int, text: str) -> Response:
 
 
 class LateIam:
-    """IAM accepts a new provider or role, and then acts as if it did not exist."""
+    """IAM accepts a new provider or role, and then acts as if it did not exist.
+
+    It authorises first. A role that it does not see has no path, so rights that are limited to a
+    path do not reach it. Only `GetRole`, which is allowed on every role, gets as far as a 404.
+    """
 
     def __init__(self) -> None:
         self._providers: set[str] = set()
@@ -133,6 +141,11 @@ class LateIam:
         trust = form.get("AssumeRolePolicyDocument", "") + form.get("PolicyDocument", "")
         if any(f'oidc-provider/{provider}"' in trust for provider in self._providers):
             return error(call, 400, "MalformedPolicyDocument", "Invalid principal in policy")
+        if call.target in self._roles and call.operation not in ("CreateRole", "GetRole"):
+            denial = (
+                f"not authorized to perform: iam:{call.operation} on resource: role {call.target}"
+            )
+            return error(call, 403, message=denial)
         unseen = call.target in self._roles or call.target.partition("/")[2] in self._providers
         if unseen and not call.operation.startswith("Create"):
             return error(call, 404, "NoSuchEntity", f"{call.target} cannot be found")
@@ -174,8 +187,51 @@ class LateBucketPolicy:
         return send()
 
 
-LATE: dict[str, Callable[[], Effect]] = {
-    "iam": LateIam,
-    "kms": LateKms,
-    "bucket-policy": LateBucketPolicy,
-}
+class LateSsm:
+    """A parameter is written, but reads show what it was before. Writes and tags are not late."""
+
+    def __init__(self, ssm: SSMClient) -> None:
+        self._ssm = ssm
+        self._visible: dict[str, int] = {}
+
+    def __call__(self, call: Call, send: Send) -> Response | None:
+        response = send()
+        if call.service != "ssm" or response is None or response.status != 200:
+            return response
+        reply = response.json()
+        match call.operation:
+            case "PutParameter":
+                self._visible.setdefault(call.target, reply["Version"] - 1)
+                return response
+            case "GetParameter" | "GetParameterHistory" if self._visible.get(call.target) == 0:
+                return error(call, 400, "ParameterNotFound", f"{call.target} not found")
+            case "GetParameter":
+                reply["Parameter"] = self._earlier(call, reply["Parameter"])
+            case "GetParameterHistory":
+                last = self._visible.get(call.target, math.inf)
+                reply["Parameters"] = [p for p in reply["Parameters"] if p["Version"] <= last]
+            case "GetParameters" | "GetParametersByPath":
+                found = reply["Parameters"]
+                unseen = [p["Name"] for p in found if self._visible.get(p["Name"]) == 0]
+                reply["Parameters"] = [
+                    self._earlier(call, p) for p in found if p["Name"] not in unseen
+                ]
+                if "InvalidParameters" in reply:
+                    reply["InvalidParameters"] += unseen
+            case _:
+                return response
+        return Response(200, json.dumps(reply).encode(), response.headers)
+
+    def _earlier(self, call: Call, parameter: dict[str, Any]) -> dict[str, Any]:
+        if (version := self._visible.get(parameter["Name"])) is None:
+            return parameter
+        earlier = self._ssm.get_parameter(
+            Name=f"{parameter['Name']}:{version}",
+            WithDecryption=call.request.json().get("WithDecryption", False),
+        )["Parameter"]
+        written = earlier["LastModifiedDate"].timestamp()
+        return parameter | {
+            "Value": earlier["Value"],
+            "Version": version,
+            "LastModifiedDate": written,
+        }

@@ -7,7 +7,8 @@ import pytest
 
 from harness.stack import STAGES, FunctionError
 from harness.tokens import Key
-from safety.world import PARTIES, QUICK_KMS, identity, manifest, writes
+from harness.tools import ROOT
+from safety.world import PARTIES, QUICK_KMS, identity, key_states, manifest, writes
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +85,40 @@ def test_an_issuer_that_is_not_ready_feeds_its_alarm(world, alarms, issuer, key)
     assert world.stack.sweep()["register"]["notReady"] == 1
     assert samples(world, alarm) == [*before, 1]
     world.stack.apply(manifest(issuer), key.jwks)
+
+
+def test_a_scheduled_sweep_that_lambda_retries_feeds_the_alarm_once(world, alarms):
+    alarm = alarms["IssuersNotReady"]
+    before = samples(world, alarm)
+    event = json.loads((ROOT / "events/stage-schedule.json").read_text())
+    with world.proxy.fail(403, function="register", target="state/published/ops-home"):
+        for event_id, attempts, expected in [("first", 3, [1]), ("second", 1, [1, 1])]:
+            for _ in range(attempts):
+                with pytest.raises(FunctionError):
+                    world.stack.invoke("register", event | {"id": event_id})
+            assert samples(world, alarm) == before + expected
+
+
+def test_waiting_for_a_first_kms_key_feeds_no_alarm_but_losing_the_signer_does(
+    world, alarms, issuer
+):
+    stack, alarm = world.stack, alarms["IssuersNotReady"]
+    before = samples(world, alarm)
+    patient = QUICK_KMS | {"keys": QUICK_KMS["keys"] | {"publishAhead": "24h"}}
+    try:
+        assert not stack.apply(manifest(issuer, **patient), ready=False)["ready"]
+        assert [reply["notReady"] for reply in stack.sweep().values()] == [0, 0, 0]
+        assert samples(world, alarm) == before
+
+        stack.apply(manifest(issuer, **QUICK_KMS), ready=False)
+        stack.wait(issuer)
+        for fingerprint in key_states(stack.apply(manifest(issuer, **patient))):
+            stack.upload(issuer, f"revoke/{fingerprint}")
+        stack.settle()
+        assert stack.sweep()["register"]["notReady"] == 1
+        assert samples(world, alarm) == [*before, 1]
+    finally:
+        stack.destroy(issuer)
 
 
 @pytest.mark.parametrize("stage", ["rotate", "publish"])

@@ -214,16 +214,18 @@ def test_lists_are_read_to_their_last_page(world, issuer, key, monkeypatch):
 
 def test_iam_that_takes_effect_late(world, issuer, key):
     # A provider that stays unseen for the whole run is no failure yet.
-    with world.proxy.late("iam"):
-        plan = manifest(issuer, {"web": identity("aws")})
-        status = world.stack.apply(plan, key.jwks, ready=False)
+    with world.stack.events_paused(), world.proxy.late("iam"):
+        world.upload_manifest(manifest(issuer, {"web": identity("aws")}))
+        world.stack.upload(issuer, "keys/cluster", key.jwks)
+        world.stack.sweep(issuer)
+    status = world.status(issuer)
     assert condition(status, "Registered")["reason"] == "Pending", complaints(status)
 
     # A role that shows up after a moment is finished in the same run.
     with ThreadPoolExecutor() as pool, world.proxy.record() as calls:
         with world.proxy.late("iam"):
             run = pool.submit(world.stack.invoke, "register", {"issuer": issuer})
-            until(lambda: any(call.write and call.status == 404 for call in calls), "a refusal")
+            until(lambda: any(call.write and call.status == 403 for call in calls), "a refusal")
         run.result()
 
     assert world.roles(issuer)["web"]["attached"] == [READ_S3]
