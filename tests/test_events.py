@@ -52,7 +52,7 @@ def test_an_event_runs_its_stage(quiet, issuer, name, stage):
     record = f"{RECORDS[stage]}/{issuer}.json"
     assert quiet.read(record) is None
     assert quiet.invoke(stage, sample(name, quiet, issuer))["failed"] == 0
-    assert json.loads(quiet.read(record))["format"] == 1
+    assert json.loads(quiet.read(record))["format"] == (1 if stage == "register" else 2)
 
 
 def test_duplicate_unordered_and_test_events_are_harmless(cloud, quiet, tailscale, issuer, key):

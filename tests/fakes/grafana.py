@@ -25,6 +25,7 @@ class _Token:
     key: str
     created: datetime
     expiration: datetime | None
+    last_used: datetime | None = None
 
     @property
     def expired(self) -> bool:
@@ -35,9 +36,9 @@ class _Token:
         return {
             "id": self.id,
             "name": self.name,
-            "created": self.created.isoformat().replace("+00:00", "Z"),
-            "lastUsedAt": None,
-            "expiration": self.expiration and self.expiration.isoformat().replace("+00:00", "Z"),
+            "created": _text(self.created),
+            "lastUsedAt": _text(self.last_used),
+            "expiration": _text(self.expiration),
             "secondsUntilExpiration": max(left.total_seconds(), 0) if left.days < 7 else 0,
             "hasExpired": self.expired,
             "isRevoked": False,
@@ -122,6 +123,14 @@ class Grafana(Server):
                 return None
             return self._view(self._accounts[token.account])
 
+    def sign_in(self, key: str) -> Json | None:
+        """Like `whoami`, but it counts as a use of the token, as every API call does."""
+        with self._lock:
+            if account := self.whoami(key):
+                used = next(token for token in self._tokens.values() if token.key == key)
+                used.last_used = _now().replace(microsecond=0)
+            return account
+
     def _handle(self, request: Request) -> Response:
         try:
             with self._lock:
@@ -130,7 +139,7 @@ class Grafana(Server):
             return refusal.response
 
     def _route(self, request: Request) -> Response:
-        caller = self.whoami(request.headers.get("authorization", "").partition("Bearer ")[2])
+        caller = self.sign_in(request.headers.get("authorization", "").partition("Bearer ")[2])
         if caller is None:
             raise RefusedError(401, "Invalid API key", messageId="api-key.invalid", statusCode=401)
         match request.method, request.path.strip("/").split("/"):
@@ -238,3 +247,7 @@ def _typed(status: int, name: str, message: str) -> RefusedError:
 
 def _now() -> datetime:
     return datetime.now(UTC)
+
+
+def _text(moment: datetime | None) -> str | None:
+    return moment.isoformat().replace("+00:00", "Z") if moment else None
