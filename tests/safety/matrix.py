@@ -7,6 +7,7 @@ the calls of a phase the same from one issuer to the next.
 
 from __future__ import annotations
 
+import html
 import json
 import re
 import time
@@ -14,6 +15,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+from urllib.parse import unquote
 
 from fakes.server import Response
 from harness.proxy import Call, Match
@@ -28,6 +32,7 @@ MODES = ("fail", "lose", "kill", "lose-all")
 
 _ROUNDS = 8
 _PARTIES = ("iam", "tailscale", "vault")
+_ALWAYS_ADDS = re.compile(r"Create|AddClientID|AttachRolePolicy|POST /tailnet/-/keys")
 
 
 @dataclass(frozen=True)
@@ -129,7 +134,7 @@ class Life:
         calls = self.calls[first:]
         # A killed function's last calls land within its lease, which the driver cuts short.
         until(lambda: all(call.ended for call in calls), "calls in flight", interval=0.01)
-        _check_trust_follows_a_fetch(calls)
+        check_trust_follows_a_fetch(calls)
         if any(self._is_withdrawal(call) for call in calls):
             assert self.world.trust(self.issuer) == {}, "the documents went before the trust"
         return errors
@@ -146,7 +151,7 @@ class Life:
             # The other lives' keys would make each search longer than the one before.
             keys = [key for key in response.json()["Keys"] if key["KeyId"] in self._kms_keys]
             response.body = json.dumps({"Keys": keys, "Truncated": False}).encode()
-        if call.operation == "PutObject" and "/state/claims/" in call.target:
+        if call.operation == "PutObject" and "/claims/" in call.target:
             self._claims.add(call.target.split("/", 2)[2])
         return response
 
@@ -183,19 +188,81 @@ class Life:
         return f"{call.function} {call.service} {call.operation} {target}".strip()
 
 
-def _check_trust_follows_a_fetch(calls: Sequence[Call]) -> None:
+def check_trust_follows_a_fetch(calls: Sequence[Call]) -> None:
     """Within one invocation, each call that adds trust comes after both documents were served."""
-    for call in filter(_adds_trust, calls):
+    for call in adding_trust(calls):
         served = [
             earlier.target
             for earlier in calls
             if earlier.service == "public" and earlier.status == 200 and not earlier.fault
-            if earlier.ended and earlier.started < call.started
+            if earlier.ended and earlier.ended <= call.started
         ]
         for document in (DISCOVERY, KEY_SET):
             assert any(target.endswith(document) for target in served), f"unchecked trust: {call}"
 
 
-def _adds_trust(call: Call) -> bool:
-    adding = r"Create|AddClientID|AttachRolePolicy|POST /tailnet/-/keys|POST /auth/{mount}/config"
-    return call.service in _PARTIES and re.match(adding, call.operation) is not None
+def adding_trust(calls: Sequence[Call]) -> Iterator[Call]:
+    """The creates, and each update that grants more than its object did when it was last seen.
+
+    An update that only narrows is the same operation, and rightly waits for no fetch.
+    """
+    known: dict[str, set[str]] = {}
+    for call in calls:
+        if call.service in _PARTIES and _ALWAYS_ADDS.match(call.operation):
+            yield call
+        elif (grants := _grants(call)) is not None:
+            name = f"{call.target} {call.request.form.get('PolicyName', '')}"
+            before = known.get(name, set())
+            if call.write and not all(any(fnmatchcase(g, old) for old in before) for g in grants):
+                yield call
+            if call.status in (200, 204):
+                known[name] = grants
+
+
+def _grants(call: Call) -> set[str] | None:
+    """What an object lets in and allows, as a call reads or writes it. `*` is a wildcard."""
+    reply = call.response.body.decode() if call.response and call.status == 200 else ""
+    if call.service not in _PARTIES or not (call.write or reply):
+        return None
+    match call.operation:
+        case (
+            "PUT /tailnet/-/keys/{id}"
+            | "POST /auth/{mount}/role/{name}"
+            | "POST /auth/{mount}/config"
+        ):
+            return _members(call.request.json())
+        case "GET /tailnet/-/keys/{id}":
+            return _members(json.loads(reply))
+        case "GET /auth/{mount}/role/{name}" | "GET /auth/{mount}/config":
+            return _members(json.loads(reply)["data"])
+        case "UpdateAssumeRolePolicy" | "PutRolePolicy":
+            return _allowed(call.request.form["PolicyDocument"])
+        case "GetRole" | "GetRolePolicy":
+            document = re.split(r"</?\w*PolicyDocument>", reply)[1]
+            return _allowed(unquote(html.unescape(document)))
+    return None
+
+
+def _members(settings: Json) -> set[str]:
+    """Of a Tailscale identity, or a Vault role or mount."""
+    subject = settings.get("subject") or settings.get("bound_subject")
+    subject = subject or (settings.get("bound_claims") or {}).get("sub") or "*"
+    granting = ["scopes", "tags", "issuer", "audience"]
+    granting += ["token_policies", "bound_audiences", "oidc_discovery_url"]
+    grants = {f"{name} {value}" for name in granting for value in _each(settings.get(name))}
+    return grants | {f"subject {value}" for value in _each(subject)}
+
+
+def _allowed(policy: str) -> set[str]:
+    grants = set()
+    for statement in _each(json.loads(policy)["Statement"]):
+        if statement["Effect"] == "Allow":
+            resources = _each(statement.get("Resource", "*"))
+            grants |= {f"{a} on {r}" for a in _each(statement["Action"]) for r in resources}
+            for tests in statement.get("Condition", {}).values():
+                grants |= {f"{key} {v}" for key, values in tests.items() for v in _each(values)}
+    return grants
+
+
+def _each(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []

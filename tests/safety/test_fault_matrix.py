@@ -20,7 +20,7 @@ import pytest
 
 from harness.cloud import Cloud
 from harness.tokens import Key, jwks
-from safety.matrix import MODES, Case, Life, Phase
+from safety.matrix import MODES, Case, Life, Phase, adding_trust, check_trust_follows_a_fetch
 from safety.world import PARTIES, QUICK_KMS, READ_SSM, identity, key_states, manifest, parties
 
 EVERYTHING = os.getenv("KEYWELL_FAULTS") == "all"
@@ -51,10 +51,10 @@ def create(life):
     apply(life, {"web": web}, **QUICK_KMS)
 
 
-def update(life):
+def update(life, account="apps/web-*"):
     renamed = {"client-id": f"/matrix-extra/{life.issuer}/client-id"}
     web = identity(
-        account="apps/web-*",
+        account=account,
         tailscale={"scopes": ["dns", "devices:routes"], "parameters": renamed},
         aws={
             "policies": [READ_SSM],
@@ -188,6 +188,33 @@ def assert_struck(cases):
     # A warm function skips some reads, such as logging in. A write is made in every life.
     assert [str(case) for case in missed if case.point.write] == []
     assert len(missed) <= len(cases) / 10
+
+
+def test_the_check_for_early_trust_catches_each_update_that_widens(world):
+    life = new_life(world)
+    life.run(CREATE)
+    life.run(Phase("update", update))
+    calls = [call for call in life.calls if call.function == "register"]
+    widening = list(adding_trust(calls))
+    assert {call.operation for call in widening} == {
+        "AddClientIDToOpenIDConnectProvider",
+        "AttachRolePolicy",
+        "PutRolePolicy",
+        "UpdateAssumeRolePolicy",
+        "PUT /tailnet/-/keys/{id}",
+        "POST /auth/{mount}/role/{name}",
+    }
+
+    # Each in turn is the only one of them in a run that fetched nothing.
+    for early in widening:
+        doctored = [c for c in calls if c is early or (c.service != "public" and c not in widening)]
+        with pytest.raises(AssertionError, match=re.escape(f"unchecked trust: {early}")):
+            check_trust_follows_a_fetch(doctored)
+
+    life.run(Phase("narrow", lambda life: update(life, "apps/web-1")))
+    assert list(adding_trust(life.calls)) == []
+    narrowing = {call.operation for call in life.calls if call.write}
+    assert narrowing >= {"UpdateAssumeRolePolicy", "PUT /tailnet/-/keys/{id}"}
 
 
 def test_create_update_rotate_and_destroy_with_kms_keys_and_every_party(world):
