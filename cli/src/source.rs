@@ -1,12 +1,12 @@
 //! Public keys from a cluster or a file, and the named source that they are uploaded as.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
-use keywell_shared::keys::{KeyFile, KeySet};
+use keywell_shared::keys::{Fingerprint, KeyFile, KeySet};
 use keywell_shared::layout::Input;
 use keywell_shared::manifest::KeySource;
-use keywell_shared::state::Status;
+use keywell_shared::state::{KeyState, Status};
 use keywell_shared::{Name, Problem, Reason, Result};
 
 use crate::cluster::{Cluster, ClusterId};
@@ -34,7 +34,7 @@ pub(crate) struct SourceArgs {
     #[arg(long, value_name = "NAME", default_value = "cluster", requires = "origin")]
     #[arg(value_parser = parse_name)]
     pub source: String,
-    /// Let the source pass to another cluster, such as a rebuilt one; client IDs stay
+    /// Replace all of the source's keys, as for a rebuilt cluster; client IDs stay
     #[arg(long, requires = "origin")]
     pub replace: bool,
 }
@@ -93,14 +93,17 @@ impl Keys {
     ) -> Result<Upload<'a>> {
         let input = Input::Keys(source);
         let stored = stack.read(&input.key(issuer)).await?;
-        let bound = stored.as_ref().filter(|_| !replace).map(Self::stored);
-        let cluster = bound.map_or(Some(self.cluster.clone()), |bound| self.binding_after(bound));
-        let ClusterId { uid, authority } = cluster.ok_or_else(|| {
+        let held =
+            if replace { Held::default() } else { Held::by(source, stored.as_ref(), status) };
+        let ClusterId { uid, authority } = self.binding_after(held).ok_or_else(|| {
             Problem::new(
                 Reason::Claimed,
-                format!("these keys are not from the cluster that source `{source}` of {issuer} is bound to"),
-                "check --context or --keys; pass --source NAME to add a source, or --replace if \
-                 the cluster was rebuilt",
+                format!(
+                    "source `{source}` of {issuer} has none of these keys, and they are not from the \
+                     cluster that it is bound to, if any"
+                ),
+                "check --context or --keys; pass --source NAME to add a source, or --replace to take \
+                 its keys out of service",
             )
         })?;
         let metadata = [(UID, uid), (AUTHORITY, authority)].into_iter();
@@ -109,25 +112,44 @@ impl Keys {
         Ok(Upload::new(input, self.to_json()).with_metadata(metadata).over(stored, status))
     }
 
-    fn stored(object: &Object) -> Self {
-        let keys = KeyFile::read(&object.body).map(|file| file.keys).unwrap_or_default();
-        let [uid, authority] = [UID, AUTHORITY].map(|name| object.metadata.get(name).cloned());
-        Self { set: KeySet { keys }, cluster: ClusterId { uid, authority } }
-    }
-
-    /// The source's cluster once these keys replace `stored`, or `None` if they are another's.
-    fn binding_after(&self, stored: Self) -> Option<ClusterId> {
-        let (old, new) = (stored.cluster, self.cluster.clone());
-        let shares_a_key = self.set.keys.iter().any(|key| stored.set.keys.contains(key));
+    /// The source's cluster once these keys replace what it holds, or `None` if they may be another's.
+    fn binding_after(&self, held: Held) -> Option<ClusterId> {
+        let (old, new) = (held.cluster, self.cluster.clone());
+        let shares_a_key = self.set.keys.iter().any(|key| held.keys.contains(key.fingerprint()));
         let is_same = match (&old.uid, &new.uid) {
             (Some(old), Some(new)) => old == new,
-            _ if old == ClusterId::default() => true,
+            _ if old == ClusterId::default() && held.keys.is_empty() => true,
             _ => shares_a_key || (old.authority.is_some() && old.authority == new.authority),
         };
         is_same.then(|| ClusterId {
             uid: new.uid.or(old.uid),
             authority: new.authority.or(old.authority),
         })
+    }
+}
+
+/// What a push would take from a source.
+#[derive(Debug, Clone, Default)]
+struct Held {
+    keys: BTreeSet<Fingerprint>,
+    cluster: ClusterId,
+}
+
+impl Held {
+    /// The object may be one that was refused, and the keys in service then show only in the status.
+    fn by(source: &str, stored: Option<&Object>, status: Option<&Status>) -> Self {
+        let file = stored.and_then(|object| KeyFile::read(&object.body).ok());
+        let mut keys: BTreeSet<_> =
+            file.iter().flat_map(|file| &file.keys).map(|key| key.fingerprint().clone()).collect();
+        for key in status.iter().flat_map(|status| &status.keys) {
+            if key.state == KeyState::Revoked {
+                keys.remove(&key.fingerprint);
+            } else if key.sources.iter().any(|each| each == source) {
+                keys.insert(key.fingerprint.clone());
+            }
+        }
+        let [uid, authority] = [UID, AUTHORITY].map(|name| stored?.metadata.get(name).cloned());
+        Self { keys, cluster: ClusterId { uid, authority } }
     }
 }
 
@@ -163,9 +185,13 @@ mod tests {
         Keys { set: KeySet { keys: vec![public_key(key)] }, cluster }
     }
 
+    fn held(Keys { set, cluster }: Keys) -> Held {
+        Held { keys: set.keys.iter().map(|key| key.fingerprint().clone()).collect(), cluster }
+    }
+
     #[test]
     fn a_source_stays_with_its_cluster() {
-        let bound = keys(0, "uid", "ca");
+        let bound = held(keys(0, "uid", "ca"));
         for (why, pushed, is_allowed) in [
             ("its own new key", keys(1, "uid", "new ca"), true),
             ("a rebuilt cluster", keys(0, "other", "ca"), false),
@@ -184,8 +210,11 @@ mod tests {
     }
 
     #[test]
-    fn a_source_that_came_from_a_file_is_bound_by_the_first_cluster() {
-        let pushed = keys(1, "uid", "ca");
-        assert_eq!(pushed.binding_after(keys(0, "", "")), Some(pushed.cluster));
+    fn a_source_that_came_from_a_file_takes_only_a_push_that_shares_a_key() {
+        let from_file = || held(keys(0, "", ""));
+        let own_cluster = keys(0, "uid", "ca");
+        assert_eq!(own_cluster.binding_after(from_file()), Some(own_cluster.cluster));
+        assert_eq!(keys(1, "uid", "ca").binding_after(from_file()), None);
+        assert_eq!(keys(1, "", "").binding_after(from_file()), None);
     }
 }

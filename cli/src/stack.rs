@@ -44,7 +44,16 @@ pub(crate) enum Stage {
 pub(crate) struct Object {
     pub body: Vec<u8>,
     pub version_id: String,
+    pub etag: String,
     pub metadata: HashMap<String, String>,
+}
+
+/// What an upload may replace.
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Replaces<'a> {
+    Anything,
+    Nothing,
+    Etag(&'a str),
 }
 
 impl Stack {
@@ -100,6 +109,15 @@ impl Stack {
         Ok(status)
     }
 
+    /// An issuer with no status may still be served and trusted, if the control bucket was emptied.
+    /// The functions then find it again.
+    pub(crate) async fn recall(&self, issuer: &Name) -> Result<()> {
+        if self.status_if_any(issuer).await?.is_none() {
+            self.reconcile(issuer).await?;
+        }
+        Ok(())
+    }
+
     pub(crate) async fn status_or_tombstone(&self, issuer: &Name) -> Result<Status> {
         if let Some(status) = self.status_if_any(issuer).await? {
             return Ok(status);
@@ -128,22 +146,35 @@ impl Stack {
         Ok(Some(Object {
             body: body.to_vec(),
             version_id: reply.version_id.unwrap_or_default(),
+            etag: reply.e_tag.unwrap_or_default(),
             metadata: reply.metadata.unwrap_or_default(),
         }))
     }
 
-    /// Writes an input, and returns the ID of the new version.
+    /// Writes an input, and returns the ID of the new version. `None` if something else was there.
     pub(crate) async fn upload(
         &self,
-        issuer: &Name,
-        input: Input<'_>,
-        body: Vec<u8>,
-        metadata: HashMap<String, String>,
-    ) -> Result<String> {
-        let key = input.key(issuer);
-        let put = self.s3.put_object().bucket(&self.control_bucket).key(&key);
-        let reply = put.body(body.into()).set_metadata(Some(metadata)).send().await;
-        reply.or_cannot(format_args!("upload {key}"))?.version_id.ok_or_else(|| {
+        key: &str,
+        body: &[u8],
+        metadata: &HashMap<String, String>,
+        replaces: Replaces<'_>,
+    ) -> Result<Option<String>> {
+        const LOST_RACE: &[&str] =
+            &["PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"];
+        let put = self.s3.put_object().bucket(&self.control_bucket).key(key);
+        let put = match replaces {
+            Replaces::Anything => put,
+            Replaces::Nothing => put.if_none_match("*"),
+            Replaces::Etag(etag) => put.if_match(etag),
+        };
+        let reply =
+            put.body(body.to_vec().into()).set_metadata(Some(metadata.clone())).send().await;
+        let Some(reply) = reply.unless(LOST_RACE, format_args!("upload {key}"))? else {
+            // A retried write can lose to its own first attempt.
+            let same = |found: &Object| found.body == body && found.metadata == *metadata;
+            return Ok(self.read(key).await?.filter(same).map(|found| found.version_id));
+        };
+        reply.version_id.map(Some).ok_or_else(|| {
             let message = format!("the bucket {} keeps no versions", self.control_bucket);
             Problem::new(Reason::InvalidStack, message, "turn its versioning back on")
         })
@@ -156,15 +187,19 @@ impl Stack {
     }
 
     /// Runs the three stages for one issuer, as sweeps would. A step that waits on a later stage
-    /// takes another round, and a teardown has two such steps.
+    /// takes another round, and a teardown has two such steps. A stage that fails does not keep
+    /// the next from running, which may have a revocation to pass on.
     pub(crate) async fn reconcile(&self, issuer: &Name) -> Result<()> {
         const ROUNDS: usize = 3;
         for _ in 0..ROUNDS {
-            let mut is_quiet = true;
+            let (mut is_quiet, mut failure) = (true, None);
             for stage in [Stage::Rotate, Stage::Publish, Stage::Register] {
-                let reply: Value = self.invoke(stage, &json!({"issuer": issuer})).await?;
-                is_quiet &= reply["changed"] == 0;
+                match self.invoke::<Value>(stage, &json!({"issuer": issuer})).await {
+                    Ok(reply) => is_quiet &= reply["changed"] == 0,
+                    Err(problem) => failure = failure.or(Some(problem)),
+                }
             }
+            failure.map_or(Ok(()), Err)?;
             if is_quiet {
                 break;
             }
@@ -206,7 +241,10 @@ async fn outputs(aws: &SdkConfig, stack: &str, region: &Region) -> Result<HashMa
         Err(SdkError::DispatchFailure(failure)) if failure.is_io() || failure.is_timeout() => {
             "check the network, the Region and AWS_ENDPOINT_URL"
         }
-        _ => "check your AWS credentials: pass --profile, or sign in again",
+        _ => {
+            "check your AWS credentials: pass --profile, or sign in again; for a profile that needs \
+             MFA, first run `eval \"$(aws configure export-credentials --format env)\"`"
+        }
     };
     let found = reply.unless(&["ValidationError"], format_args!("look up the stack `{stack}`"));
     let found = found.map_err(|Problem { reason, message, .. }| {

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use keywell_shared::keys::Fingerprint;
 use keywell_shared::state::{Condition, ConditionType, KeyState, Status};
 use keywell_shared::{Name, Period, Problem, Reason};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::context::Context;
 use crate::error::{Error, Result};
@@ -18,6 +19,8 @@ const PATIENCE: Duration = Duration::from_secs(1);
 const LONGEST_PATIENCE: Duration = Duration::from_secs(30);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// A new bucket policy has its effect by then, so a 403 that lasts has another cause.
+const POLICY_DELAY: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Clone, Copy, clap::Args)]
 pub(crate) struct Timeout {
@@ -45,15 +48,17 @@ impl Verdict {
         Self::Waiting(Problem::new(Reason::Pending, message, "follow it with `keywell status`"))
     }
 
-    /// Done when these conditions hold; otherwise the first one that does not decides.
+    /// Done when these conditions hold. Otherwise the first that waiting cannot mend decides, or
+    /// else the first that does not hold.
     pub(crate) fn on(status: &Status, kinds: &[ConditionType]) -> Self {
-        let mut conditions = status.conditions.iter().filter(|each| kinds.contains(&each.kind));
-        let Some(problem) = conditions.find_map(problem_of) else {
-            return Self::Done;
-        };
+        let conditions = status.conditions.iter().filter(|each| kinds.contains(&each.kind));
+        let verdicts = conditions.filter_map(problem_of).map(|problem| Self::of(problem, status));
+        verdicts.min_by_key(|verdict| !matches!(verdict, Self::Stuck(_))).unwrap_or(Self::Done)
+    }
+
+    fn of(problem: Problem, status: &Status) -> Self {
         match problem.reason {
-            // A new bucket policy takes a while to have its effect.
-            Reason::NotPublic | Reason::NotServed => Self::Waiting(problem),
+            reason if reason.may_be_propagation() => Self::Waiting(problem),
             Reason::Pending if let Some(at) = first_signature(status) => Self::Until(at, problem),
             reason if reason.is_transient() => Self::Waiting(problem),
             Reason::NoKeys | Reason::NoManifest => Self::Stuck(Error::not_ready(problem)),
@@ -71,8 +76,14 @@ pub(crate) fn problem_of(condition: &Condition) -> Option<Problem> {
 
 /// When a KMS issuer that has no signing key yet gets one.
 fn first_signature(status: &Status) -> Option<Timestamp> {
-    let has_signer = status.keys.iter().any(|key| key.state == KeyState::Current);
-    standby_due(status).filter(|_| !has_signer)
+    standby_due(status).filter(|_| signer(status).is_none())
+}
+
+/// A KMS issuer's signing key. One that it has imported is current too, but has a source.
+pub(crate) fn signer(status: &Status) -> Option<&Fingerprint> {
+    let mut keys = status.keys.iter();
+    let signer = keys.find(|key| key.state == KeyState::Current && key.sources.is_empty());
+    signer.map(|key| &key.fingerprint)
 }
 
 /// When the standby key starts to sign.
@@ -100,8 +111,9 @@ pub(crate) async fn until(
     let deadline = limit.after(Timestamp::now());
     let follow = async {
         let (mut pause, mut was_stuck) = (FIRST_PAUSE, false);
+        let mut private_since = None;
         loop {
-            let status = stack.status_if_any(issuer).await?;
+            let status = outlast(stack.status_if_any(issuer).await, &mut awaited)?;
             if let Some(status) = status.filter(|status| receipts.iter().all(|r| r.is_in(status))) {
                 if let Some(refusal) = receipts.iter().find_map(|receipt| receipt.refusal(&status))
                 {
@@ -125,9 +137,16 @@ pub(crate) async fn until(
                     Verdict::Waiting(problem) => awaited = problem,
                 }
                 progress.update(&awaited.message);
+                if awaited.reason != Reason::NotPublic {
+                    private_since = None;
+                } else if private_since.get_or_insert_with(Instant::now).elapsed() > POLICY_DELAY {
+                    return Err(Error::not_ready(awaited.clone()));
+                }
             } else if runner.is_due() {
                 for receipt in receipts {
-                    receipt.check_still_newest(stack, issuer).await?;
+                    if let Some(loss) = outlast(receipt.loss(stack, issuer).await, &mut awaited)? {
+                        return Err(loss.into());
+                    }
                 }
             }
             if runner.is_due() {
@@ -140,6 +159,17 @@ pub(crate) async fn until(
     };
     let outcome = timeout(limit.into(), follow).await;
     outcome.unwrap_or_else(|_| Err(Error::not_ready(awaited.about(format_args!("after {limit}")))))
+}
+
+/// A read that fails for the moment has found nothing, and becomes what is waited for.
+fn outlast<T>(read: Result<Option<T>, Problem>, awaited: &mut Problem) -> Result<Option<T>> {
+    match read {
+        Err(problem) if problem.reason.is_transient() => {
+            *awaited = problem;
+            Ok(None)
+        }
+        read => Ok(read?),
+    }
 }
 
 /// Invokes the stages, for the steps that would otherwise wait for the next sweep.

@@ -3,10 +3,11 @@
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize, Serializer};
+use serde_json::Value;
 
 use crate::http::{Http, Method, Repeat, check_private_channel};
 use crate::issuer::{ACCEPT, KEY_SET_PATH};
-use crate::keys::{Algorithm, KeyFile, PublicKey};
+use crate::keys::{Algorithm, KeyFile, PublicKey, holds_private_material};
 use crate::{Problem, Reason, Result};
 
 /// How `register` reaches a party. With no secret in it, `register` proves itself with its own
@@ -84,6 +85,11 @@ impl KeySourceConnection {
         }
         let reply = http.send(request, Repeat::Safe).await?;
         let (reason, hint) = match reply.status.as_u16() {
+            200 if holds_private_material(&reply.body) => {
+                let hint = "treat that key as leaked: revoke it, and serve only public halves";
+                let message = format!("{url} serves a private key");
+                return Err(Problem::new(Reason::PrivateKey, message, hint));
+            }
             200 => {
                 return Ok(KeyFile::read(&reply.body).map_err(|problem| problem.about(url))?.keys);
             }
@@ -117,6 +123,14 @@ pub struct Access {
     pub url: String,
     pub ca_pem: Option<String>,
     pub namespace: Option<String>,
+}
+
+/// Whether either kind of connection has a credential. JSON that cannot be read may have one.
+pub fn holds_secret(json: &str) -> bool {
+    let has_none = |members: serde_json::Map<_, _>| {
+        ["token", "clientSecret"].iter().all(|&name| members.get(name).is_none_or(Value::is_null))
+    };
+    !parse(json, "").is_ok_and(has_none)
 }
 
 fn parse<T: DeserializeOwned>(json: &str, fields: &str) -> Result<T> {

@@ -20,6 +20,17 @@ pub fn discovery_url(issuer: &str) -> String {
     format!("{}/{DISCOVERY_PATH}", issuer.trim_end_matches('/'))
 }
 
+/// The values of `path` that could have led to this URL under some base, longest first.
+pub(crate) fn possible_paths(url: &str) -> impl Iterator<Item = &str> {
+    let address = url.trim_start_matches("https://").trim_end_matches('/');
+    address.match_indices('/').map(|(slash, _)| &address[slash + 1..]).chain([""])
+}
+
+/// Where an issuer with this `path` has a document in the public bucket.
+pub(crate) fn object_key(path: &str, document: &str) -> String {
+    if path.is_empty() { document.to_owned() } else { format!("{path}/{document}") }
+}
+
 /// The two members of a discovery document that lead a verifier to the keys.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Pointers {
@@ -52,7 +63,10 @@ pub(crate) async fn fetch(http: &Http, issuer: &str) -> Result<KeySet> {
         return Err(not_served(&url, what).with_hint("the two must be the same to the letter"));
     }
     let without_query = jwks_uri.split('?').next().unwrap_or_default();
-    check_private_channel(without_query).map_err(|_| not_served(&url, "a bad `jwks_uri`"))?;
+    // Plain http passes on loopback, where a stranger's document must not be able to point.
+    if !jwks_uri.starts_with("https://") || check_private_channel(without_query).is_err() {
+        return Err(not_served(&url, "a `jwks_uri` that is not a plain https address"));
+    }
     let reply = get(http, &jwks_uri).await?;
     KeySet::from_served(&reply.body).map_err(|_| not_served(&jwks_uri, "no key set"))
 }
@@ -64,14 +78,8 @@ pub(crate) async fn verify(http: &Http, keyring: &Keyring) -> Result<KeySet> {
         .as_deref()
         .filter(|_| keyring.pinned || keyring.site.is_none())
         .ok_or_else(no_keys)?;
-    if keyring.manifest.is_none() {
-        let message =
-            "the state was lost, and with no valid manifest keywell cannot find the documents";
-        return Err(Problem::new(
-            Reason::NoManifest,
-            message,
-            "upload one; even revocations wait for it",
-        ));
+    if keyring.manifest.is_none() && keyring.site.is_none() {
+        return Err(documents_lost());
     }
     let served = fetch(http, url).await?;
     if keyring.site.is_some() {
@@ -87,6 +95,14 @@ pub(crate) async fn verify(http: &Http, keyring: &Keyring) -> Result<KeySet> {
         return Err(Problem::new(Reason::NoKeys, format!("{url} serves no usable key"), hint));
     }
     Ok(served)
+}
+
+pub(crate) fn documents_lost() -> Problem {
+    Problem::new(
+        Reason::NoManifest,
+        "the state was lost, and with no valid manifest keywell cannot find the documents",
+        "apply the issuer's manifest; until then no revocation takes effect",
+    )
 }
 
 pub(crate) fn no_keys() -> Problem {

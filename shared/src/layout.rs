@@ -56,6 +56,8 @@ impl fmt::Display for Input<'_> {
 }
 
 pub(crate) const INPUT_PREFIX: &str = "input/";
+/// Copies of what `state/` holds and no input can bring back.
+pub(crate) const RECOVERY_PREFIX: &str = "recovery/keyring/";
 pub const STATUS_PREFIX: &str = "status/";
 
 pub fn input_prefix(issuer: &Name) -> String {
@@ -66,11 +68,16 @@ pub fn status_key(issuer: &Name) -> String {
     format!("{STATUS_PREFIX}{issuer}.json")
 }
 
+pub(crate) fn recovery_key(issuer: &Name) -> String {
+    format!("{RECOVERY_PREFIX}{issuer}.json")
+}
+
 /// The issuer that a key, or a listed prefix, under `prefix` belongs to.
 pub fn issuer_of(prefix: &str, key: &str) -> Option<Name> {
     let rest = key.strip_prefix(prefix)?;
     let name = match rest.split_once('/') {
         Some((folder, _)) => folder,
+        None if prefix == INPUT_PREFIX => return None,
         None => rest.strip_suffix(".json")?,
     };
     name.parse().ok()
@@ -78,11 +85,19 @@ pub fn issuer_of(prefix: &str, key: &str) -> Option<Name> {
 
 /// In this function and those below, `stack` is the stack's `Name` parameter.
 pub fn connection_parameter(stack: &str, connection: &Name) -> String {
-    format!("/{stack}/connections/{connection}")
+    format!("{}/{connection}", connections_path(stack))
 }
 
 pub fn key_source_parameter(stack: &str, connection: &Name) -> String {
-    format!("/{stack}/key-sources/{connection}")
+    format!("{}/{connection}", key_sources_path(stack))
+}
+
+pub(crate) fn connections_path(stack: &str) -> String {
+    format!("/{stack}/connections")
+}
+
+pub(crate) fn key_sources_path(stack: &str) -> String {
+    format!("/{stack}/key-sources")
 }
 
 pub(crate) fn issuer_parameters(stack: &str, issuer: &Name) -> String {

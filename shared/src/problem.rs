@@ -39,9 +39,12 @@ impl Problem {
         Self::new(self.reason, self.message, hint)
     }
 
-    /// Folds several problems into one, which has the first one's reason.
+    /// Folds several problems into one, with the reason that waiting is least likely to mend.
     pub(crate) fn merge(problems: impl IntoIterator<Item = Self>) -> Option<Self> {
         problems.into_iter().reduce(|mut all, next| {
+            all.reason = std::cmp::min_by_key(all.reason, next.reason, |reason| {
+                (reason.is_transient(), reason.may_be_propagation())
+            });
             for (text, more) in [(&mut all.message, next.message), (&mut all.hint, next.hint)] {
                 if !text.contains(&more) {
                     *text = one_line(&format!("{text}; {more}"), MAX_CHARS);
@@ -67,7 +70,7 @@ pub enum Reason {
     LimitExceeded,
     NoManifest,
     NoKeys,
-    /// The manifest removes so many identities that it needs a confirmation.
+    /// The manifest removes many identities or changes the key source, and needs a confirmation.
     RemovalHeld,
     /// The manifest would change the issuer's URL.
     UrlPinned,
@@ -106,6 +109,11 @@ impl Reason {
     pub fn is_transient(self) -> bool {
         matches!(self, Self::Unavailable | Self::Conflict | Self::Pending)
     }
+
+    /// Whether a new bucket policy or a CDN's cache could explain the problem, for a while.
+    pub fn may_be_propagation(self) -> bool {
+        matches!(self, Self::NotPublic | Self::NotServed)
+    }
 }
 
 impl fmt::Display for Reason {
@@ -142,5 +150,13 @@ mod tests {
         let problems = ["a", "b"].map(|text| Problem::new(Reason::Denied, text, "fix it"));
         let merged = Problem::merge(problems).unwrap();
         assert_eq!((&*merged.message, &*merged.hint), ("a; b", "fix it"));
+    }
+
+    #[test]
+    fn a_passing_problem_does_not_hide_a_lasting_one() {
+        use Reason::{Denied, NotPublic, Refused, Unavailable};
+        let problems =
+            [Unavailable, NotPublic, Denied, Refused].map(|why| Problem::new(why, "", ""));
+        assert_eq!(Problem::merge(problems).unwrap().reason, Denied);
     }
 }

@@ -4,6 +4,7 @@ use std::error::Error;
 use std::fmt::Display;
 
 use aws_config::retry::RetryConfig;
+use aws_config::stalled_stream_protection::StalledStreamProtectionConfig;
 use aws_config::timeout::TimeoutConfig;
 use aws_config::{BehaviorVersion, ConfigLoader};
 use aws_smithy_runtime_api::client::http::{
@@ -32,6 +33,8 @@ pub fn loader(http: &Http) -> ConfigLoader {
     aws_config::defaults(BehaviorVersion::latest())
         .http_client(client)
         .retry_config(retries)
+        // The connector copies a body without polling it, which the SDK would take for a stall.
+        .stalled_stream_protection(StalledStreamProtectionConfig::disabled())
         .timeout_config(TimeoutConfig::builder().read_timeout(TIMEOUT).build())
 }
 
@@ -47,8 +50,7 @@ where
         (None, Some(status)) if status >= 300 => format!("HTTP {status} {code}"),
         (None, _) => root_cause(error),
     };
-    let is_busy = code.contains("Throttl")
-        || matches!(code, "TooManyUpdates" | "ConcurrentModification" | "OperationAborted");
+    let is_busy = code.contains("Throttl") || PASSING.contains(&code);
     let (reason, hint) = match status {
         _ if code.starts_with("AccessDenied") => DENIED,
         _ if is_busy => UNAVAILABLE,
@@ -59,6 +61,14 @@ where
     Problem::new(reason, format!("cannot {action}: {detail}"), hint)
 }
 
+/// Codes that come with a 4xx, and yet pass.
+const PASSING: &[&str] = &[
+    "ConcurrentModification",
+    "ConditionalRequestConflict",
+    "OpenIdIdpCommunicationError",
+    "OperationAborted",
+    "TooManyUpdates",
+];
 const DENIED: (Reason, &str) =
     (Reason::Denied, "check the caller's permissions, and any service control policy");
 const UNAVAILABLE: (Reason, &str) =

@@ -18,6 +18,7 @@ pub(crate) struct Stack {
     pub extra_parameter_prefix: Option<String>,
     pub role_boundary_arn: String,
     pub rotate_role_arn: String,
+    pub register_role_arn: String,
     pub mint_role_arn: String,
 }
 
@@ -43,6 +44,7 @@ impl Stack {
             extra_parameter_prefix: optional("KEYWELL_EXTRA_PARAMETER_PREFIX").map(without_slash),
             role_boundary_arn: required("KEYWELL_ROLE_BOUNDARY_ARN")?,
             rotate_role_arn: required("KEYWELL_ROTATE_ROLE_ARN")?,
+            register_role_arn: required("KEYWELL_REGISTER_ROLE_ARN")?,
             mint_role_arn: required("KEYWELL_MINT_ROLE_ARN")?,
         })
     }
@@ -80,6 +82,15 @@ impl Stack {
         format!("arn:{}:iam::{}:{resource}", self.partition, self.account)
     }
 
+    pub(crate) fn s3_arn(&self, resource: &str) -> String {
+        format!("arn:{}:s3:::{resource}", self.partition)
+    }
+
+    pub(crate) fn parameter_arn(&self, name: &str) -> String {
+        let Self { partition, region, account, .. } = self;
+        format!("arn:{partition}:ssm:{region}:{account}:parameter{name}")
+    }
+
     #[cfg(test)]
     pub(crate) fn example() -> Self {
         let iam = |resource| format!("arn:aws:iam::111122223333:{resource}");
@@ -95,6 +106,7 @@ impl Stack {
             extra_parameter_prefix: Some("/lab".into()),
             role_boundary_arn: iam("policy/boundary"),
             rotate_role_arn: iam("role/rotate"),
+            register_role_arn: iam("role/register"),
             mint_role_arn: iam("role/mint"),
         }
     }
@@ -102,3 +114,7 @@ impl Stack {
 
 /// The tag that holds a marker on IAM, KMS and SSM objects.
 pub(crate) const MARKER_TAG: &str = "keywell:marker";
+/// Holds the stack's name on signing keys and the stack's own resources. No workload may touch those.
+pub(crate) const STACK_TAG: &str = "keywell:stack";
+/// Holds the stack's name on the key of its secrets, which a workload needs for its own token.
+pub(crate) const SECRETS_TAG: &str = "keywell:secrets";

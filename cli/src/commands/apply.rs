@@ -6,7 +6,7 @@ use keywell_shared::state::Status;
 use serde_json::json;
 
 use super::outputs;
-use super::plan::{Proposal, ProposalArgs};
+use super::plan::{Intent, Proposal, ProposalArgs};
 use crate::context::Context;
 use crate::error::{Exit, Result};
 use crate::ui::{Text, bold, good, spans};
@@ -21,16 +21,20 @@ Examples:
 
 /// Show the plan, upload a manifest, and wait until the issuer is ready
 ///
-/// Keys are uploaded only when `--context` or `--keys` says from where. Exits with 1 if something
-/// is refused, and with 4 if the issuer is not ready in time.
+/// Keys are uploaded only when `--context` or `--keys` says from where. Nothing is uploaded if the
+/// plan has a problem, or if someone else applies after it. Exits with 1 if something is refused,
+/// and with 4 if the issuer is not ready in time.
 #[derive(Debug, clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {
     #[command(flatten)]
     proposal: ProposalArgs,
-    /// Confirm a manifest that removes all identities, or more than five
+    /// Confirm a manifest that removes all identities, or more than five, or changes `keys.source`
     #[arg(long)]
     allow_removal: bool,
+    /// Upload although the plan has a problem, such as a party that is down
+    #[arg(long)]
+    allow_problems: bool,
     /// Upload, and do not wait for the result
     #[arg(long, conflicts_with = "timeout")]
     no_wait: bool,
@@ -39,13 +43,18 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
-    let Proposal { manifest, keys, plan } = Proposal::new(context, &args.proposal).await?;
+    let proposal = Proposal::new(context, &args.proposal, Intent::Apply).await?;
+    let Proposal { manifest, keys, plan, .. } = &proposal;
     let (ui, stack, issuer) = (&context.ui, context.stack().await?, &plan.issuer);
     ui.notes(&plan.render());
     if let Some(held) = plan.held_removal().filter(|_| !args.allow_removal) {
         return Err(held.clone().with_hint("if that is meant, pass --allow-removal").into());
     }
     let has_uploads = manifest.is_needed() || keys.as_ref().is_some_and(Upload::is_needed);
+    if let Some(problem) = plan.failure().filter(|_| has_uploads && !args.allow_problems) {
+        let hint = format!("{}; or pass --allow-problems, to apply the rest", problem.hint);
+        return Err(problem.clone().about("nothing was uploaded").with_hint(hint).into());
+    }
     if has_uploads || !plan.changes.is_empty() {
         ui.confirm(if plan.changes.is_empty() {
             "Upload it all the same?"
@@ -53,13 +62,14 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
             "Apply this?"
         })?;
     }
+    proposal.check_still_holds(stack).await?;
 
     // The manifest goes first: after a teardown, it is what starts the new issuer.
     let manifest = manifest.send(stack, issuer).await?;
     let confirmation =
         plan.held_removal().map(|_| Upload::new(Input::Confirm, manifest.version_id.clone()));
     let mut receipts = vec![manifest];
-    for upload in confirmation.into_iter().chain(keys) {
+    for upload in confirmation.iter().chain(keys) {
         receipts.push(upload.send(stack, issuer).await?);
     }
     let is_settled = plan.changes.is_empty() && plan.problems.is_empty();

@@ -32,6 +32,7 @@ pub(crate) struct Args {
 pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
     let Args { issuer, abandon, timeout } = args;
     let stack = context.stack().await?;
+    stack.recall(issuer).await?;
     let mut status = stack.status_or_tombstone(issuer).await?;
     if status.lifecycle != Lifecycle::Destroyed {
         if status.lifecycle == Lifecycle::Active || !abandon.is_empty() {
@@ -51,8 +52,13 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
         // A finished teardown has deleted its inputs, so the receipts may never show.
         let uid = status.uid;
         let judge = |status: &Status| match status.lifecycle {
-            _ if status.uid != uid => Verdict::Done,
             Lifecycle::Destroyed => Verdict::Done,
+            // The state may have been lost on the way, so this is no proof of a teardown.
+            _ if status.uid != uid => Verdict::Stuck(Error::failed(
+                Reason::Conflict,
+                format!("{issuer} is now another issuer than the one that was to be destroyed"),
+                "see what it has with `keywell status`",
+            )),
             Lifecycle::Destroying if receipts.iter().all(|each| each.is_in(status)) => {
                 progress(status)
             }

@@ -3,6 +3,7 @@ use std::path::PathBuf;
 use keywell_shared::layout::Input;
 use keywell_shared::manifest::KeySource;
 use keywell_shared::preview::{Action, Change, FieldChange, Preview, PreviewRequest};
+use keywell_shared::state::Status;
 use keywell_shared::{Name, Problem, Reason, text};
 use serde::Serialize;
 use serde_json::json;
@@ -14,7 +15,7 @@ use crate::files;
 use crate::source::SourceArgs;
 use crate::stack::{Stack, Stage};
 use crate::ui::{Line, Span, Text, accent, bad, bold, caution, dim, good, spans};
-use crate::upload::Upload;
+use crate::upload::{Upload, changed_meanwhile};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -45,9 +46,9 @@ pub(super) struct ProposalArgs {
 }
 
 pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
-    let Proposal { plan, .. } = Proposal::new(context, &args.proposal).await?;
+    let Proposal { plan, .. } = Proposal::new(context, &args.proposal, Intent::Show).await?;
     context.ui.show(&plan, &plan.render())?;
-    Ok(if plan.problems.iter().any(is_failure) {
+    Ok(if plan.failure().is_some() {
         Exit::Failed
     } else if plan.changes.is_empty() {
         Exit::Fine
@@ -61,10 +62,22 @@ pub(super) struct Proposal<'a> {
     pub manifest: Upload<'a>,
     pub keys: Option<Upload<'a>>,
     pub plan: Plan,
+    /// As it was before the plan.
+    status: Option<Status>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Intent {
+    Show,
+    Apply,
 }
 
 impl<'a> Proposal<'a> {
-    pub(super) async fn new(context: &Context, args: &'a ProposalArgs) -> Result<Self> {
+    pub(super) async fn new(
+        context: &Context,
+        args: &'a ProposalArgs,
+        intent: Intent,
+    ) -> Result<Self> {
         let ProposalArgs { file, source, .. } = args;
         if files::is_stdin(file) && source.keys.as_deref().is_some_and(files::is_stdin) {
             let message = "stdin cannot hold both the manifest and the keys";
@@ -78,8 +91,19 @@ impl<'a> Proposal<'a> {
         let keys = source.fetch(&context.ui).await?;
         let stack = context.stack().await?;
         let manifest_key = Input::Manifest.key(&issuer);
-        let (status, stored) =
+        let (mut status, stored) =
             tokio::try_join!(stack.status_if_any(&issuer), stack.read(&manifest_key))?;
+        let judged = status.as_ref().and_then(|status| version_of(status, Input::Manifest));
+        if intent == Intent::Apply
+            && stored.as_ref().is_some_and(|new| Some(&*new.version_id) != judged)
+        {
+            // The plan would not show what it undoes of an upload that is still on its way.
+            let _progress = context.ui.progress("letting an earlier upload take effect");
+            if let Err(problem) = stack.reconcile(&issuer).await {
+                context.ui.warn(problem.message);
+            }
+            status = stack.status_if_any(&issuer).await?;
+        }
 
         let mut inputs = status.iter().flat_map(|status| status.inputs.keys());
         let has_keys = keys.is_some()
@@ -107,8 +131,37 @@ impl<'a> Proposal<'a> {
             None => None,
         };
         let _progress = context.ui.progress("asking the functions for a plan");
-        Ok(Self { manifest, keys, plan: Plan::ask(stack, issuer, &request).await? })
+        Ok(Self { manifest, keys, plan: Plan::ask(stack, issuer, &request).await?, status })
     }
+
+    /// Fails if someone has done anything since the plan that it would have had to show.
+    pub(super) async fn check_still_holds(&self, stack: &Stack) -> Result<()> {
+        let issuer = &self.plan.issuer;
+        for upload in [&self.manifest].into_iter().chain(&self.keys) {
+            upload.check_basis(stack, issuer).await?;
+        }
+        match self.status.as_ref().zip(stack.status_if_any(issuer).await?) {
+            Some((then, now)) if (&then.uid, then.lifecycle) != (&now.uid, now.lifecycle) => {
+                let message =
+                    format!("someone else has destroyed {issuer} since the plan, or is doing so");
+                Err(Error::failed(
+                    Reason::Conflict,
+                    message,
+                    "see `keywell status`, and plan again",
+                ))
+            }
+            Some((then, now))
+                if version_of(then, Input::Confirm) != version_of(&now, Input::Confirm) =>
+            {
+                Err(changed_meanwhile(Input::Confirm).into())
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn version_of<'a>(status: &'a Status, input: Input<'_>) -> Option<&'a str> {
+    Some(&status.inputs.get(&input.to_string())?.version_id)
 }
 
 #[derive(Debug, Serialize)]
@@ -140,6 +193,10 @@ impl Plan {
             }
         }
         Ok(Self { issuer, changes, problems })
+    }
+
+    pub(super) fn failure(&self) -> Option<&Problem> {
+        self.problems.iter().find(|problem| is_failure(problem))
     }
 
     pub(super) fn held_removal(&self) -> Option<&Problem> {

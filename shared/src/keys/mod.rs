@@ -63,6 +63,35 @@ impl KeySet {
     /// Reads the key set that an issuer serves, as a verifier would: a key that is of no use for
     /// checking a token is skipped, and there may be none.
     pub fn from_served(bytes: &[u8]) -> Result<Self> {
+        let keys = Self::entries(bytes)?.into_iter().filter_map(|entry| match entry {
+            Ok(Entry::Key(key)) => Some(key),
+            Ok(Entry::Skipped(_)) | Err(_) => None,
+        });
+        Ok(Self { keys: keys.collect() })
+    }
+
+    /// Reads a key set that keywell is to serve from now on, and so must be able to keep whole.
+    pub(crate) fn take_over(bytes: &[u8]) -> Result<Self> {
+        let refuse = |number: usize, why: &str| {
+            let hint = "keywell would drop it; once no token needs it, remove it from the key set";
+            invalid(format!("key {number} {why}"), hint)
+        };
+        let mut keys: Vec<PublicKey> = Vec::new();
+        for (number, entry) in (1..).zip(Self::entries(bytes)?) {
+            match entry {
+                Ok(Entry::Key(key)) if keys.contains(&key) => {}
+                Ok(Entry::Key(key)) if keys.iter().any(|other| other.kid() == key.kid()) => {
+                    return Err(refuse(number, "has the key ID of another"));
+                }
+                Ok(Entry::Key(key)) => keys.push(key),
+                Ok(Entry::Skipped(why)) => return Err(refuse(number, why)),
+                Err(problem) => return Err(refuse(number, &format!("is unusable: {problem}"))),
+            }
+        }
+        Ok(Self { keys })
+    }
+
+    fn entries(bytes: &[u8]) -> Result<Vec<Result<Entry>>> {
         let document: Value = serde_json::from_str(&text::decode(bytes)).unwrap_or_default();
         let Some(members) = document["keys"].as_array() else {
             return Err(invalid(
@@ -81,11 +110,7 @@ impl KeySet {
                 "remove the keys that no longer sign",
             ));
         }
-        let keys = members.iter().filter_map(|member| match jwk::read(member) {
-            Ok(Entry::Key(key)) => Some(key),
-            Ok(Entry::Skipped(_)) | Err(_) => None,
-        });
-        Ok(Self { keys: keys.collect() })
+        Ok(members.iter().map(jwk::read).collect())
     }
 }
 

@@ -13,8 +13,6 @@ const MAX_MINT_RULES: usize = 100;
 /// IAM takes a provider URL, and OpenID Connect a subject, of up to this length.
 pub(super) const MAX_CLAIM_BYTES: usize = 255;
 const MAX_PATH_BYTES: usize = 128;
-/// IAM's limit on the client IDs of one provider.
-const MAX_AUDIENCES: usize = 100;
 
 const MINUTE: Period = Period::from_secs(60);
 const HOUR: Period = Period::from_secs(3600);
@@ -51,6 +49,9 @@ pub(super) fn check(manifest: &Manifest) -> Vec<Remark> {
     for flaw in party::flaws(manifest) {
         rules.add(Severity::Error, flaw);
     }
+    for flaw in party::warnings(manifest) {
+        rules.add(Severity::Warning, flaw);
+    }
     rules.remarks.sort_by_key(|remark| remark.severity);
     rules.remarks
 }
@@ -71,7 +72,7 @@ impl Rules<'_> {
             self.error(&["path"], message, hint);
         }
         if let Some(provider) = aws {
-            self.limit(&["aws", "audiences"], provider.audiences.len(), MAX_AUDIENCES);
+            self.limit(&["aws", "audiences"], provider.audiences.len(), party::MAX_AUDIENCES);
         }
         self.limit(&["identities"], identities.len(), MAX_IDENTITIES);
         self.limit(&["mint"], mint.len(), MAX_MINT_RULES);

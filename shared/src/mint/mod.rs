@@ -28,13 +28,15 @@ use self::request::{Exchange, Refusal};
 use self::rules::{Decision, Verified};
 use self::token::Presented;
 use self::upstream::Upstreams;
+use crate::issuer::{self, DISCOVERY_PATH};
 use crate::keys::PublicKey;
 use crate::lambda::{self, Environment};
 use crate::manifest::MintRule;
 use crate::name::random_id;
 use crate::problem::one_line;
+use crate::stage::rotate;
 use crate::state::{Keyring, Lifecycle, SIGNER_CACHE};
-use crate::store::Control;
+use crate::store::{Claim, Claims, Control};
 use crate::{Name, Problem, Reason, Result};
 
 /// Within the function's timeout, so that the caller gets a 503 and not Lambda's own error.
@@ -51,8 +53,11 @@ pub async fn serve(env: Environment) -> Result<(), lambda::Error> {
 
 struct Mint {
     control: Control,
+    public_bucket: String,
     kms: aws_sdk_kms::Client,
     keyrings: Cache<Name, Option<Rc<Keyring>>>,
+    /// By URL: the issuer of this stack that has it, if one does.
+    hosted: Cache<String, Option<Name>>,
     upstreams: Upstreams,
 }
 
@@ -60,8 +65,10 @@ impl Mint {
     fn new(env: &Environment) -> Self {
         Self {
             control: Control::new(env),
+            public_bucket: env.stack.public_bucket.clone(),
             kms: aws_sdk_kms::Client::new(&env.sdk),
             keyrings: Cache::new(SIGNER_CACHE),
+            hosted: Cache::new(SIGNER_CACHE),
             upstreams: Upstreams::new(env.http.clone()),
         }
     }
@@ -119,6 +126,9 @@ impl Mint {
         let (keyring, url, manifest) =
             issuer.ok_or_else(|| Refusal::token("there is no such issuer"))?;
 
+        if token.claimed_issuer == url {
+            return Err(Refusal::token("it is this issuer's own, and could be traded in for ever"));
+        }
         let verified = self.verify(&token, &manifest.mint, url, now).await?;
         let Decision { rule, subject, audience, ttl } =
             rules::decide(&manifest.mint, &verified, exchange.audience.as_deref())?;
@@ -153,7 +163,7 @@ impl Mint {
         let claimed = one_line(&token.claimed_issuer, 300);
         let mut refusal = Refusal::Token(format!("no rule takes tokens from `{claimed}`"));
         for (from, key) in sources.into_iter().zip(keys) {
-            match key.transpose().map(|key| token.verify(&key?, audience)) {
+            match key.transpose().map(|key| token.verify(&key?, audience, now)) {
                 None => {}
                 Some(Ok(claims)) => {
                     verified.claims = claims;
@@ -173,12 +183,13 @@ impl Mint {
         now: Timestamp,
     ) -> Result<Option<PublicKey>, Refusal> {
         let url = &token.claimed_issuer;
-        let Ok(name) = from.parse() else {
-            return if from == url {
-                self.upstreams.key(url, token).await.map(Some)
-            } else {
-                Ok(None)
-            };
+        let name = match from.parse() {
+            Ok(name) => name,
+            Err(_) if from != url => return Ok(None),
+            Err(_) => match self.issuer_at(url, now).await? {
+                Some(name) => name,
+                None => return self.upstreams.key(url, token).await.map(Some),
+            },
         };
         let keyring = self.keyring(&name, now).await?;
         let Some(keyring) = keyring.filter(|keyring| keyring.url.as_ref() == Some(url)) else {
@@ -197,12 +208,33 @@ impl Mint {
         Ok(Some(key))
     }
 
+    /// The issuer of this stack whose documents are at `url`. Its base may be an earlier `BaseUrl`.
+    async fn issuer_at(&self, url: &String, now: Timestamp) -> Result<Option<Name>> {
+        if let Some(known) = self.hosted.get(url, now) {
+            return Ok(known);
+        }
+        let claims = Claims { control: &self.control, stage: rotate::NAME };
+        let mut found = None;
+        for path in issuer::possible_paths(url) {
+            let claim = Claim::path(&self.public_bucket, &issuer::object_key(path, DISCOVERY_PATH));
+            if let Some(name) = claims.owner(&claim).await?
+                && let Some(keyring) = self.control.copies(&name).await.in_force(now)?
+                && keyring.url.as_ref() == Some(url)
+            {
+                found = Some(name);
+                break;
+            }
+        }
+        self.hosted.put(url.clone(), found.clone(), now);
+        Ok(found)
+    }
+
     /// `None` for an issuer that does not exist or is being torn down.
     async fn keyring(&self, issuer: &Name, now: Timestamp) -> Result<Option<Rc<Keyring>>> {
         if let Some(known) = self.keyrings.get(issuer, now) {
             return Ok(known);
         }
-        let keyring = self.control.read::<Keyring>(issuer).await?.map(|stored| stored.value);
+        let keyring = self.control.copies(issuer).await.in_force(now)?;
         let keyring = keyring.filter(|keyring| keyring.lifecycle == Lifecycle::Active).map(Rc::new);
         self.keyrings.put(issuer.clone(), keyring.clone(), now);
         Ok(keyring)

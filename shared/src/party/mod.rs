@@ -17,13 +17,15 @@ use std::rc::Rc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::aws::connection_name as aws_connection;
 pub use self::aws::{AwsSettings, DEFAULT_AUDIENCE as AWS_AUDIENCE};
+pub(crate) use self::aws::{
+    MAX_AUDIENCES, connection_name as aws_connection, manifest_warnings as warnings,
+};
 pub use self::grafana::{GrafanaRole, GrafanaSettings};
 pub use self::grant::{DeletionPolicy, Grant};
 pub(crate) use self::grant::{GrantView, Settings, flaws};
 pub(crate) use self::marker::Tenure;
-pub(crate) use self::plan::{Assignment, Brief, Effect, Plan, Step, Track, Wanted};
+pub(crate) use self::plan::{Assignment, Brief, Departure, Effect, Plan, Step, Track, Wanted};
 pub(crate) use self::session::{Deferred, Services, Session, Sessions};
 pub use self::tailscale::{TailscaleSettings, has_scope as has_tailscale_scope};
 pub use self::vault::VaultSettings;

@@ -28,7 +28,16 @@ pub(crate) struct Brief<'a> {
     /// Whether keywell, rather than someone else, answers for the documents at `url`.
     pub owns_url: bool,
     pub held: &'a Holdings,
+    pub departure: Option<Departure>,
     pub now: Timestamp,
+}
+
+/// When a key last left the issuer's URL.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Departure {
+    pub at: Timestamp,
+    /// When one was last revoked, which is no later.
+    pub revoked_at: Option<Timestamp>,
 }
 
 /// A brief, with the identities that the manifest wants at this party.
@@ -272,6 +281,6 @@ impl Holding {
         outputs: [(&str, &str); N],
     ) -> Self {
         let outputs = outputs.map(|(field, value)| (field.to_owned(), value.to_owned()));
-        Self { id: id.to_owned(), tenure, outputs: outputs.into() }
+        Self { id: id.to_owned(), tenure, outputs: outputs.into(), keys_as_of: None }
     }
 }

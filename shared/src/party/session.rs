@@ -3,7 +3,9 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::time::Duration;
 
+use backon::{ConstantBuilder, Retryable};
 use futures_util::future::LocalBoxFuture;
 use secrecy::{ExposeSecret, SecretString};
 
@@ -16,7 +18,7 @@ use crate::lambda::Environment;
 use crate::memo::{Memo, Recency};
 use crate::sdk::SdkResult;
 use crate::state::Holding;
-use crate::store::Parameters;
+use crate::store::Secrets;
 use crate::{Name, Problem, Reason, Result, layout};
 
 /// What a party may use.
@@ -24,11 +26,11 @@ use crate::{Name, Problem, Reason, Result, layout};
 pub(crate) struct Services {
     pub http: Http,
     /// `None` in the CLI, which only checks credentials.
-    pub aws: Option<(Rc<Environment>, Parameters)>,
+    pub aws: Option<(Rc<Environment>, Rc<Secrets>)>,
 }
 
 impl Services {
-    pub(super) fn aws(&self) -> Result<&(Rc<Environment>, Parameters)> {
+    pub(super) fn aws(&self) -> Result<&(Rc<Environment>, Rc<Secrets>)> {
         self.aws.as_ref().ok_or_else(|| {
             let message = "only the register function has the AWS identity that this needs";
             Problem::new(Reason::InvalidConnection, message, "store the connection first")
@@ -80,27 +82,40 @@ pub(crate) struct Sessions {
 type Login = Memo<Rc<dyn Session>>;
 
 impl Sessions {
-    pub(crate) fn new(env: &Rc<Environment>, parameters: Parameters) -> Self {
-        let services = Services { http: env.http.clone(), aws: Some((Rc::clone(env), parameters)) };
+    pub(crate) fn new(env: &Rc<Environment>, secrets: &Rc<Secrets>) -> Self {
+        let aws = Some((Rc::clone(env), Rc::clone(secrets)));
+        let services = Services { http: env.http.clone(), aws };
         Self { services, open: RefCell::default() }
     }
 
     pub(crate) async fn get(&self, name: &Name) -> Result<Rc<dyn Session>> {
         let memo = Rc::clone(self.open.borrow_mut().entry(name.clone()).or_default());
-        let login = async { super::connect(&self.services, &self.connection(name).await?).await };
+        let login =
+            async { super::connect(&self.services, &self.connection(name, 0).await?).await };
         Ok(Rc::clone(&*memo.get(Recency::ThisRun, Box::pin(login)).await?))
     }
 
-    async fn connection(&self, name: &Name) -> Result<Connection> {
+    /// For a connection that was written a moment ago, which SSM may not show yet.
+    pub(crate) async fn await_new(&self, name: &Name) -> Result<Rc<dyn Session>> {
+        super::connect(&self.services, &self.connection(name, 5).await?).await
+    }
+
+    async fn connection(&self, name: &Name, seconds_to_appear: usize) -> Result<Connection> {
         if *name == aws::connection_name() {
             return Ok(Connection { party: name.to_string(), ..Connection::default() });
         }
-        let (env, parameters) = self.services.aws()?;
+        let (env, secrets) = self.services.aws()?;
         let parameter = layout::connection_parameter(&env.stack.name, name);
-        let json = parameters.secret(&parameter).await?.ok_or_else(|| {
-            let message = format!("the connection {parameter} does not exist");
-            Problem::new(Reason::InvalidConnection, message, "create it with `keywell connect`")
-        })?;
+        let read = || async {
+            secrets.read(&parameter).await?.ok_or_else(|| {
+                let message = format!("the connection {parameter} does not exist");
+                Problem::new(Reason::InvalidConnection, message, "create it with `keywell connect`")
+            })
+        };
+        let pause = ConstantBuilder::new().with_delay(Duration::from_secs(1));
+        let json = (read.retry(pause.with_max_times(seconds_to_appear)))
+            .when(|problem| problem.reason == Reason::InvalidConnection)
+            .await?;
         Connection::parse(json.expose_secret()).map_err(|problem| problem.about(parameter))
     }
 }

@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 
-use super::{Assignment, Brief, Settings};
+use super::{Assignment, Brief, Departure, Settings};
 use crate::Name;
 use crate::manifest::Manifest;
 use crate::stack::Stack;
@@ -13,6 +13,7 @@ pub(super) struct Scene {
     manifest: Manifest,
     connection: Name,
     pub held: Holdings,
+    pub departure: Option<Departure>,
 }
 
 impl Scene {
@@ -24,6 +25,7 @@ impl Scene {
             manifest,
             connection: Name::literal(connection),
             held: Holdings::default(),
+            departure: None,
         }
     }
 
@@ -37,6 +39,7 @@ impl Scene {
             departing: None,
             owns_url: true,
             held: &self.held,
+            departure: self.departure,
             now: Timestamp::from_second(second).unwrap(),
         })
     }

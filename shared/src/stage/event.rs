@@ -2,50 +2,66 @@
 
 use std::collections::BTreeSet;
 
-use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::preview::PreviewRequest;
+use crate::store::decode_key;
 use crate::{Name, Problem, Reason, Result, layout};
 
 #[derive(Debug)]
 pub(super) enum Event {
-    Sweep,
-    /// `None` stands for an object that lies in no issuer's place.
-    Issuers(BTreeSet<Option<Name>>),
+    /// With the ID of a scheduled event, which stays the same when Lambda retries it.
+    Sweep(Option<String>),
+    /// The issuers whose objects changed, and the keys that lie in no issuer's place.
+    Objects {
+        issuers: BTreeSet<Name>,
+        strays: BTreeSet<String>,
+    },
+    Issuer(Name),
     Preview(PreviewRequest),
     Check(Name),
+    SecretsKey,
 }
 
 impl Event {
     /// Of an S3 event, only the keys under `prefix` count.
     pub(super) fn parse(event: Value, prefix: &str) -> Result<Self> {
         let mut members = match event {
-            Value::Null => return Ok(Self::Sweep),
+            Value::Null => return Ok(Self::Sweep(None)),
             Value::Object(members) => members,
             _ => return Err(invalid("the event is not a JSON object")),
         };
         if let Some(Value::Array(records)) = members.get("Records") {
             let keys = records.iter().filter_map(|record| record["s3"]["object"]["key"].as_str());
-            // Keys come form-encoded. A `+` can be left, since no issuer's name has a space.
-            let issuer =
-                |key| layout::issuer_of(prefix, &percent_decode_str(key).decode_utf8_lossy());
-            return Ok(Self::Issuers(keys.map(issuer).collect()));
+            return Ok(Self::objects(keys.map(decode_key), prefix));
         }
         if members.get("Event").is_some_and(|name| name == "s3:TestEvent") {
-            Ok(Self::Issuers(BTreeSet::new()))
+            Ok(Self::objects([], prefix))
         } else if let Some(issuer) = members.remove("issuer") {
-            Ok(Self::Issuers([Some(member(issuer)?)].into()))
+            member(issuer).map(Self::Issuer)
         } else if let Some(request) = members.remove("plan") {
             member(request).map(Self::Preview)
         } else if let Some(connection) = members.remove("check") {
             member(connection).map(Self::Check)
+        } else if members.contains_key("secretsKey") {
+            Ok(Self::SecretsKey)
         } else if members.is_empty() || members.contains_key("detail-type") {
-            Ok(Self::Sweep)
+            Ok(Self::Sweep(members.get("id").and_then(Value::as_str).map(str::to_owned)))
         } else {
             Err(invalid("the event is of no known kind"))
         }
+    }
+
+    fn objects(keys: impl IntoIterator<Item = String>, prefix: &str) -> Self {
+        let (mut issuers, mut strays) = (BTreeSet::new(), BTreeSet::new());
+        for key in keys.into_iter().filter(|key| key.starts_with(prefix)) {
+            match layout::issuer_of(prefix, &key) {
+                Some(issuer) => issuers.insert(issuer),
+                None => strays.insert(key),
+            };
+        }
+        Self::Objects { issuers, strays }
     }
 }
 
@@ -81,14 +97,15 @@ mod tests {
             "input/home/keys/my+key",
             "input%2Flab%2Fdestroy",
             "input/home/x",
-            "input/Bad/x",
+            "input/Bad+name/x",
+            "input/jwks.json",
             "status/other.json",
         ];
         let records = keys.map(|key| json!({"s3": {"object": {"key": key}}}));
         let event = Event::parse(json!({"Records": records}), "input/").unwrap();
         assert_eq!(
             format!("{event:?}"),
-            r#"Issuers({None, Some(Name("home")), Some(Name("lab"))})"#
+            r#"Objects { issuers: {Name("home"), Name("lab")}, strays: {"input/Bad name/x", "input/jwks.json"} }"#
         );
     }
 

@@ -15,14 +15,19 @@ use std::time::{Duration, SystemTime};
 
 use lambda_runtime::{LambdaEvent, service_fn};
 use serde_json::{Value, json};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use self::event::Event;
-use self::sweep::Summary;
+use self::sweep::Sweep;
 use crate::lambda::{self, Environment};
 use crate::preview::{CheckReply, Preview, PreviewRequest};
 use crate::store::{Control, Lease};
 use crate::{Name, Problem, Reason, Result};
+
+/// How often a run that carries a revocation asks for a lease that another has.
+const LEASE_POLL: Duration = Duration::from_millis(500);
+/// How long a passing fault gets before an event's second try.
+const SECOND_TRY_AFTER: Duration = Duration::from_secs(2);
 
 /// One step from the uploads to the outputs. A value serves one invocation.
 trait Stage {
@@ -47,6 +52,15 @@ trait Stage {
     /// Changes whenever what the stage follows does.
     fn revision(inputs: &Self::Inputs) -> String;
 
+    /// Passes new revocations on, and does nothing else. It takes no lease and needs no
+    /// [`read`](Self::read), so that neither can hold it up; its one write is conditional.
+    async fn revoke(&self, _issuer: &Name) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether a revocation has yet to get all the way through this stage.
+    fn carries_revocation(inputs: &Self::Inputs) -> bool;
+
     /// Observes and plans without the lease, and writes nothing. `None` if there is work to do.
     async fn idle(&self, inputs: Self::Inputs) -> Result<Option<Health>>;
 
@@ -59,24 +73,45 @@ trait Stage {
         Err(event::misdirected("check"))
     }
 
-    /// Sees to objects under [`FOLLOWS`](Self::FOLLOWS) that belong to no issuer.
-    async fn tend_strays(&self) -> Result<()> {
+    async fn secrets_key(&self) -> Result<Rc<String>> {
+        Err(event::misdirected("secretsKey"))
+    }
+
+    /// Sees to an object under [`FOLLOWS`](Self::FOLLOWS) that belongs to no issuer.
+    async fn tend_stray(&self, _key: &str) -> Result<()> {
         Ok(())
     }
 
-    async fn after_sweep(&self, _summary: &Summary) {}
+    /// Does what concerns the whole stack. It is dropped at the deadline.
+    async fn after_sweep(&self, _sweep: &mut Sweep) -> Result<()> {
+        Ok(())
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Health {
     Fine,
     NotReady,
+    /// Not ready, by a fault that another try may not meet.
+    Faltering,
 }
 
 impl Health {
-    fn of(is_fine: bool) -> Self {
-        if is_fine { Self::Fine } else { Self::NotReady }
+    fn of(problem: Option<&Problem>) -> Self {
+        match problem {
+            None => Self::Fine,
+            Some(problem) if problem.reason.is_transient() => Self::Faltering,
+            Some(_) => Self::NotReady,
+        }
     }
+}
+
+/// Why a stage looks at an issuer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Occasion {
+    Sweep,
+    /// An event or a caller named it, perhaps because of a revocation.
+    Named,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -95,25 +130,53 @@ async fn serve<S: Stage>(env: Environment) -> Result<(), lambda::Error> {
         let time_left =
             event.context.deadline().duration_since(SystemTime::now()).unwrap_or_default();
         let deadline = Instant::now() + time_left - MARGIN.min(time_left / 4);
-        handle(&S::new(env), event.payload, deadline).await
+        handle::<S>(env, event.payload, deadline).await
     }))
     .await
 }
 
-async fn handle<S: Stage>(stage: &S, event: Value, deadline: Instant) -> Result<Value> {
+async fn handle<S: Stage>(env: &Rc<Environment>, event: Value, deadline: Instant) -> Result<Value> {
+    let stage = &S::new(env);
     match Event::parse(event, S::FOLLOWS)? {
-        Event::Sweep => sweep::run(stage, deadline).await?.into_reply(),
-        Event::Issuers(issuers) => {
-            let summary =
-                sweep::visit(stage, &Vec::from_iter(issuers.iter().flatten().cloned()), deadline)
-                    .await;
-            if issuers.contains(&None) {
-                stage.tend_strays().await?;
+        Event::Sweep(id) => sweep::run(stage, id, deadline).await?.into_reply(),
+        Event::Issuer(issuer) => {
+            sweep::visit(stage, &[issuer], Occasion::Named, deadline).await.into_reply()
+        }
+        Event::Objects { issuers, strays } => {
+            let issuers = Vec::from_iter(issuers);
+            let mut summary = sweep::visit(stage, &issuers, Occasion::Named, deadline).await;
+            // No caller waits on an event, so nothing else would try again before the next sweep.
+            if summary.faltered && Instant::now() + 5 * SECOND_TRY_AFTER < deadline {
+                sleep(SECOND_TRY_AFTER).await;
+                summary = sweep::visit(&S::new(env), &issuers, Occasion::Named, deadline).await;
+            }
+            for key in strays {
+                stage.tend_stray(&key).await?;
             }
             summary.into_reply()
         }
         Event::Preview(request) => Ok(json!(Box::pin(stage.preview(request)).await?)),
         Event::Check(connection) => Ok(json!(stage.check(&connection).await)),
+        Event::SecretsKey => Ok(json!(*stage.secrets_key().await?)),
+    }
+}
+
+/// Revocations go first. A sweep, which nearly always finds none, looks only if all else fails.
+async fn attend<S: Stage>(stage: &S, issuer: &Name, occasion: Occasion) -> Result<Outcome> {
+    if occasion == Occasion::Named {
+        revoke(stage, issuer).await;
+    }
+    let outcome = reconcile(stage, issuer).await;
+    if occasion == Occasion::Sweep && outcome.is_err() {
+        revoke(stage, issuer).await;
+    }
+    outcome
+}
+
+/// A failure here is not the last word: the ordinary run takes revocations too.
+async fn revoke<S: Stage>(stage: &S, issuer: &Name) {
+    if let Err(problem) = Box::pin(stage.revoke(issuer)).await {
+        tracing::warn!(%problem, "cannot pass revocations on ahead of the run");
     }
 }
 
@@ -126,6 +189,7 @@ async fn reconcile<S: Stage>(stage: &S, issuer: &Name) -> Result<Outcome> {
             break;
         }
         worked_from = Some(S::revision(&inputs));
+        let is_urgent = S::carries_revocation(&inputs);
         if let Some(health) = Box::pin(stage.idle(inputs)).await? {
             return Ok(match outcome {
                 Ok(Outcome::Changed(_)) => Outcome::Changed(health),
@@ -133,7 +197,14 @@ async fn reconcile<S: Stage>(stage: &S, issuer: &Name) -> Result<Outcome> {
             });
         }
         let Some(lease) = Lease::take(stage.control(), S::NAME, issuer).await? else {
-            return outcome.and(Ok(Outcome::Busy));
+            if !is_urgent {
+                return outcome.and(Ok(Outcome::Busy));
+            }
+            // The holder may be dead, and a revocation cannot be left to the next sweep.
+            revoke(stage, issuer).await;
+            sleep(LEASE_POLL).await;
+            worked_from = None;
+            continue;
         };
         let work = async {
             let Some(inputs) = stage.read(issuer).await? else {

@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 use tracing::Instrument;
 
-use super::{Health, Outcome, Stage, out_of_time, reconcile};
-use crate::state::FORMAT;
-use crate::store::{Control, Stored};
+use super::{Health, Occasion, Outcome, Stage, attend, out_of_time};
+use crate::state::Versioned;
+use crate::store::{Control, Position, Stored};
 use crate::{Name, Problem, Reason, Result};
 
 /// Bounds memory, and the rate at which a sweep calls any one service.
@@ -28,11 +28,35 @@ pub(super) struct Summary {
     pub not_ready: usize,
     /// Left for the next sweep, for want of time.
     pub skipped: usize,
+    /// Whether some issuer met a fault that may have passed.
+    #[serde(skip)]
+    pub faltered: bool,
     #[serde(skip)]
     problems: Vec<Problem>,
     /// The first issuer, in the order of the visit, that the deadline left undone.
     #[serde(skip)]
     first_undone: Option<usize>,
+}
+
+/// A sweep that has been through its issuers.
+pub(super) struct Sweep {
+    pub summary: Summary,
+    /// Whether Lambda is retrying the event of the last one.
+    pub is_retry: bool,
+    pub bookmark: Option<Bookmark>,
+}
+
+/// How far a pass over object versions has come, which may take several sweeps.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(super) struct Bookmark {
+    /// Older versions are done.
+    pub since: Timestamp,
+    /// What `since` becomes at the end of the pass under way.
+    pub next_since: Option<Timestamp>,
+    pub after: Option<Position>,
+    /// The ID of a large version that is partly done, and how many of its bytes are.
+    pub within: Option<(String, u64)>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -42,24 +66,49 @@ struct SweepRecord {
     finished_at: Timestamp,
     /// The next sweep starts here, so that none is left out twice.
     resume_at: Option<Name>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    event_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    bookmark: Option<Bookmark>,
     #[serde(flatten)]
     summary: Summary,
 }
 
-pub(super) async fn run<S: Stage>(stage: &S, deadline: Instant) -> Result<Summary> {
+impl Versioned for SweepRecord {}
+
+pub(super) async fn run<S: Stage>(
+    stage: &S,
+    event_id: Option<String>,
+    deadline: Instant,
+) -> Result<Summary> {
     let key = record_key(S::NAME);
-    let (issuers, last) =
+    let (issuers, stored) =
         tokio::try_join!(stage.issuers(), stage.control().salvage::<SweepRecord>(&key))?;
-    let resume_at = last.as_ref().and_then(|stored| stored.value.as_ref()?.resume_at.clone());
+    let last = stored.as_ref().and_then(|stored| stored.value.as_ref());
+    let resume_at = last.and_then(|last| last.resume_at.as_ref());
     let mut issuers = Vec::from_iter(issuers);
-    let start = issuers.partition_point(|issuer| Some(issuer) < resume_at.as_ref());
+    let start = issuers.partition_point(|issuer| Some(issuer) < resume_at);
     issuers.rotate_left(start);
 
-    let summary = visit(stage, &issuers, deadline).await;
-    stage.after_sweep(&summary).await;
-    let resume_at = summary.first_undone.and_then(|index| issuers.get(index)).cloned();
-    let record = SweepRecord { format: FORMAT, finished_at: Timestamp::now(), resume_at, summary };
-    match stage.control().write_at(&key, &record, Stored::expect(last.as_ref())).await {
+    let mut sweep = Sweep {
+        summary: visit(stage, &issuers, Occasion::Sweep, deadline).await,
+        is_retry: event_id.is_some() && last.is_some_and(|last| last.event_id == event_id),
+        bookmark: last.and_then(|last| last.bookmark.clone()),
+    };
+    if let Ok(Err(problem)) = timeout_at(deadline, Box::pin(stage.after_sweep(&mut sweep))).await {
+        tracing::error!(reason = %problem.reason, %problem, hint = problem.hint, "upkeep failed");
+        sweep.summary.problems.extend((!problem.reason.is_transient()).then_some(problem));
+    }
+    let Sweep { summary, bookmark, .. } = sweep;
+    let record = SweepRecord {
+        format: SweepRecord::FORMAT,
+        finished_at: Timestamp::now(),
+        resume_at: summary.first_undone.and_then(|index| issuers.get(index)).cloned(),
+        event_id,
+        bookmark,
+        summary,
+    };
+    match stage.control().write_at(&key, &record, Stored::expect(stored.as_ref())).await {
         // Of two sweeps at once, either's record will do.
         Err(problem) if problem.reason != Reason::Conflict => Err(problem),
         _ => Ok(record.summary),
@@ -67,11 +116,17 @@ pub(super) async fn run<S: Stage>(stage: &S, deadline: Instant) -> Result<Summar
 }
 
 /// Reconciles `issuers` in order, until time runs short.
-pub(super) async fn visit<S: Stage>(stage: &S, issuers: &[Name], deadline: Instant) -> Summary {
+pub(super) async fn visit<S: Stage>(
+    stage: &S,
+    issuers: &[Name],
+    occasion: Occasion,
+    deadline: Instant,
+) -> Summary {
     // The last quarter is for those under way, so that they are rarely cut off.
     let last_start = deadline - deadline.saturating_duration_since(Instant::now()) / 4;
     let one = async |(index, issuer): (usize, &Name)| {
-        let work = reconcile(stage, issuer).instrument(tracing::info_span!("reconcile", %issuer));
+        let work =
+            attend(stage, issuer, occasion).instrument(tracing::info_span!("reconcile", %issuer));
         let outcome = timeout_at(deadline, Box::pin(work)).await.ok();
         (index, outcome.map(|outcome| outcome.map_err(|problem| problem.about(issuer))))
     };
@@ -118,7 +173,8 @@ impl Summary {
             Ok(Outcome::Busy) => self.busy += 1,
             Ok(outcome @ (Outcome::Changed(health) | Outcome::Unchanged(health))) => {
                 self.changed += usize::from(matches!(outcome, Outcome::Changed(_)));
-                self.not_ready += usize::from(health == Health::NotReady);
+                self.not_ready += usize::from(health != Health::Fine);
+                self.faltered |= health == Health::Faltering;
             }
             Err(problem) => {
                 tracing::error!(reason = %problem.reason, %problem, hint = problem.hint, "an issuer failed");
@@ -137,6 +193,8 @@ fn record_key(stage: &str) -> String {
 mod tests {
     #[test]
     fn a_format_1_record_opens_whole() {
-        crate::state::compatibility::assert_opens_whole::<super::SweepRecord>("sweep.json");
+        crate::state::compatibility::assert_opens_whole::<super::SweepRecord>(
+            "format-1/sweep.json",
+        );
     }
 }

@@ -1,32 +1,32 @@
-//! What format 1 stored opens in every release. The files in `tests/format-1/` never change.
+//! What a release stored opens in every later one. The files in `tests/format-N/` never change.
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{Keyring, Published, Registered, Status, decode};
+use super::{Keyring, Published, Registered, Status, Versioned, decode};
 use crate::Reason;
 use crate::manifest::Manifest;
 
 /// Checks that the fixture loads as a `T`, and that none of it is lost on the way.
-pub(crate) fn assert_opens_whole<T: Serialize + DeserializeOwned>(name: &str) {
+pub(crate) fn assert_opens_whole<T: Versioned>(name: &str) {
     let bytes = fixture(name);
     let loaded: T = decode(name, &bytes).unwrap();
     assert_kept(&serde_json::from_slice(&bytes).unwrap(), &json!(loaded), name);
+    assert_eq!(json!(loaded)["format"], T::FORMAT, "{name}");
 }
 
 #[test]
 fn format_1_records_open_whole() {
-    for name in ["keyring.json", "keyring-kms.json", "keyring-tombstone.json"] {
-        assert_opens_whole::<Keyring>(name);
+    for name in ["keyring", "keyring-kms", "keyring-tombstone"] {
+        assert_opens_whole::<Keyring>(&format!("format-1/{name}.json"));
     }
-    assert_opens_whole::<Published>("published.json");
-    assert_opens_whole::<Registered>("registered.json");
-    assert_opens_whole::<Status>("status.json");
+    assert_opens_whole::<Published>("format-1/published.json");
+    assert_opens_whole::<Registered>("format-1/registered.json");
+    assert_opens_whole::<Status>("format-1/status.json");
 }
 
 #[test]
 fn format_1_manifests_mean_what_they_did() {
+    let fixture = |name| fixture(&format!("format-1/{name}"));
     let parse = |name| Manifest::parse(&fixture(name)).unwrap().0;
     for (yaml, json) in [("upload.yaml", "keyring.json"), ("kms.yaml", "keyring-kms.json")] {
         let keyring: Keyring = decode(json, &fixture(json)).unwrap();
@@ -37,20 +37,35 @@ fn format_1_manifests_mean_what_they_did() {
 }
 
 #[test]
-fn a_later_format_is_refused() {
-    let problem = decode::<Keyring>("keyring", br#"{"format": 2}"#).unwrap_err();
-    assert_eq!(problem.reason, Reason::NewerFormat);
+fn a_later_format_is_refused_at_any_depth() {
+    let reasons = [
+        decode::<Keyring>("", br#"{"format": 3}"#).map(drop),
+        decode::<Published>("", br#"{"format": 2, "keyring": {"format": 3}}"#).map(drop),
+        decode::<Status>("", br#"{"format": 2}"#).map(drop),
+    ];
+    assert_eq!(reasons.map(|outcome| outcome.unwrap_err().reason), [Reason::NewerFormat; 3]);
+}
+
+#[test]
+fn adopted_keys_of_format_1_get_their_own_source() {
+    let mut stored: Value = serde_json::from_slice(&fixture("format-1/keyring.json")).unwrap();
+    stored["site"]["adopted"] = true.into();
+    for key in stored["keys"].as_array_mut().unwrap() {
+        key["sources"] = json!([]);
+    }
+    let keyring: Keyring = decode("", stored.to_string().as_bytes()).unwrap();
+    assert!(keyring.keys.iter().any(|key| key.sources.contains(super::IMPORTED)));
 }
 
 fn fixture(name: &str) -> Vec<u8> {
-    std::fs::read(format!("{}/tests/format-1/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+    std::fs::read(format!("{}/tests/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
 }
 
 /// A later release may add members.
 fn assert_kept(stored: &Value, loaded: &Value, path: &str) {
     match stored {
         Value::Object(members) => {
-            for (name, member) in members {
+            for (name, member) in members.iter().filter(|(name, _)| *name != "format") {
                 assert_kept(member, &loaded[name], &format!("{path}/{name}"));
             }
         }

@@ -5,14 +5,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{FORMAT, Record};
+use super::{Record, Revocation, Versioned};
+use crate::issuer::DISCOVERY_PATH;
 use crate::keys::{Fingerprint, PublicKey};
-use crate::manifest::{KeySettings, Manifest};
+use crate::manifest::{KeySettings, KeySource, Manifest};
 use crate::store::Claim;
 use crate::{Name, Period, Problem};
 
 /// How long `mint` may go on using a keyring that it has read.
 pub(crate) const SIGNER_CACHE: Period = Period::from_secs(5);
+/// The source of keys that were served before keywell knew whose they are.
+pub const IMPORTED: &str = "imported";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -41,11 +44,29 @@ pub struct Keyring {
     pub(crate) key_problem: Option<Problem>,
     pub(crate) kms: KmsLedger,
     pub(crate) caching: Caching,
-    /// Claims that are no longer needed, and could not be given up.
+    /// Claims that the issuer may hold without needing them.
     #[serde(default)]
     pub(crate) unreleased: BTreeSet<Claim>,
     /// Connections at which what cannot be removed is forgotten.
     pub(crate) abandoned: BTreeSet<Name>,
+}
+
+impl Versioned for Keyring {
+    const FORMAT: u32 = 2;
+
+    fn upgrade(&mut self) {
+        // Format 1 gave adopted keys no source, so the first upload would retire them.
+        let awaits_first_upload = self.format == 1
+            && self.site.as_ref().is_some_and(|site| site.adopted)
+            && self.source() != Some(KeySource::Kms)
+            && self.keys.iter().all(|key| key.sources.is_empty());
+        for key in &mut self.keys {
+            if awaits_first_upload && key.phase == Phase::Current {
+                key.sources.insert(IMPORTED.to_owned());
+            }
+        }
+        self.format = Self::FORMAT;
+    }
 }
 
 impl Record for Keyring {
@@ -55,7 +76,7 @@ impl Record for Keyring {
 impl Keyring {
     pub(crate) fn new(name: Name, uid: String) -> Self {
         Self {
-            format: FORMAT,
+            format: Self::FORMAT,
             name,
             uid,
             generation: 0,
@@ -82,11 +103,24 @@ impl Keyring {
         self.manifest.as_ref()
     }
 
+    pub(crate) fn source(&self) -> Option<KeySource> {
+        self.manifest().map(|manifest| manifest.keys.source)
+    }
+
     /// The key that `mint` signs with, and its ARN.
     pub(crate) fn signer(&self) -> Option<(&PublicKey, &str)> {
-        let mut current = self.keys.iter().filter(|key| key.phase == Phase::Current);
-        let signer = current.find_map(|key| Some((&key.public, key.kms_arn.as_deref()?)));
-        signer.filter(|_| self.lifecycle == Lifecycle::Active)
+        let key = self.kms_key(Phase::Current).filter(|_| self.lifecycle == Lifecycle::Active)?;
+        Some((&key.public, key.kms_arn.as_deref()?))
+    }
+
+    /// The signer or the standby.
+    pub(crate) fn kms_key(&self, phase: Phase) -> Option<&Key> {
+        self.keys.iter().find(|key| key.phase == phase && key.kms_arn.is_some())
+    }
+
+    /// Whether someone other than KMS may be signing with one of the keys.
+    pub(crate) fn has_cluster_key(&self) -> bool {
+        self.keys.iter().any(|key| key.phase == Phase::Current && key.kms_arn.is_none())
     }
 
     /// From when a standby that has been served since `seen_at` may sign.
@@ -136,10 +170,20 @@ pub(crate) struct Site {
 }
 
 impl Site {
-    /// Whether these are someone else's documents, served straight from S3.
-    pub(crate) fn may_rely_on_acls(&self) -> bool {
+    /// The manifest's `path`.
+    pub(crate) fn path(&self) -> &str {
+        self.discovery_key.trim_end_matches(DISCOVERY_PATH).trim_end_matches('/')
+    }
+
+    /// Whether verifiers fetch straight from S3, with no cache between.
+    pub(crate) fn is_direct(&self) -> bool {
         let forms = [format!("//{}.s3", self.bucket), format!("/{}/", self.bucket)];
-        self.adopted && forms.iter().any(|form| self.jwks_uri.contains(form))
+        forms.iter().any(|form| self.jwks_uri.contains(form))
+    }
+
+    /// Whether these are someone else's documents, which may be public by their ACLs alone.
+    pub(crate) fn may_rely_on_acls(&self) -> bool {
+        self.adopted && self.is_direct()
     }
 }
 
@@ -164,7 +208,7 @@ pub(crate) struct Key {
     pub since: Timestamp,
     /// The key sources that hold it.
     pub sources: BTreeSet<String>,
-    /// Set for as long as the key may sign.
+    /// Set until KMS is to delete the key.
     pub kms_arn: Option<String>,
     /// The key stays published at least until then. Only ever moves later.
     pub keep_until: Option<Timestamp>,
@@ -195,13 +239,6 @@ pub(crate) enum Phase {
     Retiring,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Revocation {
-    pub at: Timestamp,
-    /// Unknown for a key that was revoked before it was ever seen.
-    pub kid: Option<String>,
-}
-
 /// What `rotate` owes KMS, and the requests to rotate that it has seen.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -213,6 +250,9 @@ pub(crate) struct KmsLedger {
     /// Keys that no longer sign, and are yet to be scheduled for deletion.
     pub spent: BTreeSet<String>,
     pub rotation_requested: bool,
+    /// The signer was revoked, and no key has taken over. Unlike a first wait, that is an outage.
+    #[serde(default)]
+    pub signer_lost: bool,
 }
 
 /// Bounds how stale a verifier's copy of the key set can be, across changes of `cacheFor`.

@@ -7,25 +7,35 @@ pub(crate) mod compatibility;
 mod keyring;
 mod published;
 mod registered;
+mod revocation;
 mod status;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::keyring::{InputRecord, Key, Phase, Revocation, SIGNER_CACHE, Site};
-pub use self::keyring::{Keyring, Lifecycle};
+pub use self::keyring::{IMPORTED, Keyring, Lifecycle};
+pub(crate) use self::keyring::{InputRecord, Key, Phase, SIGNER_CACHE, Site};
 pub(crate) use self::published::{Published, Sighting};
 pub(crate) use self::registered::{Holding, Holdings, Purpose, Registered};
+pub(crate) use self::revocation::Revocation;
 pub use self::status::{
     Condition, ConditionType, InputStatus, KeyState, KeyStatus, Outputs, Repair, Status,
 };
 use crate::{Name, Problem, Reason, Result};
 
-/// The format that this release writes, and the newest that it reads.
-pub(crate) const FORMAT: u32 = 1;
+/// A stored object with a `format` member.
+pub trait Versioned: Serialize + DeserializeOwned {
+    /// What this release writes, and the newest that it reads. An older release refuses a higher
+    /// number, so it rises wherever ignoring a new member would do harm.
+    const FORMAT: u32 = 1;
+
+    /// Brings a value that was just read to [`FORMAT`](Self::FORMAT). That alone is no change
+    /// that is worth a write.
+    fn upgrade(&mut self) {}
+}
 
 /// A state object of which each issuer has one.
-pub(crate) trait Record: Serialize + DeserializeOwned {
+pub(crate) trait Record: Versioned {
     const PREFIX: &'static str;
 
     fn key(issuer: &Name) -> String {
@@ -34,27 +44,32 @@ pub(crate) trait Record: Serialize + DeserializeOwned {
 }
 
 /// Parses the state object or status at `key`, refusing one from a later release.
-pub fn decode<T: DeserializeOwned>(key: &str, bytes: &[u8]) -> Result<T> {
+pub fn decode<T: Versioned>(key: &str, bytes: &[u8]) -> Result<T> {
     #[derive(Deserialize)]
-    struct Versioned {
+    struct Header {
         format: u64,
+        keyring: Option<Box<Header>>,
     }
     let corrupt = |error: serde_json::Error| {
         Problem::new(
             Reason::CorruptState,
             format!("{key} is damaged: {error}"),
-            "restore its previous version, or delete it so that keywell rebuilds it",
+            "delete it, so that keywell rebuilds it",
         )
     };
-    let Versioned { format } = serde_json::from_slice(bytes).map_err(corrupt)?;
-    if format > FORMAT.into() {
+    let header: Header = serde_json::from_slice(bytes).map_err(corrupt)?;
+    let embedded = header.keyring.map(|keyring| (keyring.format, Keyring::FORMAT));
+    let mut formats = [(header.format, T::FORMAT)].into_iter().chain(embedded);
+    if let Some((found, known)) = formats.find(|&(found, known)| found > known.into()) {
         return Err(Problem::new(
             Reason::NewerFormat,
-            format!("{key} has format {format}, and this release reads up to {FORMAT}"),
+            format!("{key} has format {found}, and this release reads up to {known}"),
             "upgrade keywell to the release that wrote it",
         ));
     }
-    serde_json::from_slice(bytes).map_err(corrupt)
+    let mut value: T = serde_json::from_slice(bytes).map_err(corrupt)?;
+    value.upgrade();
+    Ok(value)
 }
 
 /// Indented JSON with a final newline.

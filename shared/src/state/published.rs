@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Keyring, Record, Repair};
+use super::{Keyring, Record, Repair, Versioned};
 use crate::Problem;
 use crate::keys::{Fingerprint, PublicKey};
 
@@ -21,9 +21,22 @@ pub(crate) struct Published {
     pub was_served: bool,
     /// By `kid`: the keys that have been served without a known break.
     pub sightings: BTreeMap<String, Sighting>,
+    /// When a key last left the key set. A verifier that fetched it earlier may still have that key.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key_left_at: Option<Timestamp>,
     /// In a teardown: the documents are gone.
     pub withdrawn: bool,
     pub repairs: Vec<Repair>,
+}
+
+impl Versioned for Published {
+    const FORMAT: u32 = 2;
+
+    fn upgrade(&mut self) {
+        self.keyring.upgrade();
+        self.key_left_at = self.key_left_at.or(self.keyring.last_revoked_at());
+        self.format = Self::FORMAT;
+    }
 }
 
 impl Record for Published {

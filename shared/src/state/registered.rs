@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Record, Repair};
+use super::{Record, Repair, Versioned};
 use crate::party::Tenure;
 use crate::store::Claim;
 use crate::{Name, Problem};
@@ -24,6 +25,14 @@ pub(crate) struct Registered {
     /// In a teardown: all trust and all parameters are gone.
     pub cleared: bool,
     pub repairs: Vec<Repair>,
+}
+
+impl Versioned for Registered {
+    const FORMAT: u32 = 2;
+
+    fn upgrade(&mut self) {
+        self.format = Self::FORMAT;
+    }
 }
 
 impl Record for Registered {
@@ -49,10 +58,14 @@ pub(crate) struct Purpose {
 
 /// One object at a party.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub(crate) struct Holding {
     /// The party's own ID, which proves that the object is keywell's if its marker is erased.
     pub id: String,
     pub tenure: Tenure,
     /// By field.
     pub outputs: BTreeMap<String, String>,
+    /// For a party that caches keys for good: keys that had left by then have been seen to.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub keys_as_of: Option<Timestamp>,
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Lifecycle, Record};
+use super::{Lifecycle, Record, Versioned};
 use crate::keys::{Algorithm, Fingerprint};
 use crate::manifest::KeySource;
 use crate::preview::Change;
@@ -45,6 +45,14 @@ pub struct Status {
     #[serde(default)]
     pub repairs: Vec<Repair>,
 }
+
+impl Status {
+    pub fn revoked_keys(&self) -> impl Iterator<Item = &KeyStatus> {
+        self.keys.iter().filter(|key| key.state == KeyState::Revoked)
+    }
+}
+
+impl Versioned for Status {}
 
 impl Record for Status {
     const PREFIX: &'static str = crate::layout::STATUS_PREFIX;

@@ -1,16 +1,25 @@
 //! Objects in one S3 bucket.
 
+use std::collections::BTreeSet;
+use std::ops::Range;
+
 use aws_sdk_s3::Client;
 use aws_sdk_s3::config::{RequestChecksumCalculation, ResponseChecksumValidation};
 use aws_sdk_s3::types::ServerSideEncryption;
+use aws_smithy_runtime_api::client::interceptors::context::InterceptorContext;
+use aws_smithy_runtime_api::client::retries::classifiers::{ClassifyRetry, RetryAction};
 
+use super::Version;
+use crate::keys::Fingerprint;
 use crate::lambda::Environment;
+use crate::preview::join;
 use crate::sdk::SdkResult;
 use crate::{Problem, Reason, Result};
 
 const MARKER_METADATA: &str = "keywell-marker";
+const REVOKED_METADATA: &str = "keywell-revoked";
 /// S3's answers to a conditional write that lost. `If-Match` on an absent key is a 404.
-const LOST_RACE: &[&str] = &["PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey"];
+const LOST_RACE: &[&str] = &["PreconditionFailed", "NoSuchKey"];
 
 #[derive(Debug, Clone)]
 pub(crate) struct Bucket {
@@ -27,40 +36,36 @@ pub(crate) struct Object {
     pub headers: Headers,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct Headers {
     pub content_type: Option<String>,
     pub cache_control: Option<String>,
     pub marker: Option<String>,
+    /// On a key set: revocations, which so outlast whatever happens to the control bucket.
+    pub revoked: BTreeSet<Fingerprint>,
     /// Such an object cannot be read anonymously.
     pub kms_encrypted: bool,
 }
 
 impl Headers {
+    /// S3 takes 2 KB of metadata.
+    pub(crate) const MAX_REVOKED: usize = 40;
+
     pub(crate) fn json() -> Self {
-        let content_type = Some("application/json".to_owned());
-        Self { content_type, cache_control: None, marker: None, kms_encrypted: false }
+        Self { content_type: Some("application/json".to_owned()), ..Self::default() }
     }
 }
 
 /// What a write expects to replace: the object with this ETag, or none.
 pub(crate) type Expect<'a> = Option<&'a str>;
 
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Version {
-    pub key: String,
-    pub id: String,
-    pub is_latest: bool,
-    /// `None` for a delete marker.
-    pub size: Option<u64>,
-}
-
 impl Bucket {
     pub(crate) fn new(env: &Environment, name: &str) -> Self {
         let config = aws_sdk_s3::config::Builder::from(&env.sdk)
             // TLS and the signed payload hash already guard these small objects.
             .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)
-            .response_checksum_validation(ResponseChecksumValidation::WhenRequired);
+            .response_checksum_validation(ResponseChecksumValidation::WhenRequired)
+            .retry_classifier(RetryConflicts);
         let client = Client::from_conf(config.build());
         Self { client, name: name.to_owned(), owner: env.stack.account.clone() }
     }
@@ -74,15 +79,16 @@ impl Bucket {
         self.fetch(key, None, None).await
     }
 
-    /// Reads a version, or only its first `limit + 1` bytes if it is larger than `limit`.
-    pub(crate) async fn get_version(
+    /// Reads what a version has of `bytes`. `None` if it is gone.
+    pub(crate) async fn get_part(
         &self,
         version: &Version,
-        limit: u64,
-    ) -> Result<Option<Object>> {
-        let is_large = version.size.is_some_and(|size| size > limit);
-        let range = is_large.then(|| format!("bytes=0-{limit}"));
-        self.fetch(&version.key, Some(version.id.clone()), range).await
+        bytes: Range<u64>,
+    ) -> Result<Option<Vec<u8>>> {
+        let is_whole = bytes.start == 0 && version.size <= Some(bytes.end);
+        let range = (!is_whole).then(|| format!("bytes={}-{}", bytes.start, bytes.end - 1));
+        let object = self.fetch(&version.key, Some(version.id.clone()), range).await?;
+        Ok(object.map(|object| object.body))
     }
 
     async fn fetch(
@@ -103,10 +109,13 @@ impl Bucket {
             Problem::new(Reason::Unavailable, message, "the next run tries again")
         })?;
         let encryption = reply.server_side_encryption;
+        let mut metadata = reply.metadata.unwrap_or_default();
+        let revoked = metadata.remove(REVOKED_METADATA).unwrap_or_default();
         let headers = Headers {
             content_type: reply.content_type,
             cache_control: reply.cache_control,
-            marker: reply.metadata.and_then(|mut metadata| metadata.remove(MARKER_METADATA)),
+            marker: metadata.remove(MARKER_METADATA),
+            revoked: revoked.split(',').filter_map(|key| key.trim().parse().ok()).collect(),
             kms_encrypted: encryption.is_some_and(|kind| kind != ServerSideEncryption::Aes256),
         };
         Ok(Some(Object { body: body.to_vec(), etag: reply.e_tag.unwrap_or_default(), headers }))
@@ -128,6 +137,9 @@ impl Bucket {
             .server_side_encryption(ServerSideEncryption::Aes256);
         if let Some(marker) = &headers.marker {
             request = request.metadata(MARKER_METADATA, marker);
+        }
+        if !headers.revoked.is_empty() {
+            request = request.metadata(REVOKED_METADATA, join(&headers.revoked));
         }
         request = match expect {
             Some(etag) => request.if_match(etag),
@@ -168,49 +180,21 @@ impl Bucket {
     ) -> aws_sdk_s3::operation::delete_object::builders::DeleteObjectFluentBuilder {
         self.client.delete_object().bucket(&self.name).expected_bucket_owner(&self.owner).key(key)
     }
+}
 
-    /// The keys and folders directly under `prefix`.
-    pub(crate) async fn list(&self, prefix: &str) -> Result<Vec<String>> {
-        let request = self.client.list_objects_v2().bucket(&self.name).prefix(prefix);
-        let request = request.expected_bucket_owner(&self.owner).delimiter("/");
-        let mut pages = request.into_paginator().send();
-        let mut names = Vec::new();
-        while let Some(page) = pages.next().await {
-            let page = page.or_cannot(format!("list {prefix}"))?;
-            names.extend(page.contents.into_iter().flatten().filter_map(|object| object.key));
-            names.extend(page.common_prefixes.into_iter().flatten().filter_map(|dir| dir.prefix));
+/// S3 answers 409 when two writes meet. That says nothing of who won, and asks for a retry.
+#[derive(Debug)]
+struct RetryConflicts;
+
+impl ClassifyRetry for RetryConflicts {
+    fn classify_retry(&self, context: &InterceptorContext) -> RetryAction {
+        match context.response().map(|reply| reply.status().as_u16()) {
+            Some(409) => RetryAction::transient_error(),
+            _ => RetryAction::NoActionIndicated,
         }
-        Ok(names)
     }
 
-    /// Every version under `prefix`. The versions of one key come newest first.
-    pub(crate) async fn list_versions(&self, prefix: &str) -> Result<Vec<Version>> {
-        const MAX_VERSIONS: usize = 50_000;
-        let mut request = (self.client.list_object_versions().bucket(&self.name).prefix(prefix))
-            .expected_bucket_owner(&self.owner);
-        let mut versions = Vec::new();
-        while versions.len() < MAX_VERSIONS {
-            let page =
-                Box::pin(request.clone().send()).await.or_cannot(format!("list {prefix}"))?;
-            let objects = page.versions.into_iter().flatten().map(|object| {
-                let size = object.size.and_then(|size| size.try_into().ok()).unwrap_or(0);
-                (object.key, object.version_id, object.is_latest, Some(size))
-            });
-            let markers = page.delete_markers.into_iter().flatten();
-            let markers = markers.map(|m| (m.key, m.version_id, m.is_latest, None));
-            versions.extend(objects.chain(markers).filter_map(|(key, id, is_latest, size)| {
-                Some(Version { key: key?, id: id?, is_latest: is_latest == Some(true), size })
-            }));
-            if page.is_truncated != Some(true) {
-                return Ok(versions);
-            }
-            request = (request.set_key_marker(page.next_key_marker))
-                .set_version_id_marker(page.next_version_id_marker);
-        }
-        Err(Problem::new(
-            Reason::LimitExceeded,
-            format!("{prefix} holds more than {MAX_VERSIONS} object versions"),
-            "delete old versions, and upload only when something changes",
-        ))
+    fn name(&self) -> &'static str {
+        "conflicting writes"
     }
 }

@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 
 use super::{Bucket, Expect, Headers};
 use crate::lambda::Environment;
-use crate::state::{Record, decode, encode};
+use crate::state::{Record, Versioned, decode, encode};
 use crate::{Name, Reason, Result, layout};
 
 #[derive(Debug, Clone)]
@@ -44,7 +43,7 @@ impl Control {
     }
 
     /// Reads an object that can be done without. Its value is `None` if it is damaged.
-    pub(crate) async fn salvage<T: DeserializeOwned>(
+    pub(crate) async fn salvage<T: Versioned>(
         &self,
         key: &str,
     ) -> Result<Option<Stored<Option<T>>>> {
@@ -66,10 +65,7 @@ impl Control {
         self.write_at(&T::key(issuer), value, expect).await
     }
 
-    pub(crate) async fn read_at<T: DeserializeOwned>(
-        &self,
-        key: &str,
-    ) -> Result<Option<Stored<T>>> {
+    pub(crate) async fn read_at<T: Versioned>(&self, key: &str) -> Result<Option<Stored<T>>> {
         let Some(object) = self.bucket.get(key).await? else {
             return Ok(None);
         };

@@ -8,9 +8,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 
-use super::{Control, Expect};
+use super::{Control, Expect, Stored};
 use crate::name::random_id;
-use crate::state::FORMAT;
+use crate::state::Versioned;
 use crate::{Name, Period, Problem, Reason, Result};
 
 /// Shorter than Lambda's first retry, a minute after a crash, which so finds the lease free.
@@ -34,6 +34,15 @@ struct Body {
     expires_at: Timestamp,
 }
 
+impl Versioned for Body {}
+
+impl Body {
+    /// No holder writes a later expiry than this allows, whatever its clock says.
+    fn is_live(&self, now: Timestamp) -> bool {
+        now < self.expires_at && self.expires_at <= TERM.after(TERM.after(now))
+    }
+}
+
 impl<'a> Lease<'a> {
     /// `None` if another run holds it.
     pub(crate) async fn take(
@@ -47,8 +56,8 @@ impl<'a> Lease<'a> {
         if lease.write(None).await? {
             return Ok(Some(lease));
         }
-        let taken = match control.read_at::<Body>(&lease.key).await? {
-            Some(other) if other.value.expires_at > Timestamp::now() => false,
+        let taken = match control.salvage::<Body>(&lease.key).await? {
+            Some(Stored { value: Some(other), .. }) if other.is_live(Timestamp::now()) => false,
             Some(expired) => lease.write(Some(&expired.etag)).await?,
             None => lease.write(None).await?,
         };
@@ -89,7 +98,7 @@ impl<'a> Lease<'a> {
     /// `false` if someone else wrote first.
     async fn write(&mut self, expect: Expect<'_>) -> Result<bool> {
         let expires_at = TERM.after(Timestamp::now());
-        let body = Body { format: FORMAT, holder: self.holder.clone(), expires_at };
+        let body = Body { format: Body::FORMAT, holder: self.holder.clone(), expires_at };
         match self.control.write_at(&self.key, &body, expect).await {
             Ok(etag) => self.etag = etag,
             Err(problem) if problem.reason == Reason::Conflict => return Ok(false),
@@ -103,6 +112,6 @@ impl<'a> Lease<'a> {
 mod tests {
     #[test]
     fn a_format_1_lease_opens_whole() {
-        crate::state::compatibility::assert_opens_whole::<super::Body>("lease.json");
+        crate::state::compatibility::assert_opens_whole::<super::Body>("format-1/lease.json");
     }
 }

@@ -7,7 +7,7 @@ mod vault;
 use std::path::{Path, PathBuf};
 
 use aws_sdk_ssm::types::{ParameterTier, ParameterType};
-use keywell_shared::connection::Connection;
+use keywell_shared::connection::{Connection, holds_secret};
 use keywell_shared::http::check_private_channel;
 use keywell_shared::keys::{Algorithm, holds_private_material};
 use keywell_shared::manifest::Identity;
@@ -21,6 +21,7 @@ use super::validate;
 use crate::context::Context;
 use crate::error::{Error, Exit, Result};
 use crate::files;
+use crate::stack::Stage;
 use crate::ui::{Text, Ui, good, spans};
 
 const EXAMPLES: &str = "\
@@ -159,10 +160,17 @@ async fn put(
     value: &impl Serialize,
     overwrite: bool,
 ) -> Result<bool> {
+    let value = json!(value).to_string();
+    let key = if holds_secret(&value) {
+        let request = json!({"secretsKey": true});
+        Some(context.stack().await?.invoke(Stage::Register, &request).await?)
+    } else {
+        None
+    };
     let put = aws_sdk_ssm::Client::new(context.aws().await?).put_parameter().name(parameter);
     // A CA can take a connection past the free tier's 4 KB.
     let put = put.r#type(ParameterType::SecureString).tier(ParameterTier::IntelligentTiering);
-    let reply = put.value(json!(value).to_string()).overwrite(overwrite).send().await;
+    let reply = put.value(value).set_key_id(key).overwrite(overwrite).send().await;
     Ok(reply.unless(&["ParameterAlreadyExists"], format_args!("store {parameter}"))?.is_some())
 }
 

@@ -21,7 +21,8 @@ Examples:
 /// Upload a cluster's public keys, and wait until they are published
 ///
 /// They replace what the source held. A key that no source holds any more stays published for the
-/// manifest's `retain`. A source is bound to the cluster that it first came from.
+/// manifest's `retain`. A push must share a key with the source, or come from the cluster that the
+/// source first came from.
 #[derive(Debug, clap::Args)]
 #[command(after_help = EXAMPLES, mut_group("origin", |group| group.required(true)))]
 pub(super) struct Args {

@@ -1,5 +1,7 @@
+use std::collections::BTreeSet;
+
 use keywell_shared::layout::Input;
-use keywell_shared::state::{KeyState, Status};
+use keywell_shared::state::{IMPORTED, KeyState, Status};
 use keywell_shared::{Name, Reason};
 
 use super::list;
@@ -10,8 +12,9 @@ use crate::wait::{self, Timeout, Verdict};
 
 const EXAMPLES: &str = "\
 Examples:
-  keywell keys retire home next     # the cluster itself serves that key now
-  keywell keys retire home node-3";
+  keywell keys retire home next       # the cluster itself serves that key now
+  keywell keys retire home node-3
+  keywell keys retire home imported   # adopted keys that no cluster has";
 
 /// Remove a source of keys
 ///
@@ -37,23 +40,29 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
         count(retiring, "key")
     ))?;
 
-    let input = Input::Keys(source);
-    stack.delete(issuer, input).await?;
-    let judge = |status: &Status| match status.inputs.get(&input.to_string()) {
+    stack.delete(issuer, Input::Keys(source)).await?;
+    let judge = |status: &Status| match sources(status).get(source.as_str()) {
         Some(_) => Verdict::waiting_for("the source to go"),
         None => Verdict::Done,
     };
     list::show(context, &wait::until(context, issuer, &[], *timeout, judge).await?)
 }
 
+/// Those that were uploaded, and the one of imported keys, which has no object.
+fn sources(status: &Status) -> BTreeSet<&str> {
+    let uploaded = status.inputs.keys().filter_map(|path| match Input::parse(path)? {
+        Input::Keys(source) => Some(source),
+        _ => None,
+    });
+    let held = status.keys.iter().flat_map(|key| &key.sources).map(String::as_str);
+    uploaded.chain(held.filter(|&source| source == IMPORTED)).collect()
+}
+
 /// How many keys only this source holds.
 fn retiring(status: &Status, source: &str) -> Result<usize> {
-    let Status { name, inputs, keys, .. } = status;
-    if !inputs.contains_key(&Input::Keys(source).to_string()) {
-        let sources = inputs.keys().filter_map(|path| match Input::parse(path)? {
-            Input::Keys(source) => Some(source),
-            _ => None,
-        });
+    let Status { name, keys, .. } = status;
+    let sources = sources(status);
+    if !sources.contains(source) {
         let hint = suggest(source, sources).unwrap_or_else(|| "it has no uploaded keys".to_owned());
         return Err(Error::failed(
             Reason::NotFound,

@@ -2,14 +2,14 @@ use keywell_shared::keys::Fingerprint;
 use keywell_shared::layout::Input;
 use keywell_shared::manifest::KeySource;
 use keywell_shared::state::{ConditionType, KeyState, Status};
-use keywell_shared::{Name, Period, Reason};
+use keywell_shared::{Name, Period, Problem, Reason};
 use serde_json::json;
 
 use crate::context::Context;
 use crate::error::{Error, Exit, Result, suggest};
 use crate::ui::{Text, bad, spans};
 use crate::upload::Upload;
-use crate::wait::{self, Timeout, Verdict};
+use crate::wait::{self, Timeout, Verdict, problem_of};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -29,7 +29,7 @@ const SESSIONS: [(&str, &str); 3] = [
 /// Withdraw a key at once and for good
 ///
 /// Every token that it signed is refused from then on, valid or not, and no later upload brings it
-/// back. A KMS issuer moves on to its standby key.
+/// back. This succeeds only once the issuer's URL no longer serves it. A KMS issuer moves on to its standby key.
 #[derive(Debug, clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(super) struct Args {
@@ -47,6 +47,7 @@ pub(super) struct Args {
 
 pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
     let (issuer, stack) = (&args.issuer, context.stack().await?);
+    stack.recall(issuer).await?;
     let before = stack.status(issuer).await?;
     if before.key_source == Some(KeySource::External) {
         let message =
@@ -70,13 +71,24 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
     let receipt = Upload::new(Input::Revoke(fingerprint.as_str()), []).send(stack, issuer).await?;
     context.ui.note("The revocation is uploaded, and stands even if this is interrupted.");
     let judge = |status: &Status| match Verdict::on(status, &[ConditionType::Published]) {
+        _ if status.revoked_keys().all(|key| key.fingerprint != fingerprint) => {
+            Verdict::waiting_for("the key to leave the key set")
+        }
         // The key set is served as it should be, which is empty.
         Verdict::Stuck(error) if error.problem.reason == Reason::NoKeys => Verdict::Done,
         verdict => verdict,
     };
     let status = wait::until(context, issuer, &[receipt], args.timeout, judge).await?;
 
-    let exposure = exposure(&before);
+    let mut exposure = exposure(&before);
+    let registered = status.conditions.iter().filter(|each| each.kind == ConditionType::Registered);
+    let failures =
+        registered.filter_map(problem_of).filter(|problem| problem.reason != Reason::NoKeys);
+    exposure.extend(failures.map(|Problem { message, hint, .. }| {
+        format!(
+            "A party may not have heard, and Vault keeps a key until it does: {message} ({hint})."
+        )
+    }));
     let report = json!({"revoked": fingerprint, "keys": status.keys, "stillExposed": exposure});
     context.ui.show(&report, &render(&fingerprint, &exposure))?;
     Ok(Exit::Fine)

@@ -1,8 +1,7 @@
 use jiff::Timestamp;
-use keywell_shared::keys::Fingerprint;
 use keywell_shared::layout::Input;
 use keywell_shared::manifest::KeySource;
-use keywell_shared::state::{KeyState, Status};
+use keywell_shared::state::Status;
 use keywell_shared::{Name, Problem, Reason};
 
 use super::list;
@@ -10,7 +9,7 @@ use crate::context::Context;
 use crate::error::{Error, Exit, Result};
 use crate::ui::moment;
 use crate::upload::Upload;
-use crate::wait::{self, Timeout, Verdict, standby_due};
+use crate::wait::{self, Timeout, Verdict, signer, standby_due};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -52,8 +51,4 @@ pub(super) async fn run(context: &Context, Args { issuer, timeout }: &Args) -> R
         None => Verdict::waiting_for("a standby key to be served"),
     };
     list::show(context, &wait::until(context, issuer, &[receipt], *timeout, judge).await?)
-}
-
-fn signer(status: &Status) -> Option<&Fingerprint> {
-    status.keys.iter().find(|key| key.state == KeyState::Current).map(|key| &key.fingerprint)
 }

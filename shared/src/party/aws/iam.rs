@@ -1,8 +1,10 @@
 //! The calls to IAM.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use aws_config::SdkConfig;
 use aws_sdk_iam::Client;
 use aws_sdk_iam::types::Tag;
 use backon::{ExponentialBuilder, Retryable};
@@ -17,14 +19,22 @@ use crate::{Problem, Reason, Result};
 const ABSENT: &[&str] = &["NoSuchEntity"];
 const TAKEN: &[&str] = &["EntityAlreadyExists"];
 
-pub(super) struct Iam(pub Client);
+pub(super) struct Iam {
+    client: Client,
+    /// The roles that this run has created.
+    new_roles: RefCell<BTreeSet<String>>,
+}
 
 /// Role names by the ARN of a provider that they trust.
 pub(super) type Trusting = BTreeMap<String, BTreeSet<String>>;
 
 impl Iam {
+    pub(super) fn new(sdk: &SdkConfig) -> Self {
+        Self { client: Client::new(sdk), new_roles: RefCell::default() }
+    }
+
     pub(super) async fn provider(&self, arn: &str) -> Result<Option<Provider>> {
-        let request = self.0.get_open_id_connect_provider().open_id_connect_provider_arn(arn);
+        let request = self.client.get_open_id_connect_provider().open_id_connect_provider_arn(arn);
         let reply = Box::pin(request.send()).await.unless(ABSENT, "read the OIDC provider")?;
         Ok(reply.map(|reply| Provider {
             marker: marker(reply.tags()),
@@ -39,7 +49,7 @@ impl Iam {
         audiences: &BTreeSet<String>,
         marker: &str,
     ) -> Result<bool> {
-        let request = self.0.create_open_id_connect_provider().url(url).tags(tag(marker)?);
+        let request = self.client.create_open_id_connect_provider().url(url).tags(tag(marker)?);
         let request = request.set_client_id_list(Some(audiences.iter().cloned().collect()));
         Ok(Box::pin(request.send()).await.unless(TAKEN, "create the OIDC provider")?.is_some())
     }
@@ -50,21 +60,29 @@ impl Iam {
         audiences: &BTreeSet<String>,
     ) -> Result<()> {
         for audience in audiences {
-            let request = self.0.add_client_id_to_open_id_connect_provider().client_id(audience);
+            let request =
+                self.client.add_client_id_to_open_id_connect_provider().client_id(audience);
             let reply = Box::pin(request.open_id_connect_provider_arn(arn).send()).await;
             reply.or_cannot("add an audience to the OIDC provider")?;
         }
         Ok(())
     }
 
+    pub(super) async fn mark_provider(&self, arn: &str, marker: &str) -> Result<()> {
+        let request = self.client.tag_open_id_connect_provider().open_id_connect_provider_arn(arn);
+        let reply = Box::pin(request.tags(tag(marker)?).send()).await;
+        reply.unless(ABSENT, "tag the OIDC provider").map(drop)
+    }
+
     pub(super) async fn delete_provider(&self, arn: &str) -> Result<()> {
-        let request = self.0.delete_open_id_connect_provider().open_id_connect_provider_arn(arn);
+        let request =
+            self.client.delete_open_id_connect_provider().open_id_connect_provider_arn(arn);
         Box::pin(request.send()).await.unless(ABSENT, "delete the OIDC provider").map(drop)
     }
 
     pub(super) async fn roles_by_provider(&self, path: &str) -> Result<Trusting> {
         let mut pages =
-            self.0.list_roles().path_prefix(path).max_items(200).into_paginator().send();
+            self.client.list_roles().path_prefix(path).max_items(200).into_paginator().send();
         let mut trusting = Trusting::new();
         while let Some(page) = pages.next().await {
             for role in page.or_cannot("list roles")?.roles {
@@ -83,10 +101,7 @@ impl Iam {
 
     /// Its policies are read only if it lies under `path`.
     pub(super) async fn role(&self, name: &str, path: &str) -> Result<Option<Role>> {
-        let reply = Box::pin(self.0.get_role().role_name(name).send()).await;
-        let Some(role) =
-            reply.unless(ABSENT, format!("read the role {name}"))?.and_then(|reply| reply.role)
-        else {
+        let Some(role) = self.get_role(name).await? else {
             return Ok(None);
         };
         let mut role = Role {
@@ -103,15 +118,34 @@ impl Iam {
             ..Role::default()
         };
         if role.path == path {
-            (role.attached, role.inline) =
-                tokio::try_join!(self.attached(&role.name), self.inline(&role.name))?;
+            let policies = tokio::try_join!(self.attached(&role.name), self.inline(&role.name));
+            let Some(policies) = self.unless_unseen(name, policies).await? else {
+                return Ok(None);
+            };
+            (role.attached, role.inline) = policies;
         }
         Ok(Some(role))
     }
 
+    async fn get_role(&self, name: &str) -> Result<Option<aws_sdk_iam::types::Role>> {
+        let reply = Box::pin(self.client.get_role().role_name(name).send()).await;
+        Ok(reply.unless(ABSENT, format!("read the role {name}"))?.and_then(|reply| reply.role))
+    }
+
+    /// `None` if a call was denied because IAM does not see the role. IAM authorises first, and
+    /// such a role has no path to match. Only `GetRole` is allowed on any, and so can tell.
+    async fn unless_unseen<T>(&self, role: &str, outcome: Result<T>) -> Result<Option<T>> {
+        match outcome {
+            Err(problem) if problem.reason == Reason::Denied => {
+                self.get_role(role).await?.map_or(Ok(None), |_| Err(problem))
+            }
+            other => other.map(Some),
+        }
+    }
+
     async fn attached(&self, role: &str) -> Result<BTreeSet<String>> {
         let policies =
-            self.0.list_attached_role_policies().role_name(role).into_paginator().items();
+            self.client.list_attached_role_policies().role_name(role).into_paginator().items();
         let policies = policies
             .send()
             .try_collect()
@@ -122,10 +156,10 @@ impl Iam {
 
     async fn inline(&self, role: &str) -> Result<BTreeMap<String, Policy>> {
         let action = format!("read the inline policies of {role}");
-        let names = self.0.list_role_policies().role_name(role).into_paginator().items();
+        let names = self.client.list_role_policies().role_name(role).into_paginator().items();
         let mut policies = BTreeMap::new();
         for name in names.send().try_collect().await.or_cannot(&action)? {
-            let request = self.0.get_role_policy().role_name(role).policy_name(&name);
+            let request = self.client.get_role_policy().role_name(role).policy_name(&name);
             let reply = Box::pin(request.send()).await.or_cannot(&action)?;
             policies.insert(name, decode(Some(reply.policy_document())));
         }
@@ -134,13 +168,14 @@ impl Iam {
 
     /// Creates the role without its policies, and returns its ID.
     pub(super) async fn create_role(&self, role: &Role) -> Result<String> {
-        let request = (self.0.create_role().role_name(&role.name).path(&role.path))
+        let request = (self.client.create_role().role_name(&role.name).path(&role.path))
             .assume_role_policy_document(role.trust.to_string())
             .permissions_boundary(&role.boundary)
             .tags(tag(&role.marker)?);
         let action = format!("create the role {}", role.name);
         let created =
             propagating(|| async { request.clone().send().await.unless(TAKEN, &action) }).await?;
+        self.new_roles.borrow_mut().insert(role.name.clone());
         if let Some(created) = created.and_then(|reply| reply.role) {
             return Ok(created.role_id);
         }
@@ -159,17 +194,34 @@ impl Iam {
         for edit in detach.chain(role.inline.keys().cloned().map(Edit::DeleteInline)) {
             self.edit(&role.name, &edit).await?;
         }
-        let reply = Box::pin(self.0.delete_role().role_name(&role.name).send()).await;
-        reply.unless(ABSENT, format!("delete the role {}", role.name)).map(drop)
+        let reply = Box::pin(self.client.delete_role().role_name(&role.name).send()).await;
+        let outcome = reply.unless(ABSENT, format!("delete the role {}", role.name));
+        self.unless_unseen(&role.name, outcome).await.map(drop)
     }
 
     pub(super) async fn edit(&self, role: &str, edit: &Edit) -> Result<()> {
-        propagating(|| self.edit_once(role, edit)).await
+        let is_removal = matches!(edit, Edit::Unmark | Edit::Detach(_) | Edit::DeleteInline(_));
+        let is_new = self.new_roles.borrow().contains(role);
+        let attempt = || async {
+            match self.edit_once(role, edit).await {
+                // Another of IAM's servers may see the role already, so asking would prove nothing.
+                Err(problem) if is_new && problem.reason == Reason::Denied => {
+                    Err(too_new(problem.message))
+                }
+                outcome => match self.unless_unseen(role, outcome).await? {
+                    None if !is_removal => {
+                        Err(too_new(format!("IAM does not show the role {role} yet")))
+                    }
+                    _ => Ok(()),
+                },
+            }
+        };
+        propagating(attempt).await
     }
 
     async fn edit_once(&self, role: &str, edit: &Edit) -> Result<()> {
         let action = format!("change the role {role}");
-        let iam = &self.0;
+        let iam = &self.client;
         match edit {
             Edit::Mark(marker) => {
                 let request = iam.tag_role().role_name(role).tags(tag(marker)?);
@@ -212,22 +264,17 @@ async fn propagating<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) 
     // The codes alone also cover a bad policy and a missing managed one, which will not heal.
     let is_too_new = |problem: &Problem| {
         let text = &problem.message;
-        text.contains("Invalid principal")
+        problem.reason == Reason::Pending
+            || text.contains("Invalid principal")
             || (text.contains("NoSuchEntity") && !text.contains("arn:"))
     };
     let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(400));
     let outcome = (|| Box::pin(attempt())).retry(backoff.with_max_times(5)).when(is_too_new).await;
-    outcome.map_err(|problem| {
-        if is_too_new(&problem) {
-            Problem::new(
-                Reason::Pending,
-                problem.message,
-                "IAM is still catching up; the next run goes on",
-            )
-        } else {
-            problem
-        }
-    })
+    outcome.map_err(|problem| if is_too_new(&problem) { too_new(problem.message) } else { problem })
+}
+
+fn too_new(message: String) -> Problem {
+    Problem::new(Reason::Pending, message, "IAM is still catching up; the next run goes on")
 }
 
 fn tag(marker: &str) -> Result<Tag> {

@@ -1,5 +1,6 @@
 //! AWS IAM: one OIDC provider for the issuer, and one role for each identity.
 
+mod guard;
 mod iam;
 mod plan;
 mod policy;
@@ -11,9 +12,10 @@ use std::rc::Rc;
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use self::iam::{Iam, Trusting};
-use self::plan::{Action, Assignment, Leaving, Observed};
+use self::plan::{Action, Assignment, Leaving, Observed, RELEASED};
 pub(super) use self::settings::manifest_flaws;
 pub use self::settings::{AwsSettings, DEFAULT_AUDIENCE};
+pub(crate) use self::settings::{MAX_AUDIENCES, manifest_warnings};
 use super::grant::Listed;
 use super::{OVERLAP, Party, Plan, Services};
 use crate::connection::{Access, Connection};
@@ -42,7 +44,7 @@ impl Party for Aws {
 
     async fn connect(services: &Services, _: &Connection) -> Result<Self> {
         let env = Rc::clone(&services.aws()?.0);
-        let iam = Iam(aws_sdk_iam::Client::new(&env.sdk));
+        let iam = Iam::new(&env.sdk);
         Ok(Self { env, iam, workload_roles: Memo::default() })
     }
 
@@ -84,11 +86,7 @@ impl Party for Aws {
             Action::AddAudiences { arn, audiences } => {
                 self.iam.add_audiences(arn, audiences).await?
             }
-            Action::DeleteProvider(leaving) => {
-                if leaving.url_ends || !self.has_other_users(leaving).await? {
-                    self.iam.delete_provider(&leaving.arn).await?;
-                }
-            }
+            Action::DeleteProvider(leaving) => self.leave(leaving).await?,
             Action::CreateRole { role, tenure, audience } => {
                 let id = self.iam.create_role(role).await?;
                 return Ok(Some(Holding { id, ..role.holding(*tenure, audience) }));
@@ -101,12 +99,22 @@ impl Party for Aws {
 }
 
 impl Aws {
-    /// Whether any role in the account trusts the provider, or any issuer asks for it.
-    async fn has_other_users(&self, leaving: &Leaving) -> Result<bool> {
+    async fn leave(&self, leaving: &Leaving) -> Result<()> {
+        if leaving.url_ends {
+            return self.iam.delete_provider(&leaving.arn).await;
+        }
+        if self.is_asked_for(leaving).await? {
+            return Ok(());
+        }
         let roles = self.iam.roles_by_provider("/").await?;
         if roles.get(&leaving.arn).is_some_and(|roles| !roles.is_subset(&leaving.deleted_roles)) {
-            return Ok(true);
+            return self.iam.mark_provider(&leaving.arn, RELEASED).await;
         }
+        self.iam.delete_provider(&leaving.arn).await
+    }
+
+    /// Whether another issuer of this stack wants the provider.
+    async fn is_asked_for(&self, leaving: &Leaving) -> Result<bool> {
         let control = &Control::new(&self.env);
         let asks_for_it = |keyring: &Keyring| {
             keyring.lifecycle == Lifecycle::Active

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::settings::{AUDIENCE, DEFAULT_AUDIENCE, ROLE_ARN};
-use super::{AwsSettings, policy, workload_path};
+use super::settings::{AUDIENCE, DEFAULT_AUDIENCE, MAX_INLINE_POLICY, ROLE_ARN};
+use super::{AwsSettings, guard, policy, workload_path};
 use crate::iam_policy::Policy;
 use crate::manifest::Manifest;
 use crate::party::{self, PROVIDER_ARN, Plan, Step, Tenure, Track};
@@ -18,6 +18,9 @@ type Wanted<'a> = party::Wanted<'a, AwsSettings>;
 
 const INLINE_POLICY: &str = "keywell";
 const SECRETS_POLICY: &str = "keywell-secrets";
+const GUARD_POLICY: &str = "keywell-guard";
+/// The marker of a provider that its maker has left to other users. The last stack to go deletes it.
+pub(super) const RELEASED: &str = "keywell-released";
 
 pub(crate) struct Observed {
     pub(super) provider: Result<Option<Provider>>,
@@ -134,8 +137,9 @@ pub(super) fn plan(assignment: &Assignment<'_>, observed: &Observed) -> Plan<Act
         }
     }
 
-    let made_it = |provider: &Provider| provider.marker == assignment.stack.marker();
-    if audiences.is_empty() && observed.provider.iter().flatten().any(made_it) {
+    let is_ours =
+        |provider: &Provider| [&assignment.stack.marker(), RELEASED].contains(&&*provider.marker);
+    if audiences.is_empty() && observed.provider.iter().flatten().any(is_ours) {
         let leaving = Leaving {
             arn: policy::provider_arn(assignment.stack, assignment.url),
             url: assignment.url.to_owned(),
@@ -255,14 +259,31 @@ fn converge(
             tenure,
             audience: audience.to_owned(),
         };
+        check_size(&desired)?;
         track.steps.push(Step::widening(change, action));
         let bare = Role { attached: BTreeSet::new(), inline: BTreeMap::new(), ..desired.clone() };
-        track.steps.extend(edits(&bare, &desired, false));
+        // None of these can run unless the role is made, so they wait with it.
+        let edits = edits(&bare, &desired, false).into_iter();
+        track.steps.extend(edits.map(|step| Step::widening(step.change, step.action)));
         return Ok(());
     };
     let trust_narrows = policy::trust_covers(&current.trust, trust, &subject);
     track.steps.extend(edits(&current, &desired, trust_narrows));
-    Ok(())
+    check_size(&desired)
+}
+
+fn check_size(role: &Role) -> Result<()> {
+    let size: usize = role.inline.values().map(|policy| policy.to_string().len()).sum();
+    if size <= MAX_INLINE_POLICY {
+        return Ok(());
+    }
+    Err(Problem::new(
+        Reason::LimitExceeded,
+        format!(
+            "with keywell's own, the inline policies have {size} characters; IAM takes {MAX_INLINE_POLICY}"
+        ),
+        "move statements from `inlinePolicy` to a managed policy",
+    ))
 }
 
 /// Rights are taken away before trust changes, and given only after it: at no moment does a
@@ -301,7 +322,8 @@ fn edits(current: &Role, desired: &Role, trust_narrows: bool) -> Vec<Step<Action
     let (narrower, wider): (Vec<_>, Vec<_>) = (desired.inline.iter())
         .map(|(name, new)| (name, current.inline.get(name).cloned().unwrap_or_default(), new))
         .filter(|(_, old, new)| old != *new)
-        .partition(|(_, old, new)| old.includes(new));
+        // The guard must never be missing, as it would be while a wider policy waits.
+        .partition(|(name, old, new)| *name == GUARD_POLICY || old.includes(new));
     for (name, old, new) in narrower {
         edit(
             true,
@@ -359,8 +381,9 @@ fn inline_policies(assignment: &Assignment<'_>, wanted: &Wanted<'_>) -> BTreeMap
     let read_secrets =
         (!secrets.is_empty()).then(|| policy::read_parameters(assignment.stack, &secrets));
     let stated = wanted.grant.settings.inline_policy.as_ref().map(policy::inline);
-    let policies = [(INLINE_POLICY, stated), (SECRETS_POLICY, read_secrets)].into_iter();
-    policies.filter_map(|(name, policy)| Some((name.to_owned(), policy?))).collect()
+    let guard = Some(guard::policy(assignment.stack, assignment.url, &secrets));
+    let policies = [(INLINE_POLICY, stated), (SECRETS_POLICY, read_secrets), (GUARD_POLICY, guard)];
+    policies.into_iter().filter_map(|(name, policy)| Some((name.to_owned(), policy?))).collect()
 }
 
 impl Role {

@@ -5,6 +5,7 @@ use serde_json::{Map, Value, json};
 use crate::iam_policy::Policy;
 use crate::pattern;
 use crate::stack::Stack;
+use crate::store::PARAMETER_CONTEXT;
 
 /// IAM's name for an issuer, in its provider's ARN and in condition keys.
 fn provider_name(url: &str) -> &str {
@@ -49,13 +50,15 @@ pub(super) fn inline(document: &Map<String, Value>) -> Policy {
 }
 
 pub(super) fn read_parameters(stack: &Stack, names: &[String]) -> Policy {
-    let Stack { partition, region, account, .. } = stack;
-    let arn = |name| format!("arn:{partition}:ssm:{region}:{account}:parameter{name}");
-    Policy::of([json!({
-        "Effect": "Allow",
-        "Action": ["ssm:GetParameter", "ssm:GetParameters"],
-        "Resource": names.iter().map(arn).collect::<Vec<_>>(),
-    })])
+    let arns = Vec::from_iter(names.iter().map(|name| stack.parameter_arn(name)));
+    Policy::of([
+        json!({"Effect": "Allow", "Action": ["ssm:GetParameter", "ssm:GetParameters"], "Resource": arns}),
+        // The key may not exist yet, so it is known by what it is asked to decrypt.
+        json!({
+            "Effect": "Allow", "Action": "kms:Decrypt", "Resource": "*",
+            "Condition": {"StringEquals": {PARAMETER_CONTEXT: arns}},
+        }),
+    ])
 }
 
 /// Keeps `${…}` in a user's text from being read as a policy variable.

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use url::Url;
 
 use crate::Name;
 use crate::manifest::{Flaw, Manifest};
@@ -16,7 +17,14 @@ pub const DEFAULT_AUDIENCE: &str = "sts.amazonaws.com";
 pub(super) const ROLE_ARN: &str = "role-arn";
 pub(super) const AUDIENCE: &str = "audience";
 const MAX_ROLE_NAME: usize = 64;
-const MAX_INLINE_POLICY: usize = 10_240;
+/// IAM's limit on all inline policies of a role together.
+pub(super) const MAX_INLINE_POLICY: usize = 10_240;
+/// About what keywell's own inline policies take of that, at most.
+const OWN_POLICIES: usize = 2_800;
+/// IAM's limit on the client IDs of one provider.
+pub(crate) const MAX_AUDIENCES: usize = 100;
+/// IAM's quota, unless the account has had it raised.
+const USUAL_MANAGED_POLICIES: usize = 10;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -111,6 +119,20 @@ pub(in crate::party) fn manifest_flaws(manifest: &Manifest) -> Vec<Flaw> {
     let audiences = manifest.aws.iter().flat_map(|provider| &provider.audiences);
     let mut flaws: Vec<_> =
         audiences.filter_map(|text| text_flaw(&["aws", "audiences"], text)).collect();
+    let count = super::plan::audiences(manifest).len();
+    let is_stated = manifest.aws.as_ref().is_some_and(|aws| aws.audiences.len() > MAX_AUDIENCES);
+    if count > MAX_AUDIENCES && !is_stated {
+        let message =
+            format!("they need {count} audiences at AWS, and the limit is {MAX_AUDIENCES}");
+        flaws.push(Flaw::new(&["identities"], message, "let roles share an `audience`"));
+    }
+    if external_url(manifest).is_some_and(|url| url.host_str() == Some("accounts.google.com")) {
+        flaws.push(Flaw::new(
+            &["keys", "issuer"],
+            "AWS has Google built in, with other rules than for a provider, so an `aws` block cannot work",
+            "remove `aws`, and give a role of your own the principal accounts.google.com",
+        ));
+    }
     let mut names = BTreeMap::new();
     for (identity, settings) in &manifest.identities {
         let name = settings.grants.aws.as_ref().and_then(Grant::stated_role_name);
@@ -124,6 +146,40 @@ pub(in crate::party) fn manifest_flaws(manifest: &Manifest) -> Vec<Flaw> {
         }
     }
     flaws
+}
+
+/// What IAM may refuse, depending on the account and the stack.
+pub(crate) fn manifest_warnings(manifest: &Manifest) -> Vec<Flaw> {
+    let mut warnings = Vec::new();
+    if external_url(manifest).is_some_and(|url| url.port().is_some()) {
+        let message = "IAM wants no port in a provider's URL";
+        warnings.push(Flaw::new(&["keys", "issuer"], message, "serve the issuer on port 443"));
+    }
+    for (name, identity) in &manifest.identities {
+        let Some(Grant { settings, .. }) = &identity.grants.aws else {
+            continue;
+        };
+        let field = |field| ["identities", name.as_str(), "aws", field];
+        if settings.policies.len() > USUAL_MANAGED_POLICIES {
+            let message = format!("IAM's default quota is {USUAL_MANAGED_POLICIES} for a role");
+            warnings.push(Flaw::new(&field("policies"), message, "merge some, or have it raised"));
+        }
+        let size = settings
+            .inline_policy
+            .clone()
+            .map_or(0, |policy| Value::from(policy).to_string().len());
+        if (MAX_INLINE_POLICY - OWN_POLICIES..=MAX_INLINE_POLICY).contains(&size) {
+            let message = "with keywell's own inline policies, it may pass IAM's 10,240 characters";
+            warnings.push(Flaw::new(&field("inlinePolicy"), message, "use a managed policy"));
+        }
+    }
+    warnings
+}
+
+/// The URL of an issuer that someone else hosts, if AWS is to trust it.
+fn external_url(manifest: &Manifest) -> Option<Url> {
+    let url = Url::parse(manifest.keys.issuer.as_ref()?).ok();
+    url.filter(|_| !super::plan::audiences(manifest).is_empty())
 }
 
 fn is_role_name(name: &str) -> bool {

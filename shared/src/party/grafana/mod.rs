@@ -1,16 +1,18 @@
 //! Grafana, which cannot federate: a service account for each identity, with a token in SSM.
 
 mod plan;
+mod rotation;
 mod settings;
 
 use std::collections::BTreeMap;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use secrecy::{ExposeSecret, SecretString};
+use secrecy::SecretString;
 use serde::Deserialize;
 use serde_json::json;
 
-use self::plan::{Account, Action, Assignment, NewToken, Observed, StoredToken, Wanted};
+use self::plan::{Account, Action, Assignment, Observed, Wanted};
+use self::rotation::{NewToken, StoredToken};
 pub use self::settings::{GrafanaRole, GrafanaSettings};
 use super::rest::{Rest, nullable, required};
 use super::{OVERLAP, Party, Plan, Services};
@@ -18,7 +20,7 @@ use crate::connection::{Access, Connection};
 use crate::http::{Method, Repeat};
 use crate::memo::{Memo, Recency};
 use crate::state::Holding;
-use crate::store::Sensitivity;
+use crate::store::Labels;
 use crate::{Name, Problem, Reason, Result};
 
 const ACCOUNTS: &str = "serviceaccounts";
@@ -144,16 +146,21 @@ impl Grafana {
         assignment: &Assignment<'_>,
         wanted: &Wanted<'_>,
     ) -> Result<Option<(Name, StoredToken)>> {
-        let parameters = &self.services.aws()?.1;
+        let parameters = &self.services.aws()?.1.parameters;
         let name = plan::parameter(assignment, wanted);
-        let Some(version) = parameters.version(&name).await? else {
+        let Some(latest) = parameters.history(&name, false).await?.pop() else {
             return Ok(None);
         };
-        let may_overwrite = wanted.grant.parameters.is_empty()
-            || wanted.grant.adopt.is_some()
+        let is_ours = wanted.grant.parameters.is_empty()
             || parameters.marker(&name).await?
                 == Some(assignment.stack.issuer_marker(assignment.issuer));
-        Ok(Some((wanted.name.clone(), StoredToken { version, may_overwrite })))
+        let stored = StoredToken {
+            version: latest.version,
+            written_at: latest.written_at,
+            is_exposed: latest.is_exposed,
+            is_ours,
+        };
+        Ok(Some((wanted.name.clone(), stored)))
     }
 
     async fn issue(&self, account: &str, token: &NewToken) -> Result<()> {
@@ -161,19 +168,17 @@ impl Grafana {
         struct Created {
             key: SecretString,
         }
+        let secrets = &self.services.aws()?.1;
+        let kms_key = secrets.key().await?;
         let body = json!({"name": token.name, "secondsToLive": token.seconds_to_live});
         let request =
             self.api.request(Method::POST, &format!("{ACCOUNTS}/{account}/tokens")).json(&body);
         let Created { key } =
             self.api.send(request, Repeat::Unsafe, "create a token").await?.json()?;
-        let parameters = &self.services.aws()?.1;
-        parameters
-            .put(
-                &token.parameter,
-                key.expose_secret(),
-                Sensitivity::Secret,
-                token.marker.as_deref(),
-            )
-            .await
+        if token.clears_history {
+            secrets.parameters.delete(&token.parameter).await?;
+        }
+        let labels = token.marker.as_deref().map(Labels::marker);
+        secrets.parameters.put_secret(&token.parameter, &key, Some(&kms_key), labels).await
     }
 }

@@ -1,6 +1,7 @@
 //! Vault and OpenBao: one JWT auth mount for the issuer, and one role for each identity.
 
 mod plan;
+mod refetch;
 mod settings;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -96,11 +97,12 @@ impl Party for Vault {
 
     async fn apply(&self, action: &Action) -> Result<Option<Holding>> {
         match action {
-            Action::Enable { mount, marker } => {
+            Action::Enable { mount, marker, keys_as_of } => {
                 let body = json!({"type": "jwt", "description": marker});
                 self.post(&format!("sys/auth/{mount}"), &body, Repeat::Unsafe, "enable the mount")
                     .await?;
-                return Ok(self.list_mounts().await?.get(&format!("{mount}/")).map(Mount::holding));
+                let enabled = self.list_mounts().await?.remove(&format!("{mount}/"));
+                return Ok(enabled.map(|mount| mount.holding(*keys_as_of)));
             }
             Action::Mark { mount, marker } => {
                 let body = json!({"description": marker});
@@ -108,6 +110,21 @@ impl Party for Vault {
                     .await
             }
             Action::Configure { mount, configs } => self.configure(mount, configs).await,
+            Action::Refetch { mount, settings, closed } => {
+                let path = format!("auth/{mount}/config");
+                let outcome = self.post(&path, settings, Repeat::Safe, "configure the mount").await;
+                let (Err(cause), Some(closed)) = (&outcome, closed) else {
+                    return outcome.map(|()| None);
+                };
+                for (id, role) in closed {
+                    self.post(&role_path(id), role, Repeat::Safe, "close the role").await?;
+                }
+                Err(refetch::closed_meanwhile(mount, cause.clone()))
+            }
+            Action::Close(role, holding) => {
+                self.post(&role_path(&holding.id), role, Repeat::Safe, "close the role").await?;
+                return Ok(Some(holding.clone()));
+            }
             Action::Disable { mount } => {
                 self.api.delete(&format!("sys/auth/{mount}"), "disable the mount").await
             }

@@ -2,14 +2,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::VaultSettings;
+use super::refetch::{self, NOWHERE, Settings, Staleness};
 use super::settings::{AUDIENCE, MOUNT, ROLE};
 use crate::party::marker::Marker;
 use crate::party::rest::nullable;
-use crate::party::{self, Plan, Step, Tenure, Track};
+use crate::party::{self, Effect, Plan, Step, Tenure, Track};
 use crate::preview::Action::{Create, Delete, Release, Update};
 use crate::preview::{self, Change, join};
 use crate::state::Holding;
@@ -26,7 +28,7 @@ pub(crate) struct Observed {
     /// The issuer's own mount.
     pub(super) mount: Option<Mount>,
     /// By mount.
-    pub(super) configs: BTreeMap<String, Config>,
+    pub(super) configs: BTreeMap<String, Settings>,
     /// All on the issuer's own mount, and those held or to be adopted on others.
     pub(super) roles: BTreeMap<String, Role>,
     /// The CAs with which Vault may reach the issuer, to be tried in order. Empty text is none.
@@ -87,6 +89,7 @@ pub(crate) enum Action {
     Enable {
         mount: String,
         marker: String,
+        keys_as_of: Option<Timestamp>,
     },
     Mark {
         mount: String,
@@ -97,6 +100,14 @@ pub(crate) enum Action {
         mount: String,
         configs: Vec<Config>,
     },
+    /// Writes the configuration as it is. If that fails, it writes `closed`, by ID, in its place.
+    Refetch {
+        mount: String,
+        settings: Settings,
+        closed: Option<BTreeMap<String, Role>>,
+    },
+    /// Returns the holding, which is to be kept although the identity is not well.
+    Close(Box<Role>, Holding),
     Disable {
         mount: String,
     },
@@ -179,8 +190,15 @@ pub(super) fn is_ours(assignment: &Assignment<'_>, mount: &Mount) -> bool {
 }
 
 impl Mount {
-    pub(super) fn holding(&self) -> Holding {
-        Holding::new(&self.accessor, Tenure::Owned, [])
+    pub(super) fn holding(&self, keys_as_of: Option<Timestamp>) -> Holding {
+        Holding { keys_as_of, ..Holding::new(&self.accessor, Tenure::Owned, []) }
+    }
+}
+
+impl Observed {
+    fn config(&self, mount: &str) -> Config {
+        let settings = self.configs.get(mount).cloned().unwrap_or_default();
+        serde_json::from_value(settings.into()).unwrap_or_default()
     }
 }
 
@@ -192,9 +210,10 @@ fn converge_mount(
     let mount = mount_path(assignment);
     let marker = assignment.marker_prefix.clone();
     let object = describe_mount(&mount);
+    let (staleness, keys_as_of) = refetch::staleness(assignment, assignment.held.shared.as_ref());
     match &observed.mount {
         None => {
-            let action = Action::Enable { mount: mount.clone(), marker };
+            let action = Action::Enable { mount: mount.clone(), marker, keys_as_of };
             track.steps.push(Step::widening(Change::new(Create, &object), action));
         }
         Some(found) if !is_ours(assignment, found) => {
@@ -208,7 +227,7 @@ fn converge_mount(
             };
         }
         Some(found) => {
-            track.holding = Some(found.holding());
+            track.holding = Some(found.holding(keys_as_of));
             if found.description != marker {
                 let change =
                     Change::new(Update, &object).field("description", &found.description, &marker);
@@ -222,7 +241,7 @@ fn converge_mount(
         .claims
         .push(Claim::new("Vault mount", format_args!("{mount} at {}", assignment.connection)));
 
-    let current = observed.configs.get(&mount).cloned().unwrap_or_default();
+    let current = observed.config(&mount);
     let config = |ca: &String| Config {
         oidc_discovery_url: assignment.url.to_owned(),
         oidc_discovery_ca_pem: ca.clone(),
@@ -240,8 +259,32 @@ fn converge_mount(
             .field("algorithms", join(&current.jwt_supported_algs), "")
             .field("CA", size(&current.oidc_discovery_ca_pem), size(&config.oidc_discovery_ca_pem));
         track.steps.push(Step::widening(change, Action::Configure { mount, configs }));
+    } else if staleness != Staleness::Fresh {
+        let is_ours = |(id, role): &(&String, &Role)| {
+            split(id).0 == mount && assignment.owner(id, role.marker()).is_some()
+        };
+        let roles = observed.roles.iter().filter(is_ours);
+        track.steps.push(refetch_step(observed, &mount, staleness, roles));
     }
     Ok(())
+}
+
+/// `roles` are those to close if it fails after a revocation.
+fn refetch_step<'a>(
+    observed: &Observed,
+    mount: &str,
+    staleness: Staleness,
+    roles: impl Iterator<Item = (&'a String, &'a Role)>,
+) -> Step<Action> {
+    let open = roles.filter(|(_, role)| !role.is_closed());
+    let action = Action::Refetch {
+        mount: mount.to_owned(),
+        settings: observed.configs.get(mount).map(refetch::same_again).unwrap_or_default(),
+        closed: (staleness == Staleness::Revoked)
+            .then(|| open.map(|(id, role)| (id.clone(), role.closed())).collect()),
+    };
+    let change = Change::new(Update, describe_mount(mount)).note("so that it forgets a key");
+    Step { change, effect: Effect::Upkeep, action }
 }
 
 fn converge_role(
@@ -257,15 +300,11 @@ fn converge_role(
         Some(role) => assignment.take_over(wanted, &id, role.marker(), &describe(&id))?,
         None => wanted.check_may_create().map(|()| wanted.grant.tenure())?,
     };
-    let trusts_issuer = |config: &Config| {
-        [&config.oidc_discovery_url, &config.bound_issuer].iter().any(|url| *url == assignment.url)
-    };
+    let Config { oidc_discovery_url, bound_issuer, .. } = observed.config(mount);
+    let trusts_issuer = [oidc_discovery_url, bound_issuer].iter().any(|url| url == assignment.url);
     let is_own_mount = mount == mount_path(assignment)
         && observed.mount.as_ref().is_some_and(|found| is_ours(assignment, found));
-    if wanted.grant.adopt.is_some()
-        && !is_own_mount
-        && !observed.configs.get(mount).is_some_and(trusts_issuer)
-    {
+    if wanted.grant.adopt.is_some() && !is_own_mount && !trusts_issuer {
         return Err(Problem::new(
             Reason::Foreign,
             format!("{} does not trust {}", describe_mount(mount), assignment.url),
@@ -277,13 +316,40 @@ fn converge_role(
         wanted.grant.settings.audience.as_deref().unwrap_or(assignment.connection.as_str());
     let marker = Marker::new(wanted.name, tenure).text(&assignment.marker_prefix);
     let desired = Role::wanted(wanted, audience, &marker);
-    track.holding =
-        Some(Holding::new(&id, tenure, [(MOUNT, mount), (ROLE, name), (AUDIENCE, audience)]));
+    let mut holding =
+        Holding::new(&id, tenure, [(MOUNT, mount), (ROLE, name), (AUDIENCE, audience)]);
     if tenure == Tenure::Adopted {
         track
             .claims
             .push(Claim::new("Vault role", format_args!("{id} at {}", assignment.connection)));
     }
+    let mut staleness = refetch::staleness(assignment, assignment.held.shared.as_ref()).0;
+    if let Some(current) = current.filter(|_| !is_own_mount) {
+        let held = assignment.held.identities.get(wanted.name).filter(|held| held.id == id);
+        (staleness, holding.keys_as_of) = refetch::staleness(assignment, held);
+        match observed.configs.get(mount).and_then(refetch::obstacle) {
+            Some(obstacle) if staleness == Staleness::Revoked || current.is_closed() => {
+                let closed = desired.closed();
+                if staleness == Staleness::Revoked || *current != closed {
+                    let change = current.diff(&closed, Update, &id);
+                    let action = Action::Close(Box::new(closed), holding);
+                    track.steps.push(Step { change, effect: Effect::Upkeep, action });
+                }
+                return Err(refetch::closed_for_good(mount, name, obstacle));
+            }
+            // A key that merely retired is not worth an outage.
+            Some(_) => {}
+            None if staleness == Staleness::Fresh => {}
+            None => track.steps.push(refetch_step(
+                observed,
+                mount,
+                staleness,
+                [(&id, current)].into_iter(),
+            )),
+        }
+    }
+    track.holding = Some(holding);
+
     let write = |role: &Role| Action::WriteRole(id.clone(), Box::new(role.clone()));
     match current {
         None => track
@@ -291,11 +357,11 @@ fn converge_role(
             .push(Step::widening(Role::default().diff(&desired, Create, &id), write(&desired))),
         Some(current) if *current != desired => {
             let change = current.diff(&desired, Update, &id);
-            track.steps.push(Step::replacing(
-                change,
-                [current, &current.common(&desired), &desired],
-                write,
-            ));
+            track.steps.push(match staleness {
+                // Even a narrower role would undo the closing, if it comes to that.
+                Staleness::Revoked => Step::widening(change, write(&desired)),
+                _ => Step::replacing(change, [current, &current.common(&desired), &desired], write),
+            });
         }
         Some(_) => {}
     }
@@ -335,6 +401,14 @@ impl Role {
             Some(pattern) => pattern.as_str().unwrap_or_default(),
             None => "*",
         }
+    }
+
+    fn closed(&self) -> Self {
+        Self { token_bound_cidrs: [NOWHERE.to_owned()].into(), ..self.clone() }
+    }
+
+    fn is_closed(&self) -> bool {
+        self.token_bound_cidrs.iter().eq([NOWHERE])
     }
 
     fn marker(&self) -> &str {
@@ -381,6 +455,6 @@ fn describe(id: &str) -> String {
     format!("Vault role {id}")
 }
 
-fn describe_mount(mount: &str) -> String {
+pub(super) fn describe_mount(mount: &str) -> String {
     format!("Vault auth mount {mount}")
 }

@@ -11,8 +11,9 @@ use crate::state::Site;
 use crate::store::Bucket;
 use crate::{Problem, Reason, Result, pattern};
 
-/// The one statement that keywell owns.
-const SID: &str = "KeywellPublicDocuments";
+/// The two statements that keywell owns.
+const OPEN_SID: &str = "KeywellPublicDocuments";
+const GUARD_SID: &str = "KeywellNoWorkloads";
 
 #[derive(Debug, Clone, Default)]
 pub(super) struct Access {
@@ -62,7 +63,7 @@ impl Access {
         Ok(Some(block))
     }
 
-    /// The policy with keywell's statement set right, if it is not. All others stay.
+    /// The policy with keywell's statements set right, if they are not. All others stay.
     pub(super) fn mended_policy(&self, stack: &Stack) -> Option<Policy> {
         // Patterns, so that the statement does not grow with the number of issuers.
         let paths = ["", "*/"]
@@ -72,16 +73,23 @@ impl Access {
             .flatten()
             .map(|path| object_arn(stack, &stack.public_bucket, path))
             .collect();
-        let ours = json!({"Sid": SID, "Effect": "Allow", "Principal": "*", "Action": "s3:GetObject", "Resource": resources});
+        let open = json!({"Sid": OPEN_SID, "Effect": "Allow", "Principal": "*", "Action": "s3:GetObject", "Resource": resources});
+        // A workload of any keywell stack that could write here could act as every issuer.
+        let bucket = stack.s3_arn(&stack.public_bucket);
+        let guard = json!({
+            "Sid": GUARD_SID, "Effect": "Deny", "Principal": "*", "Action": "s3:*",
+            "Resource": [format!("{bucket}/*"), bucket],
+            "Condition": {"ArnLike": {"aws:PrincipalArn": stack.iam_arn("role/*/workloads/*")}},
+        });
         let statements =
-            self.statements().filter(|statement| !is_ours(statement)).cloned().chain([ours]);
+            self.statements().filter(|statement| !is_ours(statement)).cloned().chain([open, guard]);
         let mended = self.policy.clone().unwrap_or_else(|| Policy::of([])).with(statements);
         (self.policy.as_ref() != Some(&mended)).then_some(mended)
     }
 
     /// Whether the policy opens both documents, which may otherwise be public only by their ACLs.
     pub(super) fn opens(&self, stack: &Stack, site: &Site) -> bool {
-        let public = self.statements().filter(|statement| is_public(statement));
+        let public = self.statements().filter(|statement| lets_anyone_read(statement));
         let patterns: Vec<_> = public
             .flat_map(|statement| one_or_many(&statement["Resource"]))
             .filter_map(Value::as_str)
@@ -165,11 +173,25 @@ pub(super) async fn put_policy(bucket: &Bucket, policy: &Policy) -> Result<()> {
 }
 
 fn object_arn(stack: &Stack, bucket: &str, key: &str) -> String {
-    format!("arn:{}:s3:::{bucket}/{key}", stack.partition)
+    stack.s3_arn(&format!("{bucket}/{key}"))
 }
 
 fn is_ours(statement: &Value) -> bool {
-    statement["Sid"] == SID
+    statement["Sid"] == OPEN_SID || statement["Sid"] == GUARD_SID
+}
+
+/// Errs towards no: the only condition that every verifier is sure to meet is that of using TLS.
+fn lets_anyone_read(statement: &Value) -> bool {
+    let reads = |action: &str| pattern::matches(&action.to_lowercase(), "s3:getobject");
+    let needs_only_tls = |condition: &Value| {
+        [json!("true"), json!(true), json!(["true"])]
+            .iter()
+            .any(|yes| *condition == json!({"Bool": {"aws:SecureTransport": yes}}))
+    };
+    is_public(statement)
+        && statement.get("NotPrincipal").is_none()
+        && one_or_many(&statement["Action"]).iter().filter_map(Value::as_str).any(reads)
+        && statement.get("Condition").is_none_or(needs_only_tls)
 }
 
 /// Errs towards yes: a condition does not make a statement private.
@@ -208,5 +230,21 @@ mod tests {
             (access.lifted_block(), access.mended_policy(&Stack::example())),
             (Ok(None), None)
         );
+    }
+
+    #[test]
+    fn only_an_unconditional_read_opens_a_document() {
+        let allow = |action, condition: Value| {
+            let mut statement = json!({"Effect": "Allow", "Principal": "*", "Action": action});
+            statement.as_object_mut().unwrap().extend(condition.as_object().cloned().unwrap());
+            lets_anyone_read(&statement)
+        };
+        assert!(allow("s3:Get*", json!({})));
+        assert!(allow("s3:*", json!({"Condition": {"Bool": {"aws:SecureTransport": "true"}}})));
+        assert!(!allow("s3:GetObjectTagging", json!({})));
+        assert!(!allow(
+            "s3:*",
+            json!({"Condition": {"IpAddress": {"aws:SourceIp": "192.0.2.0/24"}}})
+        ));
     }
 }

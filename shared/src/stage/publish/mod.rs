@@ -39,12 +39,12 @@ struct Inputs {
 }
 
 /// What a keyring asks of the public bucket.
-enum Duty<'a> {
-    Serve(&'a Site),
+enum Duty {
+    Serve(Site),
     /// There is no key yet, or the issuer is someone else's.
     CheckOnly,
     /// The site is `None` once it is gone, or if there never was one.
-    Withdraw(Option<&'a Site>),
+    Withdraw(Option<Site>),
 }
 
 impl Stage for Publish {
@@ -70,36 +70,57 @@ impl Stage for Publish {
         inputs.keyring.etag.clone()
     }
 
+    async fn revoke(&self, issuer: &Name) -> Result<()> {
+        let copies = self.control.copies(issuer).await;
+        let own = copies.published.iter().flatten().next().map(|own| &own.keyring);
+        let keyring = copies.best_known(Timestamp::now());
+        let Some(keyring) = keyring.filter(|keyring| keyring.revokes_more_than(own)) else {
+            return Ok(());
+        };
+        let Some(site) = keyring.site.as_ref().filter(|_| keyring.pinned) else {
+            return Ok(());
+        };
+        let bucket = self.bucket(site);
+        let current = bucket.get(&site.key_set_key).await?;
+        match current.and_then(|current| plan::revocation(&self.env.stack, &keyring, site, current))
+        {
+            Some(step) => self.apply_step(&bucket, &step, false).await,
+            None => Ok(()),
+        }
+    }
+
+    fn carries_revocation(Inputs { keyring, own }: &Inputs) -> bool {
+        keyring.value.revokes_more_than(own.as_ref().map(|own| &own.value.keyring))
+    }
+
     async fn idle(&self, Inputs { keyring, own }: Inputs) -> Result<Option<Health>> {
-        let Some(own) = own.map(|own| own.value).filter(|own| own.keyring == keyring.value) else {
+        let mut keyring = keyring.value;
+        let Some(own) = own.map(|own| own.value).filter(|own| own.keyring == keyring) else {
             return Ok(None);
         };
-        let duty = self.duty(&own.keyring, Some(&own)).await?;
-        let (plan, stored) = self.plan(&own.keyring, &duty, Recency::ThisRun).await;
+        let duty = self.duty(&keyring, Some(&own)).await?;
+        let (plan, stored) = self.plan(&mut keyring, &duty, Recency::ThisRun).await;
         if !plan.is_empty() {
             return Ok(None);
         }
-        let findings = Findings { stored, ..self.verify(&own.keyring, &duty, plan, false).await };
-        let is_idle = record(&own.keyring, Some(&own), findings, Timestamp::now()) == own;
-        Ok(is_idle.then(|| Health::of(own.problem.is_none())))
+        let findings = Findings { stored, ..self.verify(&keyring, &duty, plan, false).await };
+        let is_idle = record(&keyring, Some(&own), findings, Timestamp::now()) == own;
+        Ok(is_idle.then(|| Health::of(own.problem.as_ref())))
     }
 
     async fn converge(&self, Inputs { keyring, own }: Inputs) -> Result<Health> {
-        let keyring = &keyring.value;
-        let previous = own.as_ref().map(|own| &own.value);
-        let duty = self.duty(keyring, previous).await?;
-        let (status, (mut plan, stored)) = tokio::join!(
-            self.control.consult::<Status>(&keyring.name),
-            self.plan(keyring, &duty, Recency::Fresh)
-        );
-        let generations =
-            [status?.map(|status| status.generation), previous.map(|old| old.keyring.generation)];
-        if generations.into_iter().flatten().any(|later| later > keyring.generation) {
-            tracing::warn!(
-                "the keyring is a restored one, and may hold a revoked key; waiting for rotate to mend it"
-            );
+        let issuer = &keyring.value.name;
+        let (copies, status) =
+            tokio::join!(self.control.copies(issuer), self.control.consult::<Status>(issuer));
+        let mut keyring = copies.in_force(Timestamp::now())?.unwrap_or(keyring.value);
+        if status?.is_some_and(|status| status.generation > keyring.generation) {
+            tracing::warn!("the keyring is a restored one; waiting for rotate to mend it");
             return Ok(Health::NotReady);
         }
+        let previous = own.as_ref().map(|own| &own.value);
+        let duty = self.duty(&keyring, previous).await?;
+        let (mut plan, stored) = self.plan(&mut keyring, &duty, Recency::Fresh).await;
+        let keyring = &keyring;
 
         let done = self.apply(&duty, &mut plan).await;
         // A revocation does not wait for the next sweep: an error has Lambda retry it.
@@ -120,15 +141,15 @@ impl Stage for Publish {
         if previous != Some(&next) {
             self.control.write(&keyring.name, &next, Stored::expect(own.as_ref())).await?;
         }
-        urgent.map_or(Ok(Health::of(next.problem.is_none())), Err)
+        urgent.map_or(Ok(Health::of(next.problem.as_ref())), Err)
     }
 
     async fn preview(&self, request: PreviewRequest) -> Result<Preview> {
-        let PreviewRequest::Keyring(keyring) = request else {
+        let PreviewRequest::Keyring(mut keyring) = request else {
             return Err(event::misdirected("plan"));
         };
-        let (plan, _) =
-            self.plan(&keyring, &self.duty(&keyring, None).await?, Recency::Fresh).await;
+        let duty = self.duty(&keyring, None).await?;
+        let (plan, _) = self.plan(&mut keyring, &duty, Recency::Fresh).await;
         Ok(Preview {
             changes: plan
                 .access
@@ -143,8 +164,8 @@ impl Stage for Publish {
 }
 
 impl Publish {
-    async fn duty<'a>(&self, keyring: &'a Keyring, own: Option<&Published>) -> Result<Duty<'a>> {
-        let site = keyring.site.as_ref().filter(|_| keyring.pinned);
+    async fn duty(&self, keyring: &Keyring, own: Option<&Published>) -> Result<Duty> {
+        let site = keyring.site.clone().filter(|_| keyring.pinned);
         let is_withdrawn = own.is_some_and(|own| own.withdrawn && own.keyring.uid == keyring.uid);
         if is_withdrawn || keyring.lifecycle == Lifecycle::Destroyed {
             return Ok(Duty::Withdraw(None));
@@ -159,14 +180,15 @@ impl Publish {
         Ok(site.map_or(Duty::CheckOnly, Duty::Serve))
     }
 
-    /// The plan, and the keys that the bucket holds before it.
+    /// The plan, and the keys that the bucket holds before it. The keyring gains the revocations
+    /// that only the key set remembers.
     async fn plan(
         &self,
-        keyring: &Keyring,
-        duty: &Duty<'_>,
+        keyring: &mut Keyring,
+        duty: &Duty,
         recency: Recency,
     ) -> (Plan, Option<Vec<PublicKey>>) {
-        let site = match *duty {
+        let site = match duty {
             Duty::Serve(site) => site,
             Duty::Withdraw(Some(site)) => return (Plan::withdraw(site), None),
             Duty::Withdraw(None) | Duty::CheckOnly => return (Plan::default(), None),
@@ -185,13 +207,14 @@ impl Publish {
         let (access, key_set, discovery) =
             tokio::join!(access, bucket.get(&site.key_set_key), bucket.get(&site.discovery_key));
         let documents = Documents { key_set, discovery };
+        keyring.revoke(documents.revoked(), Timestamp::now());
         let access = access.as_ref().map(|access| access.as_deref().map_err(Clone::clone));
         (Plan::serve(stack, keyring, site, access, &documents), documents.stored_keys())
     }
 
     /// Returns the changes that were made, and notes failures in the plan.
-    async fn apply(&self, duty: &Duty<'_>, plan: &mut Plan) -> Vec<Change> {
-        let (Duty::Serve(site) | Duty::Withdraw(Some(site))) = *duty else {
+    async fn apply(&self, duty: &Duty, plan: &mut Plan) -> Vec<Change> {
+        let (Duty::Serve(site) | Duty::Withdraw(Some(site))) = duty else {
             return Vec::new();
         };
         let bucket = self.bucket(site);
@@ -241,7 +264,7 @@ impl Publish {
     async fn verify(
         &self,
         keyring: &Keyring,
-        duty: &Duty<'_>,
+        duty: &Duty,
         plan: Plan,
         has_written: bool,
     ) -> Findings {

@@ -8,10 +8,10 @@ use jiff::Timestamp;
 use super::access::{Access, explain};
 use crate::iam_policy::Policy;
 use crate::issuer::{Pointers, discovery_document};
-use crate::keys::{KeySet, PublicKey};
+use crate::keys::{Fingerprint, KeySet, PublicKey};
 use crate::preview::{Action, Change, join};
 use crate::stack::Stack;
-use crate::state::{FORMAT, Keyring, Published, Sighting, Site, encode};
+use crate::state::{Keyring, Published, Sighting, Site, Versioned, encode};
 use crate::store::{Headers, Object};
 use crate::{Problem, Reason, Result};
 
@@ -48,10 +48,11 @@ impl Plan {
         documents: &Documents,
     ) -> Self {
         let mut plan = Self::default();
-        let mut expected = access.clone().and_then(Result::ok).cloned();
+        // A policy that could not be read is not known to open anything.
+        let mut expected = access.clone().map(|access| access.cloned().unwrap_or_default());
         if let Some(access) = access.filter(|_| stack.manages_public_access) {
             plan.access_problem = plan.open(stack, access).err();
-            if let Some(expected) = &mut expected {
+            if let Some(expected) = expected.as_mut().filter(|_| plan.access_problem.is_none()) {
                 expected.policy = expected.mended_policy(stack).or(expected.policy.take());
             }
         }
@@ -96,7 +97,7 @@ impl Plan {
         if let Some(policy) = access.mended_policy(stack) {
             let change = Change::new(Action::Update, format!("bucket policy of {bucket}"));
             self.access.push((
-                change.note("anyone may read issuers' two documents"),
+                change.note("anyone may read issuers' two documents, and no workload may write"),
                 Step::PutPolicy(policy),
             ));
         }
@@ -110,16 +111,8 @@ impl Plan {
         site: &Site,
         documents: &Documents,
     ) -> Result<()> {
-        let headers = Headers {
-            cache_control: keyring
-                .manifest()
-                .map(|manifest| format!("public, max-age={}", manifest.cache_for.as_secs())),
-            // Without it the documents count as someone else's, even when the state is lost.
-            marker: (!site.adopted).then(|| stack.issuer_marker(&keyring.name)),
-            ..Headers::json()
-        };
         let mut put = |key: &String,
-                       body: Vec<u8>,
+                       (body, headers): (Vec<u8>, Headers),
                        current: &Option<Object>,
                        detail: &dyn Fn(Change) -> Change| {
             if current
@@ -137,20 +130,14 @@ impl Plan {
                 headers.cache_control.as_deref().unwrap_or_default(),
             );
             let replaces = current.as_ref().map(|current| current.etag.clone());
-            self.documents.push((
-                change,
-                Step::Put { key: key.clone(), body, headers: headers.clone(), replaces },
-            ));
+            self.documents.push((change, Step::Put { key: key.clone(), body, headers, replaces }));
         };
 
         let keys: Vec<_> = keyring.public_keys().cloned().collect();
         let kids = |keys: &[PublicKey]| join(keys.iter().map(PublicKey::kid));
         let stored = documents.stored_keys().unwrap_or_default();
-        let mut body = encode(&KeySet { keys: keys.clone() });
-        // An ETag is a hash of the bytes. A blank line for each revocation makes it one that no
-        // earlier run has seen, so a delayed write of the revoked key fails its `If-Match`.
-        body.resize(body.len() + keyring.revoked.len(), b'\n');
-        put(&site.key_set_key, body, &documents.key_set.clone()?, &|change| {
+        let contents = key_set(stack, keyring, site, keys.clone());
+        put(&site.key_set_key, contents, &documents.key_set.clone()?, &|change| {
             change.field("keys", kids(&stored), kids(&keys))
         });
 
@@ -164,14 +151,64 @@ impl Plan {
             .and_then(|object| serde_json::from_slice::<Pointers>(&object.body).ok());
         let old = old.map(|old| old.issuer).unwrap_or_default();
         let body = encode(&discovery_document(&pointers, &keys));
-        put(&site.discovery_key, body, &current, &|change| {
+        put(&site.discovery_key, (body, headers(stack, keyring, site)), &current, &|change| {
             change.field("issuer", &old, &pointers.issuer)
         });
         Ok(())
     }
 }
 
+/// The write that takes revoked keys out of the key set `current`, and changes no other key.
+pub(super) fn revocation(
+    stack: &Stack,
+    keyring: &Keyring,
+    site: &Site,
+    current: Object,
+) -> Option<Step> {
+    let mut keys = KeySet::from_served(&current.body).ok()?.keys;
+    let is_exposed = exposes_revoked_key(keyring, Some(&keys));
+    keys.retain(|key| !keyring.revoked.contains_key(key.fingerprint()));
+    let (body, mut headers) = key_set(stack, keyring, site, keys);
+    // Even with no key to take out, the write fences off a slow run that is about to add one.
+    let is_due = is_exposed || (body != current.body && !site.may_rely_on_acls());
+    let room = Headers::MAX_REVOKED - headers.revoked.len();
+    let earlier = &current.headers.revoked - &headers.revoked;
+    headers.revoked.extend(earlier.into_iter().take(room));
+    let (key, replaces) = (site.key_set_key.clone(), Some(current.etag));
+    is_due.then_some(Step::Put { key, body, headers, replaces })
+}
+
+fn key_set(
+    stack: &Stack,
+    keyring: &Keyring,
+    site: &Site,
+    keys: Vec<PublicKey>,
+) -> (Vec<u8>, Headers) {
+    let mut body = encode(&KeySet { keys });
+    // An ETag is a hash of the bytes. A blank line for each revocation makes it one that no
+    // earlier run has seen, so a delayed write of the revoked key fails its `If-Match`.
+    body.resize(body.len() + keyring.revoked.len(), b'\n');
+    let revoked = keyring.latest_revocations(Headers::MAX_REVOKED);
+    (body, Headers { revoked, ..headers(stack, keyring, site) })
+}
+
+fn headers(stack: &Stack, keyring: &Keyring, site: &Site) -> Headers {
+    let cache_for =
+        keyring.manifest().map(|manifest| manifest.cache_for).or(keyring.caching.longest);
+    Headers {
+        cache_control: cache_for.map(|period| format!("public, max-age={}", period.as_secs())),
+        // Without it the documents count as someone else's, even when the state is lost.
+        marker: (!site.adopted).then(|| stack.issuer_marker(&keyring.name)),
+        ..Headers::json()
+    }
+}
+
 impl Documents {
+    /// The revocations that the key set itself remembers.
+    pub(super) fn revoked(&self) -> impl Iterator<Item = Fingerprint> {
+        self.key_set.iter().flatten().flat_map(|object| object.headers.revoked.iter().cloned())
+    }
+
     /// `None` if the key set could not be read.
     pub(super) fn stored_keys(&self) -> Option<Vec<PublicKey>> {
         let object = self.key_set.as_ref().ok()?.as_ref();
@@ -218,8 +255,15 @@ pub(crate) fn record(
         Some((key.kid().to_owned(), Sighting { fingerprint: key.fingerprint().clone(), at }))
     };
     let sightings: BTreeMap<_, _> = keyring.public_keys().filter_map(sighting).collect();
+    let is_listed = |fingerprint| keyring.public_keys().any(|key| key.fingerprint() == fingerprint);
+    let seen = previous.iter().flat_map(|old| old.sightings.values()).map(|seen| &seen.fingerprint);
+    let replaced = findings.stored.iter().flatten().filter(|_| findings.is_served);
+    let has_left = keyring.revokes_more_than(previous.map(|old| &old.keyring))
+        || !seen.chain(replaced.map(PublicKey::fingerprint)).all(is_listed);
+    let key_left_at = has_left.then_some(now).or(previous.and_then(|old| old.key_left_at));
     Published {
-        format: FORMAT,
+        key_left_at: key_left_at.max(keyring.last_revoked_at()),
+        format: Published::FORMAT,
         keyring: keyring.clone(),
         was_served: findings.is_served || previous.is_some_and(|old| old.was_served),
         sightings,

@@ -13,15 +13,15 @@ use super::survey::{Survey, Task};
 use super::trust::{Executor, Outcome};
 use crate::party::{Deferred, OVERLAP, Plan};
 use crate::preview::Action;
-use crate::state::{FORMAT, Registered};
-use crate::store::{Claim, Sensitivity};
+use crate::state::Registered;
+use crate::store::Claim;
 use crate::{Name, Result};
 
 impl Register {
     /// The record with all that the survey may bring into being, to be stored before any of it
     /// is. A run that follows a crash then knows where to look, whatever its manifest says.
     pub(super) fn intent(&self, task: &Task<'_>, survey: &Survey) -> Registered {
-        let mut record = Registered { format: FORMAT, ..task.record.clone() };
+        let mut record = task.record.clone();
         for (connection, plan) in &survey.plans {
             if plan.as_ref().is_ok_and(|plan| plan.steps().next().is_some()) {
                 record.connections.entry(connection.clone()).or_default();
@@ -115,23 +115,25 @@ impl Register {
         let all_succeeded = results.iter().all(Result::is_ok);
         for (write, result) in writes.iter().zip(results) {
             match result {
-                Ok(()) => progress.note_parameter(task, write, Timestamp::now()),
+                Ok(true) => progress.note_parameter(task, write, Timestamp::now()),
+                Ok(false) => {}
                 Err(problem) => progress.problems.push(problem),
             }
         }
         all_succeeded
     }
 
-    async fn write_parameter(&self, issuer: &Name, write: &Write) -> Result<()> {
+    /// `false` if the parameter was there all along, and SSM did not show it yet.
+    async fn write_parameter(&self, issuer: &Name, write: &Write) -> Result<bool> {
         if let Some(claim) = &write.claim {
             self.claims().take(claim, issuer).await?;
         }
         let Some(value) = &write.value else {
-            return self.parameters.delete(&write.name).await;
+            return self.secrets.parameters.delete(&write.name).await.map(|()| true);
         };
         let marker =
             (write.change.action == Action::Create).then(|| self.env.stack.issuer_marker(issuer));
-        self.parameters.put(&write.name, value, Sensitivity::Plain, marker.as_deref()).await
+        self.secrets.parameters.put(&write.name, value, marker.as_deref()).await
     }
 }
 

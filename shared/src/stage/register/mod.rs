@@ -13,16 +13,16 @@ use std::rc::Rc;
 use jiff::Timestamp;
 
 use self::survey::Task;
-use super::sweep::{self, Summary};
+use super::sweep::{self, Sweep};
 use super::{Health, Stage, event, publish, rotate};
 use crate::lambda::{self, Environment};
 use crate::memo::Recency;
 use crate::metrics::Metric;
 use crate::party::{Sessions, aws_connection};
 use crate::preview::{CheckReply, Preview, PreviewRequest};
-use crate::state::{FORMAT, Keyring, Lifecycle, Published, Purpose, Record, Registered, Status};
-use crate::store::{Claims, Control, Parameters, Stored};
-use crate::{Name, Result};
+use crate::state::{Keyring, Lifecycle, Published, Purpose, Record, Registered, Status, Versioned};
+use crate::store::{Claims, Control, Secrets, Stored};
+use crate::{Name, Result, layout};
 
 pub async fn serve(env: Environment) -> Result<(), lambda::Error> {
     super::serve::<Register>(env).await
@@ -31,7 +31,7 @@ pub async fn serve(env: Environment) -> Result<(), lambda::Error> {
 struct Register {
     env: Rc<Environment>,
     control: Control,
-    parameters: Parameters,
+    secrets: Rc<Secrets>,
     sessions: Sessions,
 }
 
@@ -54,12 +54,12 @@ impl Stage for Register {
     type Inputs = Inputs;
 
     fn new(env: &Rc<Environment>) -> Self {
-        let parameters = Parameters::new(env);
+        let secrets = Rc::new(Secrets::new(env));
         Self {
             env: Rc::clone(env),
             control: Control::new(env),
-            sessions: Sessions::new(env, parameters.clone()),
-            parameters,
+            sessions: Sessions::new(env, &secrets),
+            secrets,
         }
     }
 
@@ -81,6 +81,12 @@ impl Stage for Register {
 
     fn revision(inputs: &Inputs) -> String {
         inputs.published.etag.clone()
+    }
+
+    /// Some parties have to be told, and the status is how the user learns that it is done.
+    fn carries_revocation(Inputs { published, own }: &Inputs) -> bool {
+        let told = own.status.as_ref().map_or(0, |status| status.revoked_keys().count());
+        published.value.keyring.revoked.len() > told
     }
 
     async fn idle(&self, Inputs { published, own }: Inputs) -> Result<Option<Health>> {
@@ -114,12 +120,18 @@ impl Stage for Register {
             own.status.as_ref(),
             Timestamp::now(),
         );
-        Ok((own.status.as_ref() == Some(&status)).then(|| health(&status)))
+        Ok((own.status.as_ref() == Some(&status)).then(|| health(published, stored, &status)))
     }
 
     async fn converge(&self, Inputs { published, mut own }: Inputs) -> Result<Health> {
         let (published, keyring) = (&published.value, &published.value.keyring);
-        let known = own.known();
+        let copy = self.control.recovery_copy(&keyring.name).await?;
+        if copy.is_some_and(|copy| copy.generation > keyring.generation) {
+            // The record may be a restored one. Either way, `publish` has a newer one to write.
+            return Ok(Health::NotReady);
+        }
+        let mut known = own.known();
+        known.repairs.retain(|_| known.uid == keyring.uid);
         let record = if has_duties(keyring, &known) {
             let task = Task {
                 keyring,
@@ -157,7 +169,7 @@ impl Stage for Register {
         if own.status.as_ref() != Some(&status) {
             self.control.write(&keyring.name, &status, own.status_etag.as_deref()).await?;
         }
-        Ok(health(&status))
+        Ok(health(published, &record, &status))
     }
 
     async fn preview(&self, request: PreviewRequest) -> Result<Preview> {
@@ -179,14 +191,26 @@ impl Stage for Register {
     }
 
     async fn check(&self, connection: &Name) -> CheckReply {
-        Ok(self.sessions.get(connection).await?.access())
+        Ok(self.sessions.await_new(connection).await?.access())
     }
 
+    async fn secrets_key(&self) -> Result<Rc<String>> {
+        self.secrets.key().await
+    }
+
+    async fn after_sweep(&self, sweep: &mut Sweep) -> Result<()> {
+        self.emit_metrics(sweep).await;
+        self.secrets.seal(&layout::connections_path(&self.env.stack.name)).await
+    }
+}
+
+impl Register {
     /// One metric watches all three schedules: if this sweep stops, the metric goes missing.
-    async fn after_sweep(&self, summary: &Summary) {
+    async fn emit_metrics(&self, sweep: &Sweep) {
         let stack = &self.env.stack;
-        let not_ready = summary.not_ready + summary.failed;
-        if not_ready > 0 {
+        let not_ready = sweep.summary.not_ready + sweep.summary.failed;
+        // The alarm counts samples, and is to fire on the second sweep, not on the first one's retry.
+        if not_ready > 0 && !sweep.is_retry {
             Metric::IssuersNotReady.emit(stack, not_ready as u64);
         }
         let last = |stage| sweep::last_finished(&self.control, stage);
@@ -198,9 +222,7 @@ impl Stage for Register {
             );
         }
     }
-}
 
-impl Register {
     async fn read_own(&self, issuer: &Name) -> Result<Own> {
         let key = Status::key(issuer);
         let (record, status) =
@@ -230,7 +252,7 @@ impl Register {
 impl Own {
     /// The record. If it is lost or restored, the status says where else to look for markers.
     fn known(&self) -> Registered {
-        let blank = || Registered { format: FORMAT, ..Registered::default() };
+        let blank = || Registered { format: Registered::FORMAT, ..Registered::default() };
         let mut record = self.record.as_ref().map_or_else(blank, |stored| stored.value.clone());
         let Some(status) =
             self.status.as_ref().filter(|status| status.generation > record.generation)
@@ -272,6 +294,16 @@ fn has_duties(keyring: &Keyring, record: &Registered) -> bool {
     }
 }
 
-fn health(status: &Status) -> Health {
-    Health::of(status.ready || status.lifecycle == Lifecycle::Destroyed)
+fn health(published: &Published, record: &Registered, status: &Status) -> Health {
+    if status.ready
+        || status.lifecycle == Lifecycle::Destroyed
+        || status::awaits_first_signer(published, status)
+    {
+        return Health::Fine;
+    }
+    // `publish` has had its own second try at what it recorded.
+    match Health::of(record.problem.as_ref().filter(|_| published.problem.is_none())) {
+        Health::Fine => Health::NotReady,
+        health => health,
+    }
 }

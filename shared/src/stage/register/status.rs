@@ -7,8 +7,8 @@ use crate::layout::Input;
 use crate::manifest::{Identity, KeySource, Manifest};
 use crate::stack::Stack;
 use crate::state::{
-    Condition, ConditionType, FORMAT, InputStatus, Key, KeyState, KeyStatus, Keyring, Lifecycle,
-    Outputs, Phase, Published, Registered, Status,
+    Condition, ConditionType, InputStatus, Key, KeyState, KeyStatus, Keyring, Lifecycle, Outputs,
+    Phase, Published, Registered, Status, Versioned,
 };
 use crate::{Name, Problem, Reason, Result, issuer};
 
@@ -43,7 +43,7 @@ pub(super) fn build(
     let mut repairs = [&published.repairs[..], &registered.repairs].concat();
     repairs.sort_by_key(|repair| repair.at);
     Status {
-        format: FORMAT,
+        format: Status::FORMAT,
         name: keyring.name.clone(),
         uid: keyring.uid.clone(),
         url: keyring.url.clone(),
@@ -61,6 +61,16 @@ pub(super) fn build(
         warnings: keyring.warnings.clone(),
         repairs,
     }
+}
+
+/// Whether all that is amiss is that a new KMS issuer's first key waits out `publishAhead`.
+pub(super) fn awaits_first_signer(published: &Published, status: &Status) -> bool {
+    let keyring = &published.keyring;
+    let mut others = status.conditions.iter().filter(|each| each.kind != ConditionType::KeysReady);
+    keyring.source() == Some(KeySource::Kms)
+        && keyring.key_problem.is_none()
+        && !keyring.kms.signer_lost
+        && others.all(|each| each.status)
 }
 
 fn condition(
@@ -107,27 +117,33 @@ fn keys_ready(published: &Published) -> Result<String> {
     let keyring = &published.keyring;
     let source = keyring.manifest().ok_or_else(|| no_manifest(keyring))?.keys.source;
     keyring.key_problem.clone().map_or(Ok(()), Err)?;
-    let find = |phase| keyring.keys.iter().find(|key| key.phase == phase);
-    match (source, find(Phase::Current)) {
+    match (source, keyring.kms_key(Phase::Current)) {
         (KeySource::External, _) => Ok("the issuer keeps its own keys".to_owned()),
         (KeySource::Kms, Some(key)) => Ok(format!("{} signs", key.public.kid())),
         (KeySource::Kms, None) => {
-            let message = match find(Phase::Next).and_then(|key| changes_at(published, key)) {
-                Some(at) => format!("no key signs until the first sweep after {at:.0}"),
-                None => "no key signs until one has been served for `publishAhead`".to_owned(),
-            };
+            let message =
+                match keyring.kms_key(Phase::Next).and_then(|key| changes_at(published, key)) {
+                    Some(at) => format!("no key signs until the first sweep after {at:.0}"),
+                    None => "no key signs until one has been served for `publishAhead`".to_owned(),
+                };
             Err(Problem::new(
                 Reason::Pending,
                 message,
                 "wait; verifiers need that time to fetch the key",
             ))
         }
-        (_, Some(_)) => Ok("the issuer has a current key".to_owned()),
-        (_, None) if keyring.pinned => Err(Problem {
-            message: "the last current key was revoked".to_owned(),
+        _ if keyring.has_cluster_key() => Ok("the issuer has a current key".to_owned()),
+        _ if keyring.keys.iter().any(|key| key.kms_arn.is_some()) => Err(Problem {
+            message: format!(
+                "the source `{source}` has given no key, and the KMS keys stay until it does"
+            ),
             ..issuer::no_keys()
         }),
-        (_, None) => Err(issuer::no_keys()),
+        _ if keyring.pinned => Err(Problem {
+            message: "the issuer has no current key left".to_owned(),
+            ..issuer::no_keys()
+        }),
+        _ => Err(issuer::no_keys()),
     }
 }
 
@@ -208,8 +224,9 @@ fn changes_at(published: &Published, key: &Key) -> Option<Timestamp> {
     if key.phase == Phase::Retiring {
         return key.keep_until;
     }
-    let settings = &keyring.manifest().filter(|_| key.kms_arn.is_some())?.keys;
-    let find = |phase| keyring.keys.iter().find(|key| key.phase == phase);
+    let is_rotated = key.kms_arn.is_some() && keyring.source() == Some(KeySource::Kms);
+    let settings = &keyring.manifest().filter(|_| is_rotated)?.keys;
+    let find = |phase| keyring.kms_key(phase);
     let ready = find(Phase::Next).and_then(|next| {
         Some(keyring.signs_from(next, published.seen_at(&next.public)?, settings))
     })?;

@@ -11,7 +11,7 @@ use super::{Register, trust};
 use crate::keys::KeySet;
 use crate::manifest::Manifest;
 use crate::memo::{Memo, Recency};
-use crate::party::{self, Brief, Deferred, Effect, OVERLAP, Plan, Session};
+use crate::party::{self, Brief, Deferred, Departure, Effect, OVERLAP, Plan, Session};
 use crate::preview::join;
 use crate::state::{Holdings, Keyring, Lifecycle, Published, Registered};
 use crate::{Name, Problem, Reason, Result, issuer, layout};
@@ -97,7 +97,9 @@ impl Register {
         let values = values?;
         let marker = Some(self.env.stack.issuer_marker(&task.keyring.name));
         let check = async |name: &String| {
-            Ok::<_, Problem>((self.parameters.marker(name).await? == marker).then(|| name.clone()))
+            Ok::<_, Problem>(
+                (self.secrets.parameters.marker(name).await? == marker).then(|| name.clone()),
+            )
         };
         let marked: Vec<_> = stream::iter(outputs::doubtful(wanted, &values))
             .map(check)
@@ -126,7 +128,7 @@ impl Register {
         connection: &Name,
         served: &Memo<KeySet>,
     ) -> Result<Plan<Deferred>> {
-        let keyring = task.keyring;
+        let (keyring, now) = (task.keyring, Timestamp::now());
         let brief = Brief {
             stack: &self.env.stack,
             issuer: &keyring.name,
@@ -136,7 +138,8 @@ impl Register {
             departing: keyring.manifest().filter(|_| task.manifest().is_none()),
             owns_url: keyring.site.as_ref().is_some_and(|site| !site.adopted),
             held: task.held(connection),
-            now: Timestamp::now(),
+            departure: task.published.and_then(|published| departure(published, now)),
+            now,
         };
         let session = self.sessions.get(connection).await?;
         let mut plan = session.clone().survey(brief, task.recency).await?;
@@ -207,10 +210,23 @@ impl Register {
             names.filter(|name| self.env.stack.allows_parameter(name)).collect::<BTreeSet<_>>(),
         );
         let (mut values, others) = tokio::try_join!(
-            self.parameters.values_under(&path),
-            self.parameters.values(&elsewhere)
+            self.secrets.parameters.values_under(&path),
+            self.secrets.parameters.values(&elsewhere)
         )?;
         values.extend(others);
         Ok(values)
     }
+}
+
+/// `None` while the URL may still serve the key: a party that fetched now would only keep it.
+fn departure(published: &Published, now: Timestamp) -> Option<Departure> {
+    let keyring = &published.keyring;
+    let serves_none =
+        |problem: &Problem| matches!(problem.reason, Reason::NoKeys | Reason::NotPublic);
+    let left_at =
+        published.key_left_at.filter(|_| published.problem.as_ref().is_none_or(serves_none))?;
+    // The party's edge of a CDN may hold the old key set for longer than keywell's did.
+    let is_cached = keyring.site.as_ref().is_some_and(|site| !site.is_direct());
+    let expired_at = Some(keyring.caching.trusted_at(left_at)).filter(|at| is_cached && *at <= now);
+    Some(Departure { at: expired_at.unwrap_or(left_at), revoked_at: keyring.last_revoked_at() })
 }

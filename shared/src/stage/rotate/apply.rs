@@ -1,23 +1,17 @@
 //! `rotate`'s writes, in an order that a crash at any point survives.
 
-use std::collections::{BTreeMap, BTreeSet};
-
-use futures_util::future::join_all;
+use std::collections::BTreeMap;
 
 use super::draft::Draft;
+use super::saved::Saved;
+use super::schedule::KMS_LAG;
 use super::uploads::{Listing, Uploads};
-use super::{Inputs, Rotate, changes, site, sources};
+use super::{Inputs, Rotate};
 use crate::keys::Algorithm;
 use crate::layout::Input;
-use crate::manifest::KeySource;
 use crate::memo::Recency;
-use crate::metrics::Metric;
 use crate::state::{Keyring, Lifecycle};
-use crate::store::{Claim, Stored, Version};
-use crate::{Period, Problem, Reason, Result};
-
-/// KMS usually lists a new key within seconds, and at times takes minutes.
-const SEARCH_FOR: Period = Period::from_secs(3600);
+use crate::{Problem, Reason, Result};
 
 impl Rotate {
     /// Returns the keyring that is now stored.
@@ -31,43 +25,60 @@ impl Rotate {
             uploads = inputs.listing.fetch(bucket, &known).await;
         }
 
-        let mut may_redraft = true;
-        let (mut draft, new_key) = loop {
-            let mut draft = inputs.begin();
-            let new_key =
-                self.complete(&mut draft, &inputs.listing, &uploads, Recency::Fresh).await?;
-            draft.record_verdicts(&uploads, &purged);
-            match self.take_claims(&draft.keyring, &claims(&known)).await {
-                // Another issuer was a moment quicker. The next draft sees that and refuses.
-                Err(problem)
-                    if problem.reason == Reason::Claimed && std::mem::take(&mut may_redraft) => {}
-                // What is left is a key that was served already, and has to stay.
-                Err(problem) if problem.reason != Reason::Claimed => return Err(problem),
-                _ => break (draft, new_key),
-            }
-        };
-        let mut stored = inputs.keyring;
+        let (mut draft, new_key) = self.draft_and_claim(&mut inputs, &known, &uploads).await?;
+        draft.record_verdicts(&uploads, &purged);
+        let Inputs { listing, saved, .. } = &mut inputs;
         if is_withdrawn(&draft) {
-            self.bury(&mut draft, &inputs.listing).await?;
+            self.bury(&mut draft.keyring, listing).await?;
+        } else if has_leftovers(&draft.keyring, listing) {
+            self.discard_inputs(&mut draft.keyring, listing).await?;
         }
-        self.release_claims(&mut draft.keyring, &known).await;
+        self.release_claims(&known, &mut draft.keyring, saved).await;
 
-        // A revocation is saved before KMS is called, and so is the intent to create a key.
-        let search_until = draft.keyring.kms.search_until;
+        // The intent to create a key is saved before KMS is called.
+        let (search_until, key_problem) =
+            (draft.keyring.kms.search_until, draft.keyring.key_problem.clone());
         if new_key.is_some() {
-            draft.keyring.kms.search_until = Some(SEARCH_FOR.after(draft.now));
+            draft.keyring.kms.search_until = Some(KMS_LAG.after(draft.now));
             draft.keyring.key_problem = known.key_problem;
         }
-        self.save(&mut draft.keyring, &mut stored).await?;
+        self.save(&mut draft.keyring, saved).await?;
         let deleted = self.delete_spent(&mut draft.keyring).await;
-        if let Some(algorithm) = new_key
-            && self.create_standby(&mut draft, algorithm).await
-        {
-            draft.keyring.kms.search_until = search_until;
+        if let Some(algorithm) = new_key {
+            let created = self.create_standby(&mut draft, algorithm, saved).await;
+            if created.as_ref().err().is_none_or(|problem| !problem.reason.is_transient())
+                || draft.keyring.kms.unread.is_some()
+            {
+                // It is certain that no unrecorded key came of it.
+                draft.keyring.kms.search_until = search_until;
+            }
+            draft.keyring.key_problem =
+                Problem::merge(key_problem.into_iter().chain(created.err()));
         }
-        self.save(&mut draft.keyring, &mut stored).await?;
+        self.save(&mut draft.keyring, saved).await?;
         uploads.problem.map_or(deleted, Err)?;
         Ok(draft.keyring)
+    }
+
+    /// If another issuer is a moment quicker with a claim, a second draft sees that and refuses.
+    /// What is still in dispute then is a key that was served already, and has to stay.
+    async fn draft_and_claim(
+        &self,
+        inputs: &mut Inputs,
+        known: &Keyring,
+        uploads: &Uploads,
+    ) -> Result<(Draft, Option<Algorithm>)> {
+        let mut is_second = false;
+        loop {
+            let mut draft = inputs.begin();
+            let new_key =
+                self.complete(&mut draft, &inputs.listing, uploads, Recency::Fresh).await?;
+            match self.take_claims(known, &draft.keyring, &mut inputs.saved).await {
+                Err(problem) if problem.reason != Reason::Claimed => return Err(problem),
+                Err(_) if !is_second => is_second = true,
+                _ => return Ok((draft, new_key)),
+            }
+        }
     }
 
     /// Deletes private uploads for good. Returns, by path, those that were the newest version.
@@ -84,82 +95,22 @@ impl Rotate {
         purged
     }
 
-    /// The alarm comes first, so that no crash can delete the evidence unannounced.
-    pub(super) async fn delete_private(&self, version: &Version) -> Result<()> {
-        Metric::PrivateKeyUploads.emit(&self.env.stack, 1);
-        tracing::error!(
-            security_event = "private_key_uploaded",
-            version.key,
-            version.id,
-            "a private key was uploaded"
-        );
-        self.control.bucket.delete_version(version).await
-    }
-
-    async fn take_claims(&self, keyring: &Keyring, held: &BTreeSet<Claim>) -> Result<()> {
-        let new = &claims(keyring) - held;
-        join_all(new.iter().map(|claim| self.claims().take(claim, &keyring.name)))
-            .await
-            .into_iter()
-            .collect()
-    }
-
-    /// A failure must not hold up the keyring, so it is noted there for the next run.
-    async fn release_claims(&self, keyring: &mut Keyring, before: &Keyring) {
-        keyring.unreleased.clear();
-        for claim in &(&claims(before) | &before.unreleased) - &claims(keyring) {
-            if let Err(problem) = self.claims().release(&claim, &keyring.name).await {
-                tracing::warn!(%problem, "a claim is not given up yet");
-                keyring.unreleased.insert(claim);
-            }
-        }
-    }
-
-    /// Writes the keyring as a new generation, if it differs from the stored one.
-    async fn save(
+    async fn create_standby(
         &self,
-        keyring: &mut Keyring,
-        stored: &mut Option<Stored<Keyring>>,
+        draft: &mut Draft,
+        algorithm: Algorithm,
+        saved: &mut Saved,
     ) -> Result<()> {
-        let before = stored.as_ref().map(|stored| &stored.value);
-        if before == Some(keyring) {
-            return Ok(());
+        let known = draft.keyring.clone();
+        let arn = self.create_key(&known.name, algorithm).await?;
+        let key = self.read_new_key(&arn).await;
+        let key = key.inspect_err(|_| draft.keyring.kms.unread = Some(arn))?;
+        draft.add_standby(key);
+        // No one else can have claimed a new key, and it must be recorded whatever happens.
+        if let Err(problem) = self.take_claims(&known, &draft.keyring, saved).await {
+            tracing::warn!(%problem, "a new key is not claimed");
         }
-        keyring.generation = keyring.generation.saturating_add(1);
-        // Logged first: a line too many is better than a key that enters unseen.
-        log_differences(before, keyring);
-        let etag =
-            self.control.write(&keyring.name, keyring, Stored::expect(stored.as_ref())).await?;
-        *stored = Some(Stored { value: keyring.clone(), etag });
         Ok(())
-    }
-
-    /// Returns whether it is certain that no unrecorded key came of it.
-    async fn create_standby(&self, draft: &mut Draft, algorithm: Algorithm) -> bool {
-        let arn = match self.kms().create(&draft.keyring.name, algorithm).await {
-            Ok(arn) => arn,
-            Err(problem) => {
-                let was_refused = !problem.reason.is_transient();
-                draft.keyring.key_problem = Some(problem);
-                return was_refused;
-            }
-        };
-        match self.kms().new_public_key(&arn).await {
-            Ok(key) => {
-                // No one else can have claimed a new key, and it must be recorded whatever happens.
-                if let Err(problem) =
-                    self.claims().take(&sources::claim(&key.public), &draft.keyring.name).await
-                {
-                    tracing::warn!(%problem, "a new key is not claimed");
-                }
-                draft.add_standby(key);
-                draft.keyring.key_problem = None;
-            }
-            Err(problem) => {
-                (draft.keyring.kms.unread, draft.keyring.key_problem) = (Some(arn), Some(problem))
-            }
-        }
-        true
     }
 
     /// Those that fail stay in the ledger.
@@ -174,26 +125,16 @@ impl Rotate {
         Problem::merge(problems).map_or(Ok(()), Err)
     }
 
-    /// The end of a teardown: keys and inputs go, and the draft becomes a tombstone.
-    async fn bury(&self, draft: &mut Draft, listing: &Listing) -> Result<()> {
-        let may_have_strays =
-            draft.source() == Some(KeySource::Kms) || draft.keyring.kms.search_until.is_some();
-        let keyring = &mut draft.keyring;
-        if may_have_strays {
-            keyring.kms.spent.extend(self.kms().search(&keyring.name, Recency::Fresh).await?);
+    /// The end of a teardown: keys and inputs go, and the keyring becomes a tombstone.
+    async fn bury(&self, keyring: &mut Keyring, listing: &Listing) -> Result<()> {
+        if keyring.kms.search_until.is_some() {
+            let marker = self.env.stack.issuer_marker(&keyring.name);
+            keyring.kms.spent.extend(self.kms().search(&marker, Recency::Fresh).await?);
         }
         let listed = keyring.keys.iter().filter_map(|key| key.kms_arn.clone());
         keyring.kms.spent.extend(listed.chain(keyring.kms.unread.take()));
         self.delete_spent(keyring).await?;
-
-        // Left in place, they would start a new issuer that trusts the old keys.
-        for (_, version) in listing
-            .present()
-            .filter(|(path, _)| !matches!(Input::parse(path), Some(Input::Revoke(_))))
-        {
-            self.control.bucket.delete(&version.key, None).await?;
-        }
-        keyring.inputs.retain(|path, _| matches!(Input::parse(path), Some(Input::Revoke(_))));
+        self.discard_inputs(keyring, listing).await?;
         let Keyring { name, uid, generation, revoked, inputs, scanned, .. } = keyring.clone();
         *keyring = Keyring {
             lifecycle: Lifecycle::Destroyed,
@@ -205,50 +146,28 @@ impl Rotate {
         };
         Ok(())
     }
+
+    /// Left in place, they would become those of the next issuer of this name.
+    async fn discard_inputs(&self, keyring: &mut Keyring, listing: &Listing) -> Result<()> {
+        for (path, version) in listing.disposable() {
+            tracing::info!(path, "the issuer is destroyed, so this input is deleted");
+            self.control.bucket.delete(&version.key, None).await?;
+        }
+        keyring.inputs.retain(|path, _| matches!(Input::parse(path), Some(Input::Revoke(_))));
+        Ok(())
+    }
+}
+
+/// Whether something was uploaded to a tombstone, with no manifest to start a new issuer.
+pub(super) fn has_leftovers(keyring: &Keyring, listing: &Listing) -> bool {
+    let inputs = Vec::from_iter(listing.disposable().map(|(path, _)| Input::parse(path)));
+    keyring.lifecycle == Lifecycle::Destroyed
+        && !inputs.is_empty()
+        && !inputs.contains(&Some(Input::Manifest))
 }
 
 /// Whether a teardown has come so far that trust and documents are gone.
 pub(super) fn is_withdrawn(draft: &Draft) -> bool {
     draft.keyring.lifecycle == Lifecycle::Destroying
         && draft.published.as_ref().is_some_and(|record| record.withdrawn)
-}
-
-fn claims(keyring: &Keyring) -> BTreeSet<Claim> {
-    keyring
-        .site
-        .iter()
-        .flat_map(site::claims)
-        .chain(keyring.public_keys().map(sources::claim))
-        .collect()
-}
-
-fn log_differences(before: Option<&Keyring>, after: &Keyring) {
-    for key in after
-        .keys
-        .iter()
-        .filter(|key| before.is_none_or(|old| old.public_keys().all(|known| *known != key.public)))
-    {
-        let (kid, fingerprint) = (key.public.kid(), key.public.fingerprint());
-        tracing::warn!(security_event = "key_added", issuer = %after.name, kid, %fingerprint, sources = ?key.sources, "a key entered the issuer");
-    }
-    for fingerprint in
-        after.revoked.keys().filter(|&key| before.is_none_or(|old| !old.revoked.contains_key(key)))
-    {
-        tracing::warn!(security_event = "key_revoked", issuer = %after.name, %fingerprint, "a key was revoked");
-    }
-    for (path, input) in after
-        .inputs
-        .iter()
-        .filter(|&(path, input)| before.is_none_or(|old| old.inputs.get(path) != Some(input)))
-    {
-        if let Some(problem) = &input.problem {
-            tracing::warn!(path, reason = %problem.reason, %problem, "an input was refused");
-        }
-    }
-    if let Some(problem) = &after.key_problem {
-        tracing::warn!(reason = %problem.reason, %problem, "the keys are not as they should be");
-    }
-    for change in changes::between(before, after) {
-        tracing::info!(%change, after.generation, "changed");
-    }
 }

@@ -29,6 +29,37 @@ pub(super) fn between(before: Option<&Keyring>, after: &Keyring) -> Vec<Change> 
     changed.chain(gone.map(|key| Change::new(Action::Delete, object(key)))).collect()
 }
 
+pub(super) fn log(before: Option<&Keyring>, after: &Keyring) {
+    for key in after
+        .keys
+        .iter()
+        .filter(|key| before.is_none_or(|old| old.public_keys().all(|known| *known != key.public)))
+    {
+        let (kid, fingerprint) = (key.public.kid(), key.public.fingerprint());
+        tracing::warn!(security_event = "key_added", issuer = %after.name, kid, %fingerprint, sources = ?key.sources, "a key entered the issuer");
+    }
+    for fingerprint in
+        after.revoked.keys().filter(|&key| before.is_none_or(|old| !old.revoked.contains_key(key)))
+    {
+        tracing::warn!(security_event = "key_revoked", issuer = %after.name, %fingerprint, "a key was revoked");
+    }
+    for (path, input) in after
+        .inputs
+        .iter()
+        .filter(|&(path, input)| before.is_none_or(|old| old.inputs.get(path) != Some(input)))
+    {
+        if let Some(problem) = &input.problem {
+            tracing::warn!(path, reason = %problem.reason, %problem, "an input was refused");
+        }
+    }
+    if let Some(problem) = &after.key_problem {
+        tracing::warn!(reason = %problem.reason, %problem, "the keys are not as they should be");
+    }
+    for change in between(before, after) {
+        tracing::info!(%change, after.generation, "changed");
+    }
+}
+
 /// The settings that no later stage's changes would show.
 fn settings(keyring: Option<&Keyring>) -> [(&'static str, String); 4] {
     let manifest = keyring.and_then(Keyring::manifest);

@@ -1,24 +1,22 @@
 //! The next keyring, as it is worked out from the last one and the uploads. Nothing here does I/O.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
+use super::guard::Traces;
 use super::site::Location;
 use super::uploads::{Content, Uploads};
-use crate::keys::PublicKey;
+use crate::keys::Fingerprint;
 use crate::layout::Input;
 use crate::manifest::{KeySource, Manifest};
-use crate::preview::join;
 use crate::stack::Stack;
 use crate::state::{
-    InputRecord, Key, KeyState, Keyring, Lifecycle, Phase, Published, Revocation, SIGNER_CACHE,
+    IMPORTED, InputRecord, Key, Keyring, Lifecycle, Phase, Published, Revocation, SIGNER_CACHE,
     Status,
 };
-use crate::{Name, Problem, Reason, Result};
+use crate::{Problem, Reason, Result, issuer};
 
-/// More removals than this at once need a confirmation, as does removing all.
-const MAX_UNCONFIRMED_REMOVALS: usize = 5;
 /// Keeps the status small when a whole folder is uploaded by mistake.
 const MAX_STRAYS_REPORTED: usize = 20;
 
@@ -27,44 +25,49 @@ pub(super) struct Draft {
     pub keyring: Keyring,
     /// `publish`'s record of this issuer.
     pub published: Option<Published>,
-    /// The status, if it knows of a later keyring than any that is left.
-    pub witness: Option<Status>,
+    pub traces: Traces,
+    /// What a confirmation has let through in this run.
+    pub confirmed: Option<Problem>,
     /// Why inputs are refused, by path.
     pub refusals: BTreeMap<String, Problem>,
     pub now: Timestamp,
 }
 
 impl Draft {
-    /// Starts from the latest that anyone knows, since the keyring may be lost or restored.
+    /// Starts from the newest of `copies`, since any one of them may be lost or restored.
     pub(super) fn begin(
         blank: Keyring,
-        stored: Option<&Keyring>,
+        copies: &[&Keyring],
         published: Option<Published>,
-        status: Option<Status>,
+        status: Option<&Status>,
         now: Timestamp,
     ) -> Self {
-        let copies = published.iter().map(|record| &record.keyring).chain(stored);
-        let latest = copies.max_by_key(|keyring| keyring.generation).cloned();
-        let witness = status.filter(|status| {
-            latest.as_ref().is_none_or(|known| known.generation < status.generation)
-        });
-        let keyring = match &witness {
-            Some(status) => recover(status, latest),
-            None => latest.unwrap_or(blank),
-        };
+        let mut keyring = Keyring::newest(copies.iter().copied()).unwrap_or(blank);
+        if let Some(status) = status {
+            if status.generation > keyring.generation {
+                // Every copy is out of date, and would bring back what has been removed since.
+                keyring = Keyring {
+                    generation: status.generation,
+                    lifecycle: status.lifecycle,
+                    revoked: keyring.revoked,
+                    ..Keyring::new(keyring.name, status.uid.clone())
+                };
+            }
+            for key in status.revoked_keys() {
+                let revocation = Revocation { at: key.since, kid: Some(key.kid.clone()) };
+                keyring.revoked.entry(key.fingerprint.clone()).or_insert(revocation);
+            }
+        }
         let published = published.filter(|record| record.keyring.uid == keyring.uid);
-        Self { keyring, published, witness, refusals: BTreeMap::new(), now }
+        let (traces, refusals) = Default::default();
+        Self { keyring, published, traces, confirmed: None, refusals, now }
     }
 
     /// A manifest on a tombstone starts a new issuer, which keeps only the revocations.
     pub(super) fn revive(&mut self, uid: String) {
         let Keyring { name, generation, revoked, scanned, .. } = self.keyring.clone();
         self.keyring = Keyring { generation, revoked, scanned, ..Keyring::new(name, uid) };
-        (self.published, self.witness) = (None, None);
-    }
-
-    pub(super) fn source(&self) -> Option<KeySource> {
-        self.keyring.manifest().map(|manifest| manifest.keys.source)
+        self.published = None;
     }
 
     pub(super) fn refuse(&mut self, input: Input<'_>, problem: Problem) {
@@ -91,48 +94,16 @@ impl Draft {
                 "upload it as input/<its name>/manifest.yaml",
             ));
         }
-        let place = |manifest: &Manifest| {
-            (manifest.keys.issuer.clone()).ok_or_else(|| manifest.path().to_owned())
-        };
-        if self.is_pinned()
-            && self.keyring.manifest().is_some_and(|old| place(old) != place(manifest))
-        {
+        let old_issuer = self.keyring.manifest().map(|old| &old.keys.issuer);
+        let moves = old_issuer.is_some_and(|old| *old != manifest.keys.issuer)
+            || self.keyring.site.as_ref().is_some_and(|site| site.path() != manifest.path());
+        if moves && self.is_pinned() {
             return Err(self.pinned());
         }
         let grants = manifest.identities.values().flat_map(|identity| identity.grants.iter());
         grants
             .flat_map(|grant| grant.custom_parameters.values())
             .try_for_each(|name| check_parameter(stack, name))
-    }
-
-    pub(super) fn check_removals(&self, manifest: &Manifest) -> Result<()> {
-        let granted = |manifest: &Manifest| -> BTreeSet<Name> {
-            let identities = manifest
-                .identities
-                .iter()
-                .filter(|(_, identity)| identity.grants.iter().next().is_some());
-            identities.map(|(name, _)| name.clone()).collect()
-        };
-        let witnessed =
-            || self.witness.iter().flat_map(|status| status.outputs.keys().cloned()).collect();
-        let before = self.keyring.manifest().map_or_else(witnessed, granted);
-        let removed = &before - &granted(manifest);
-        if removed.is_empty() || (removed.len() <= MAX_UNCONFIRMED_REMOVALS && removed != before) {
-            return Ok(());
-        }
-        Err(Problem::new(
-            Reason::RemovalHeld,
-            format!(
-                "the manifest removes {} of {} identities: {}",
-                removed.len(),
-                before.len(),
-                join(&removed)
-            ),
-            format!(
-                "if you mean it, run `keywell apply --allow-removal`, or upload the manifest's version ID as {}",
-                Input::Confirm.key(&self.keyring.name),
-            ),
-        ))
     }
 
     /// Whether the place for `manifest`'s documents is still to be looked at.
@@ -156,14 +127,21 @@ impl Draft {
         if self.is_pinned() && url != self.keyring.url.as_ref() {
             return Err(self.pinned());
         }
+        if let Some((name, _)) = manifest.mint.iter().find(|(_, rule)| Some(&rule.from) == url) {
+            return Err(Problem::new(
+                Reason::InvalidManifest,
+                format!(
+                    "the mint rule {name} trusts this issuer itself, so its tokens never expire"
+                ),
+                "name another issuer in `from`",
+            ));
+        }
         self.keyring.url = url.cloned();
         if manifest.keys.source == KeySource::External {
             self.keyring.site = None;
         }
-        if let Some(Location { site, keys, max_age, .. }) = location {
-            self.keyring.site = Some(site);
-            self.keyring.caching.longest = self.keyring.caching.longest.max(max_age);
-            self.import(keys);
+        if let Some(location) = location {
+            self.settle_at(location);
         }
         // Tokens that were minted under the old manifest may outlive the new `retain`.
         if let Some(ttl) = self
@@ -180,6 +158,22 @@ impl Draft {
         self.keyring.manifest = Some(manifest);
         self.keyring.warnings = warnings;
         Ok(())
+    }
+
+    /// Takes in what is served there already, so that its tokens keep working.
+    pub(super) fn settle_at(&mut self, location: Location) {
+        let Location { url, site, keys, revoked, max_age, .. } = location;
+        let keyring = &mut self.keyring;
+        (keyring.url, keyring.site) = (Some(url), Some(site));
+        keyring.caching.longest = keyring.caching.longest.max(max_age);
+        keyring.pinned |= !keys.is_empty() || !revoked.is_empty();
+        for public in keys {
+            if keyring.public_keys().all(|other| other.kid() != public.kid()) {
+                let sources = [IMPORTED.to_owned()].into();
+                keyring.keys.push(Key { sources, ..Key::new(public, Phase::Current, self.now) });
+            }
+        }
+        keyring.revoke(revoked, self.now);
     }
 
     /// An issuer that has never been served follows a corrected `BaseUrl`.
@@ -203,25 +197,23 @@ impl Draft {
         }
     }
 
-    /// Takes in the inputs that are requests rather than content. Their paths are enough for a
-    /// revocation, which so works whatever else is wrong, and even if it is deleted again.
+    /// Takes in the inputs that are requests rather than content.
     pub(super) fn take_requests(&mut self, uploads: &Uploads) {
         self.keyring.abandoned.clear();
-        for path in uploads.latest_versions.keys() {
-            let is_new =
-                self.keyring.inputs.get(path).is_none_or(|record| record.problem.is_some());
+        for (path, upload) in &uploads.present {
+            let record = self.keyring.inputs.get(path);
+            let is_new = record.is_none_or(|record| record.problem.is_some());
+            let refusal = record
+                .filter(|record| record.version_id == upload.version_id)
+                .and_then(|record| record.problem.clone());
             let outcome = match Input::parse(path) {
-                Some(Input::Revoke(fingerprint)) => fingerprint.parse().map(|fingerprint| {
-                    self.keyring
-                        .revoked
-                        .entry(fingerprint)
-                        .or_insert(Revocation { at: self.now, kid: None });
-                }),
-                _ if !uploads.present.contains_key(path) => continue,
+                Some(Input::Revoke(fingerprint)) => self.check_revocation(fingerprint),
                 Some(Input::Rotate(_)) if is_new => self.request_rotation(),
                 Some(Input::Abandon(connection)) => connection.parse().map(|name| {
                     self.keyring.abandoned.insert(name);
                 }),
+                // Whoever was told that it failed must not find it carried out later.
+                Some(Input::Destroy) if let Some(problem) = refusal => Err(problem),
                 Some(Input::Destroy) if uploads.bytes(Input::Destroy).is_some() => {
                     self.destroy(uploads.word(Input::Destroy))
                 }
@@ -274,8 +266,21 @@ impl Draft {
         self.keyring.scanned.clone_from(&uploads.scanned);
     }
 
+    /// The keyring has the revocation already. The verdict says whether it can have any effect.
+    fn check_revocation(&self, fingerprint: &str) -> Result<()> {
+        fingerprint.parse::<Fingerprint>()?;
+        if self.has_lost_manifest() && self.keyring.site.is_none() {
+            return Err(issuer::documents_lost());
+        }
+        Ok(())
+    }
+
+    fn has_lost_manifest(&self) -> bool {
+        self.keyring.pinned && self.keyring.manifest.is_none()
+    }
+
     fn request_rotation(&mut self) -> Result<()> {
-        if self.source() != Some(KeySource::Kms) {
+        if self.keyring.source() != Some(KeySource::Kms) {
             let hint = "delete this request; a cluster changes its own key, and you upload the new one first";
             return Err(Problem::new(
                 Reason::InvalidInput,
@@ -298,36 +303,16 @@ impl Draft {
             ));
         }
         if self.keyring.lifecycle == Lifecycle::Active {
+            if self.has_lost_manifest() {
+                return Err(Problem::new(
+                    Reason::NoManifest,
+                    "the manifest is lost, so keywell cannot tell which parties trust the issuer",
+                    "apply the manifest, and then destroy the issuer again",
+                ));
+            }
             self.keyring.lifecycle = Lifecycle::Destroying;
         }
         Ok(())
-    }
-
-    /// Takes in keys that are served already, so that their tokens keep working.
-    fn import(&mut self, served: Vec<PublicKey>) {
-        for public in served {
-            let mut key = Key::new(public, Phase::Current, self.now);
-            if let Some(status) = &self.witness {
-                // A key that the status does not know was put there by someone else.
-                let Some(known) =
-                    status.keys.iter().find(|known| known.fingerprint == *key.public.fingerprint())
-                else {
-                    continue;
-                };
-                (key.since, key.sources) = (known.since, known.sources.iter().cloned().collect());
-                match known.state {
-                    KeyState::Next => key.phase = Phase::Next,
-                    KeyState::Retiring => {
-                        (key.phase, key.keep_until) = (Phase::Retiring, known.changes_at)
-                    }
-                    KeyState::Current | KeyState::Revoked => {}
-                }
-            }
-            if self.keyring.public_keys().all(|other| other.kid() != key.public.kid()) {
-                self.keyring.keys.push(key);
-            }
-        }
-        self.keyring.pinned |= !self.keyring.keys.is_empty();
     }
 
     /// An external issuer has no keys of its own, and is pinned once it has been reached.
@@ -346,30 +331,6 @@ impl Draft {
             ),
             "restore `path`, `keys.source` and `keys.issuer`; for another URL, make another issuer",
         )
-    }
-}
-
-/// What the status can vouch for. The manifest and the keys are found again afterwards.
-fn recover(status: &Status, outdated: Option<Keyring>) -> Keyring {
-    let revocations = status.keys.iter().filter(|key| key.state == KeyState::Revoked);
-    let revocations = revocations.map(|key| {
-        (key.fingerprint.clone(), Revocation { at: key.since, kid: Some(key.kid.clone()) })
-    });
-    let accepted = status.inputs.iter().filter(|(_, input)| input.accepted);
-    let record = |version_id| InputRecord { version_id, problem: None, uncovered: None };
-    let is_published = status.keys.iter().any(|key| key.state != KeyState::Revoked)
-        || status.ready
-        || !status.outputs.is_empty();
-    Keyring {
-        generation: status.generation,
-        lifecycle: status.lifecycle,
-        url: status.url.clone(),
-        pinned: is_published && status.url.is_some(),
-        revoked: outdated.into_iter().flat_map(|old| old.revoked).chain(revocations).collect(),
-        inputs: accepted
-            .map(|(path, input)| (path.clone(), record(input.version_id.clone())))
-            .collect(),
-        ..Keyring::new(status.name.clone(), status.uid.clone())
     }
 }
 

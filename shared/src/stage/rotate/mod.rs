@@ -3,9 +3,13 @@
 mod apply;
 mod changes;
 mod draft;
+mod guard;
 mod kms;
 mod observe;
+mod recover;
+mod saved;
 mod schedule;
+mod search;
 #[cfg(test)]
 mod simulation;
 mod site;
@@ -16,29 +20,30 @@ use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use self::kms::Kms;
+use self::saved::Saved;
 use self::uploads::Listing;
+use super::sweep::{Bookmark, Sweep};
 use super::{Health, Stage, event};
-use crate::keys::{PublicKey, holds_private_material};
+use crate::keys::PublicKey;
 use crate::lambda::{self, Environment};
-use crate::layout::{INPUT_PREFIX, Input, issuer_of};
-use crate::manifest::Manifest;
+use crate::layout::{self, INPUT_PREFIX, Input, RECOVERY_PREFIX};
 use crate::memo::Recency;
 use crate::preview::{Action, Change, Preview, PreviewRequest, join};
 use crate::state::{Keyring, Published, Record, Status};
-use crate::store::{Claims, Control, Stored};
-use crate::{Name, Reason, Result};
+use crate::store::{Claims, Control, Kms, Secrets};
+use crate::{Name, Problem, Reason, Result};
 
 pub async fn serve(env: Environment) -> Result<(), lambda::Error> {
     super::serve::<Rotate>(env).await
 }
 
-pub(super) const NAME: &str = "rotate";
+pub(crate) const NAME: &str = "rotate";
 
 struct Rotate {
     env: Rc<Environment>,
     control: Control,
     kms: OnceCell<Kms>,
+    secrets: OnceCell<Secrets>,
     /// What each issuer's key source has served in this run.
     fetched: RefCell<BTreeMap<Name, Vec<PublicKey>>>,
 }
@@ -46,7 +51,7 @@ struct Rotate {
 struct Inputs {
     issuer: Name,
     listing: Listing,
-    keyring: Option<Stored<Keyring>>,
+    saved: Saved,
     published: Option<Published>,
     status: Option<Status>,
 }
@@ -61,6 +66,7 @@ impl Stage for Rotate {
             env: Rc::clone(env),
             control: Control::new(env),
             kms: OnceCell::new(),
+            secrets: OnceCell::new(),
             fetched: RefCell::default(),
         }
     }
@@ -71,16 +77,35 @@ impl Stage for Rotate {
 
     /// Keys go on rotating and retiring even if all of an issuer's inputs are deleted.
     async fn issuers(&self) -> Result<BTreeSet<Name>> {
-        let (uploaded, known) = tokio::try_join!(
+        let (uploaded, known, copied) = tokio::try_join!(
             self.control.issuers(INPUT_PREFIX),
-            self.control.issuers(Keyring::PREFIX)
+            self.control.issuers(Keyring::PREFIX),
+            self.control.issuers(RECOVERY_PREFIX)
         )?;
-        Ok(&uploaded | &known)
+        Ok(uploaded.into_iter().chain(known).chain(copied).collect())
     }
 
     async fn read(&self, issuer: &Name) -> Result<Option<Inputs>> {
         let inputs = self.inputs(issuer).await?;
-        Ok(Some(inputs).filter(|inputs| inputs.keyring.is_some() || !inputs.listing.is_empty()))
+        let mut draft = inputs.begin();
+        if draft.keyring.generation > 0 || !inputs.listing.is_empty() {
+            return Ok(Some(inputs));
+        }
+        // The control bucket may have been emptied.
+        Box::pin(self.read_traces(&mut draft, Recency::ThisRun)).await?;
+        Ok(draft.keyring.pinned.then_some(inputs))
+    }
+
+    async fn revoke(&self, issuer: &Name) -> Result<()> {
+        self.save_revocations(issuer).await
+    }
+
+    /// Saving it is not all: it needs its verdict, and a revoked signer needs its successor.
+    fn carries_revocation(inputs: &Inputs) -> bool {
+        let is_judged =
+            |path| inputs.saved.keyring().is_some_and(|ring| ring.inputs.contains_key(path));
+        let mut paths = inputs.listing.present().map(|(path, _)| path);
+        paths.any(|path| matches!(Input::parse(path), Some(Input::Revoke(_))) && !is_judged(path))
     }
 
     fn revision(inputs: &Inputs) -> String {
@@ -88,7 +113,8 @@ impl Stage for Rotate {
     }
 
     async fn idle(&self, inputs: Inputs) -> Result<Option<Health>> {
-        let stored = inputs.keyring.as_ref().map(|stored| &stored.value);
+        let stored =
+            inputs.saved.keyring().filter(|&stored| inputs.saved.recovery() == Some(stored));
         let Some(stored) = stored.filter(|stored| !inputs.listing.has_upload_since(stored)) else {
             return Ok(None);
         };
@@ -101,7 +127,8 @@ impl Stage for Rotate {
             || !uploads.private.is_empty()
             || !stored.kms.spent.is_empty()
             || !stored.unreleased.is_empty()
-            || apply::is_withdrawn(&draft);
+            || apply::is_withdrawn(&draft)
+            || apply::has_leftovers(stored, &inputs.listing);
         if has_chores || draft.keyring != *stored {
             return Ok(None);
         }
@@ -112,31 +139,29 @@ impl Stage for Rotate {
         Ok(health(&self.apply(inputs).await?))
     }
 
-    /// A private key is deleted wherever under `input/` it lands.
-    async fn tend_strays(&self) -> Result<()> {
-        const MOST: usize = 100;
-        let bucket = &self.control.bucket;
-        let mut strays = bucket.list(INPUT_PREFIX).await?;
-        strays.retain(|entry| entry != INPUT_PREFIX && !is_issuer_folder(entry));
-        for stray in strays.iter().take(MOST) {
-            tracing::warn!(
-                key = stray,
-                "ignored: inputs go under input/<issuer>/, and an issuer's name is a DNS label"
-            );
-            let versions = bucket.list_versions(stray).await?;
-            let own = versions.iter().filter(|version| {
-                version.size > Some(0) && (stray.ends_with('/') || version.key == *stray)
-            });
-            for version in own.take(MOST) {
-                if uploads::body(bucket, version)
-                    .await?
-                    .is_some_and(|body| holds_private_material(&body))
-                {
-                    self.delete_private(version).await?;
-                }
-            }
+    async fn tend_stray(&self, key: &str) -> Result<()> {
+        tracing::warn!(
+            key,
+            "ignored: inputs go under input/<issuer>/, and an issuer's name is a DNS label"
+        );
+        // The name of a stray may begin that of an issuer, whose inputs are not this run's business.
+        let versions = self.control.bucket.recent_versions(key).await?;
+        for version in
+            versions.iter().filter(|version| version.key == key && version.size > Some(0))
+        {
+            let head = search::head(&self.control.bucket, version).await;
+            self.delete_if_private(version, head, &mut Bookmark::default()).await?;
         }
         Ok(())
+    }
+
+    async fn after_sweep(&self, sweep: &mut Sweep) -> Result<()> {
+        let key_sources = layout::key_sources_path(&self.env.stack.name);
+        let (searched, sealed) = tokio::join!(
+            self.search_inputs(sweep.bookmark.get_or_insert_default()),
+            self.secrets().seal(&key_sources)
+        );
+        Problem::merge([searched.err(), sealed.err()].into_iter().flatten()).map_or(Ok(()), Err)
     }
 
     async fn preview(&self, request: PreviewRequest) -> Result<Preview> {
@@ -146,11 +171,7 @@ impl Stage for Rotate {
         let inputs = self.inputs(&issuer).await?;
         let mut draft = inputs.begin();
         let mut uploads = inputs.listing.fetch(&self.control.bucket, &draft.keyring).await;
-        let mut held = None;
         if let Some(text) = &manifest {
-            held = Manifest::parse(text.as_bytes())
-                .ok()
-                .and_then(|(manifest, _)| draft.check_removals(&manifest).err());
             uploads.pretend(Input::Manifest, text);
             uploads.pretend(Input::Confirm, uploads::PRETENDED_VERSION);
         }
@@ -159,8 +180,7 @@ impl Stage for Rotate {
         }
         let new_key = self.complete(&mut draft, &inputs.listing, &uploads, Recency::Fresh).await?;
 
-        let mut changes =
-            changes::between(inputs.keyring.as_ref().map(|stored| &stored.value), &draft.keyring);
+        let mut changes = changes::between(inputs.saved.keyring(), &draft.keyring);
         changes.extend(new_key.map(|algorithm| {
             Change::new(Action::Create, "KMS key")
                 .field("algorithm", "", algorithm)
@@ -173,7 +193,11 @@ impl Stage for Rotate {
         Ok(Preview {
             changes,
             refusals: refusals.map(|(path, problem)| problem.about(path)).collect(),
-            problems: held.into_iter().chain(draft.keyring.key_problem.clone()).collect(),
+            problems: draft
+                .confirmed
+                .into_iter()
+                .chain(draft.keyring.key_problem.clone())
+                .collect(),
             keyring: Some(Box::new(draft.keyring)),
         })
     }
@@ -182,13 +206,20 @@ impl Stage for Rotate {
 impl Rotate {
     async fn inputs(&self, issuer: &Name) -> Result<Inputs> {
         let control = &self.control;
-        let (listing, keyring, published, status) = tokio::try_join!(
+        let recovery_key = layout::recovery_key(issuer);
+        let (listing, keyring, recovery, published, status) = tokio::try_join!(
             Listing::read(&control.bucket, issuer),
             control.read(issuer),
+            control.salvage(&recovery_key),
             control.consult(issuer),
             control.consult(issuer)
         )?;
-        Ok(Inputs { issuer: issuer.clone(), listing, keyring, published, status })
+        let saved = Saved { keyring, recovery };
+        Ok(Inputs { issuer: issuer.clone(), listing, saved, published, status })
+    }
+
+    fn secrets(&self) -> &Secrets {
+        self.secrets.get_or_init(|| Secrets::new(&self.env))
     }
 
     fn kms(&self) -> &Kms {
@@ -200,20 +231,9 @@ impl Rotate {
     }
 }
 
-fn is_issuer_folder(entry: &str) -> bool {
-    entry.ends_with('/') && issuer_of(INPUT_PREFIX, entry).is_some()
-}
-
+/// Never faltering: a second try right after a doubtful `CreateKey` could make a second key.
 fn health(keyring: &Keyring) -> Health {
-    let key_problem =
-        keyring.key_problem.iter().filter(|problem| problem.reason != Reason::Pending);
-    Health::of(
-        keyring
-            .inputs
-            .values()
-            .filter_map(|input| input.problem.as_ref())
-            .chain(key_problem)
-            .next()
-            .is_none(),
-    )
+    let is_fine = keyring.inputs.values().all(|input| input.problem.is_none())
+        && keyring.key_problem.as_ref().is_none_or(|problem| problem.reason == Reason::Pending);
+    if is_fine { Health::Fine } else { Health::NotReady }
 }

@@ -7,10 +7,10 @@ use jiff::Timestamp;
 use secrecy::ExposeSecret;
 
 use super::draft::Draft;
-use super::schedule::KmsFacts;
+use super::search;
 use super::site::{self, Location};
 use super::sources::{self, FETCHED};
-use super::uploads::{self, Listing, Uploads};
+use super::uploads::{Listing, Uploads};
 use super::{Inputs, Rotate};
 use crate::connection::KeySourceConnection;
 use crate::keys::{Algorithm, PublicKey};
@@ -19,7 +19,7 @@ use crate::manifest::{KeySource, Manifest};
 use crate::memo::Recency;
 use crate::name::random_id;
 use crate::state::{Keyring, Lifecycle};
-use crate::store::{Claim, Parameters};
+use crate::store::Claim;
 use crate::{Name, Problem, Reason, Result};
 
 /// How far back to look for a good manifest when the state is lost and the newest one is bad.
@@ -29,8 +29,13 @@ const MAX_FETCHES: usize = 4;
 impl Inputs {
     pub(super) fn begin(&self) -> Draft {
         let blank = Keyring::new(self.issuer.clone(), random_id());
-        let stored = self.keyring.as_ref().map(|stored| &stored.value);
-        Draft::begin(blank, stored, self.published.clone(), self.status.clone(), Timestamp::now())
+        let published = self.published.as_ref().map(|record| &record.keyring);
+        let copies = [published, self.saved.recovery(), self.saved.keyring()];
+        let copies = Vec::from_iter(copies.into_iter().flatten());
+        let (status, now) = (self.status.as_ref(), Timestamp::now());
+        let mut draft = Draft::begin(blank, &copies, self.published.clone(), status, now);
+        draft.keyring.revoke(self.listing.revocations(), now);
+        draft
     }
 }
 
@@ -43,40 +48,41 @@ impl Rotate {
         uploads: &Uploads,
         recency: Recency,
     ) -> Result<Option<Algorithm>> {
-        if draft.keyring.lifecycle == Lifecycle::Destroyed
-            && uploads.bytes(Input::Manifest).is_some()
-        {
-            draft.revive(random_id());
+        let had_manifest = draft.keyring.manifest.is_some();
+        match draft.keyring.lifecycle {
+            Lifecycle::Destroyed if uploads.bytes(Input::Manifest).is_none() => return Ok(None),
+            Lifecycle::Destroyed => draft.revive(random_id()),
+            _ if !had_manifest => Box::pin(self.read_traces(draft, recency)).await?,
+            _ => {}
         }
         draft.rebase(&self.env.stack);
-        let had_manifest = draft.keyring.manifest.is_some();
-        let source_before = draft.source();
         let may_add_keys = self.settle_manifest(draft, listing, uploads).await?;
+        if draft.keyring.manifest.is_none() && draft.keyring.site.is_none() {
+            Box::pin(self.find_documents(draft)).await?;
+        }
         draft.take_requests(uploads);
-        draft.drop_revoked();
         draft.keyring.key_problem = None;
+        let is_recovered =
+            !had_manifest && draft.keyring.pinned && draft.keyring.source() == Some(KeySource::Kms);
+        if is_recovered {
+            draft.keyring.kms.search_until.get_or_insert(draft.now);
+        }
         if draft.keyring.lifecycle == Lifecycle::Destroying {
             return Ok(None);
         }
 
-        let is_new_to_kms =
-            draft.source() == Some(KeySource::Kms) && source_before != draft.source();
-        let search = is_new_to_kms || draft.keyring.kms.search_until.is_some();
+        let search = draft.keyring.kms.search_until.is_some();
         let (kms, fetched) = tokio::join!(
-            self.observe_kms(&draft.keyring, search, recency),
+            Box::pin(self.observe_kms(&draft.keyring, search, recency)),
             self.fetch_keys(&draft.keyring)
         );
-        if let Some(problem) =
-            kms.problem.as_ref().filter(|_| !had_manifest && draft.keyring.pinned)
-        {
+        if let Some(problem) = kms.problem.as_ref().filter(|_| is_recovered) {
             // Keys that were just recovered would be taken for ones that KMS no longer has.
             return Err(problem.clone());
         }
-        if is_new_to_kms && !kms.searched {
-            draft.keyring.kms.search_until = Some(draft.now);
-        }
         let mut offers = sources::uploaded(uploads);
         offers.extend(fetched.map(|keys| (FETCHED.to_owned(), Some(keys))));
+        draft.keep_imported(&mut offers, uploads);
         let offered = offers.values().flatten().flatten().flatten();
         let new = offered.filter(|&key| draft.keyring.public_keys().all(|known| known != key));
         let owners =
@@ -120,7 +126,7 @@ impl Rotate {
                 for version in listing.history(&Input::Manifest.to_string()).take(MAX_OLD_MANIFESTS)
                 {
                     let bytes =
-                        uploads::body(&self.control.bucket, version).await?.unwrap_or_default();
+                        search::head(&self.control.bucket, version).await?.unwrap_or_default();
                     if self.try_manifest(draft, &bytes, false).await?.is_ok() {
                         break;
                     }
@@ -140,8 +146,9 @@ impl Rotate {
     ) -> Result<Result<()>> {
         let vetted = Manifest::parse(bytes).and_then(|(manifest, warnings)| {
             draft.vet(&self.env.stack, &manifest)?;
-            if !is_confirmed {
-                draft.check_removals(&manifest)?;
+            match draft.hold(&manifest) {
+                Some(held) if !is_confirmed => return Err(held),
+                held => draft.confirmed = held,
             }
             Ok((manifest, warnings))
         });
@@ -160,19 +167,32 @@ impl Rotate {
         if !draft.needs_location(&manifest) {
             return Ok(draft.accept(manifest, warnings, None));
         }
+        let former_url = draft.keyring.url.as_deref().filter(|_| draft.keyring.pinned);
+        let found =
+            self.locate(&manifest.name, manifest.path(), manifest.adopt, former_url).await?;
+        Ok(found.and_then(|location| draft.accept(manifest, warnings, Some(location))))
+    }
+
+    /// The outer error is a failure to find out; the inner one says why the place cannot be had.
+    pub(super) async fn locate(
+        &self,
+        issuer: &Name,
+        path: &str,
+        may_adopt: bool,
+        former_url: Option<&str>,
+    ) -> Result<Result<Location>> {
         let stack = &self.env.stack;
         let bucket = self.control.bucket.sibling(&stack.public_bucket);
-        let former_url = draft.keyring.url.as_deref().filter(|_| draft.keyring.pinned);
-        let location = match Location::observe(&bucket, stack, &manifest, former_url).await {
-            Ok(location) => location,
-            Err(problem) if problem.reason.is_transient() => return Err(problem),
-            Err(problem) => return Ok(Err(problem)),
-        };
-        let owners = self.other_owners(&manifest.name, site::claims(&location.site).into()).await?;
-        Ok(match owners.first_key_value() {
-            Some((claim, owner)) => Err(claim.held_by(owner)),
-            None => draft.accept(manifest, warnings, Some(location)),
-        })
+        let location =
+            match Location::observe(&bucket, stack, issuer, path, may_adopt, former_url).await {
+                Ok(location) => location,
+                Err(problem) if problem.reason.is_transient() => return Err(problem),
+                Err(problem) => return Ok(Err(problem)),
+            };
+        let owners = self.other_owners(issuer, site::claims(&location.site).into()).await?;
+        Ok(owners
+            .first_key_value()
+            .map_or(Ok(location), |(claim, owner)| Err(claim.held_by(owner))))
     }
 
     async fn other_owners(
@@ -193,16 +213,6 @@ impl Rotate {
         Ok(others)
     }
 
-    async fn observe_kms(&self, keyring: &Keyring, search: bool, recency: Recency) -> KmsFacts {
-        let has_keys =
-            keyring.kms.unread.is_some() || keyring.keys.iter().any(|key| key.kms_arn.is_some());
-        if search || has_keys {
-            Box::pin(self.kms().observe(keyring, search, recency)).await
-        } else {
-            KmsFacts::default()
-        }
-    }
-
     /// `None` unless the manifest's key source is a URL.
     async fn fetch_keys(&self, keyring: &Keyring) -> Option<Result<Vec<PublicKey>>> {
         let settings =
@@ -212,7 +222,7 @@ impl Rotate {
             settings.connection.as_ref().unwrap_or(&keyring.name),
         );
         let fetch = async {
-            let json = Parameters::new(&self.env).secret(&name).await?.ok_or_else(|| {
+            let json = self.secrets().read(&name).await?.ok_or_else(|| {
                 Problem::new(
                     Reason::InvalidConnection,
                     "it does not exist",

@@ -1,18 +1,22 @@
 //! How keys move through next, current and retiring. Pure: time comes in as the draft's `now`.
 //!
 //! Every deadline counts from the run that saw its cause, never from when that should have
-//! happened, so an outage cannot fold two phases into one run.
+//! happened, so an outage cannot fold two phases into one run. Destroying a KMS key is the one
+//! step that cannot be undone, so it comes last, once a successor is known to work.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use super::draft::Draft;
 use crate::keys::{Algorithm, PublicKey};
 use crate::manifest::{KeySettings, KeySource};
-use crate::state::{Key, Lifecycle, Phase, SIGNER_CACHE};
-use crate::{Period, Problem, Reason};
+use crate::state::{IMPORTED, Key, Lifecycle, Phase, SIGNER_CACHE};
+use crate::store::Kms;
+use crate::{Period, Problem, Reason, Result};
 
 /// Half of what AWS STS takes of one key type, which is the lowest limit known.
 pub(super) const MAX_KEYS: usize = 50;
+/// KMS usually shows a new key within seconds, and at times takes minutes.
+pub(super) const KMS_LAG: Period = Period::from_secs(3600);
 
 /// An enabled KMS key that carries the issuer's marker.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -21,50 +25,57 @@ pub(super) struct KmsKey {
     pub public: PublicKey,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Fitness {
+    Usable,
+    Disabled,
+    /// Someone has scheduled its deletion.
+    Doomed,
+    /// KMS does not know it, or not yet.
+    Missing,
+}
+
 /// What KMS says of an issuer's keys.
 #[derive(Debug, Default)]
 pub(super) struct KmsFacts {
-    /// Keys that the keyring does not list, oldest first.
+    /// By ARN.
+    pub listed: BTreeMap<String, Result<Fitness>>,
+    /// Usable keys that the keyring does not list, oldest first.
     pub unlisted: Vec<KmsKey>,
-    /// Listed keys that someone has disabled or scheduled for deletion.
-    pub unusable: BTreeSet<String>,
     /// Whether `unlisted` comes from a complete search.
     pub searched: bool,
+    /// Why `unlisted` is unknown.
     pub problem: Option<Problem>,
 }
 
-impl Draft {
-    /// Comes before all else, and needs no manifest.
-    pub(super) fn drop_revoked(&mut self) {
-        let keyring = &mut self.keyring;
-        keyring.keys.retain(|key| {
-            let Some(revocation) = keyring.revoked.get_mut(key.public.fingerprint()) else {
-                return true;
-            };
-            revocation.kid = Some(key.public.kid().to_owned());
-            keyring.kms.spent.extend(key.kms_arn.clone());
-            false
-        });
+impl KmsFacts {
+    /// `None` if it is unknown.
+    fn fitness(&self, key: &Key) -> Option<Fitness> {
+        self.listed.get(key.kms_arn.as_ref()?)?.clone().ok()
     }
 
+    fn is_usable(&self, key: &Key) -> bool {
+        self.fitness(key) == Some(Fitness::Usable)
+    }
+}
+
+impl Draft {
     /// Returns the algorithm of a KMS key that has to be created, if one has.
-    pub(super) fn advance(&mut self, kms: KmsFacts) -> Option<Algorithm> {
+    pub(super) fn advance(&mut self, mut kms: KmsFacts) -> Option<Algorithm> {
         let manifest =
             self.keyring.manifest().filter(|_| self.keyring.lifecycle == Lifecycle::Active)?;
         let (settings, cache_for) = (manifest.keys.clone(), manifest.cache_for);
         self.track_caching(cache_for);
-        let may_create = kms.problem.is_none();
-        self.take_kms_facts(kms, &settings);
+        self.take_unlisted(&mut kms, &settings);
         let needs_standby = if settings.source == KeySource::Kms {
-            self.advance_kms_keys(&settings)
+            self.advance_kms_keys(&settings, &kms)
         } else {
             self.advance_cluster_keys(&settings);
             false
         };
         self.expire(&settings);
         self.keyring.pinned |= !self.keyring.keys.is_empty();
-        (needs_standby && may_create && self.keyring.kms.unread.is_none())
-            .then(|| settings.algorithm())
+        (needs_standby && kms.problem.is_none()).then(|| settings.algorithm())
     }
 
     pub(super) fn add_standby(&mut self, KmsKey { arn, public }: KmsKey) {
@@ -93,60 +104,120 @@ impl Draft {
     }
 
     fn advance_cluster_keys(&mut self, settings: &KeySettings) {
-        self.keyring.kms.rotation_requested = false;
+        (self.keyring.kms.rotation_requested, self.keyring.kms.signer_lost) = (false, false);
         // With every source gone, the likelier story is a mistake, and the last good keys stay.
-        let any_is_offered = self.keyring.keys.iter().any(|key| !key.sources.is_empty());
-        self.retire(settings, |key| {
-            key.kms_arn.is_some() || (any_is_offered && key.sources.is_empty())
-        });
-        for key in self
-            .keyring
-            .keys
-            .iter_mut()
-            .filter(|key| !key.sources.is_empty() && key.phase != Phase::Current)
-        {
-            (key.phase, key.since) = (Phase::Current, self.now);
+        if self.keyring.keys.iter().all(|key| key.sources.is_empty()) {
+            return;
         }
+        self.retire(settings, |key| key.sources.is_empty());
+        for key in &mut self.keyring.keys {
+            if !key.sources.is_empty() && key.phase != Phase::Current {
+                (key.phase, key.since) = (Phase::Current, self.now);
+            }
+        }
+        // keywell cannot see a cluster sign, so the way back to KMS stays open for `retain`.
+        let now = self.now;
+        self.spend(|key| key.keep_until.max(Some(settings.retain.after(key.since))) <= Some(now));
     }
 
     /// Returns whether a standby is needed.
-    fn advance_kms_keys(&mut self, settings: &KeySettings) -> bool {
-        let algorithm = settings.algorithm();
+    fn advance_kms_keys(&mut self, settings: &KeySettings, kms: &KmsFacts) -> bool {
+        let (algorithm, now) = (settings.algorithm(), self.now);
+        let is_adopted = self.keyring.site.as_ref().is_some_and(|site| site.adopted);
+        for key in self.keyring.keys.iter_mut().filter(|key| key.kms_arn.is_some() || !is_adopted) {
+            key.sources.remove(IMPORTED);
+        }
+        self.retire(settings, |key| key.kms_arn.is_none() && !key.sources.contains(IMPORTED));
+        // A disabled standby keeps its place, since enabling it undoes that.
         self.retire(settings, |key| {
-            key.kms_arn.is_none()
-                || (key.phase == Phase::Next && key.public.algorithm() != algorithm)
+            let is_gone = match kms.fitness(key) {
+                Some(Fitness::Missing) => settings.publish_ahead().after(key.since) <= now,
+                fitness => fitness == Some(Fitness::Doomed),
+            };
+            key.phase == Phase::Next && (is_gone || key.public.algorithm() != algorithm)
         });
-        let standby_is_ready = self.time_standby(settings);
 
-        let find = |phase| self.keyring.keys.iter().find(|key| key.phase == phase);
-        let has_room = self.keyring.keys.len() < MAX_KEYS;
-        let is_served = self.published.as_ref().is_some_and(|record| record.problem.is_none());
-        let is_due = find(Phase::Current)
-            .map(|current| self.keyring.rotation_due(current, settings) <= self.now);
-        // With no signer there is nothing to lose; otherwise wait until all is well.
-        if standby_is_ready && is_due.is_none_or(|is_due| is_due && is_served && has_room) {
-            self.retire(settings, |key| key.phase == Phase::Current);
+        self.recall_standby(algorithm, kms);
+        let had_signer = self.keyring.kms_key(Phase::Current).is_some();
+        if self.time_standby(settings) && self.may_promote(settings, kms) {
+            self.retire(settings, |key| key.phase == Phase::Current && key.kms_arn.is_some());
             for key in self.keyring.keys.iter_mut().filter(|key| key.phase == Phase::Next) {
-                (key.phase, key.since, key.signs_from) = (Phase::Current, self.now, None);
+                (key.phase, key.since, key.signs_from) = (Phase::Current, now, None);
             }
-            self.keyring.kms.rotation_requested = false;
+            (self.keyring.kms.rotation_requested, self.keyring.kms.signer_lost) = (false, false);
+            if !had_signer {
+                self.recall_standby(algorithm, kms);
+            }
         }
-        if !has_room {
-            self.keyring.key_problem = Some(Problem::new(
-                Reason::LimitExceeded,
-                format!("{MAX_KEYS} keys are published, so rotation waits until one has retired"),
-                "lengthen `rotateEvery`, or shorten `retain`",
-            ));
+        if self.has_working_signer(kms) {
+            self.spend(|_| true);
         }
-        let lacks = |phase| self.keyring.keys.iter().all(|key| key.phase != phase);
+
+        let count = self.keyring.keys.len();
+        let unfit =
+            [Phase::Current, Phase::Next].into_iter().filter_map(|phase| self.unfit(phase, kms));
+        let problems = unfit.chain((count >= MAX_KEYS).then(too_many)).chain(kms.problem.clone());
+        self.keyring.key_problem = Problem::merge(problems);
+        let lacks = |phase| self.keyring.kms_key(phase).is_none();
         // One key past the limit is better than no signer.
-        lacks(Phase::Next)
-            && (has_room || (lacks(Phase::Current) && self.keyring.keys.len() == MAX_KEYS))
+        lacks(Phase::Next) && (count < MAX_KEYS || (lacks(Phase::Current) && count == MAX_KEYS))
+    }
+
+    fn may_promote(&self, settings: &KeySettings, kms: &KmsFacts) -> bool {
+        let Some(standby) = self.keyring.kms_key(Phase::Next) else {
+            return false;
+        };
+        let Some(signer) = self.keyring.kms_key(Phase::Current) else {
+            // With no signer there is nothing to lose by a standby that could not be checked.
+            return kms.fitness(standby).is_none_or(|fitness| fitness == Fitness::Usable);
+        };
+        let is_broken = kms.fitness(signer).is_some_and(|fitness| fitness != Fitness::Usable);
+        let is_due = self.keyring.rotation_due(signer, settings) <= self.now
+            && self.published.as_ref().is_some_and(|record| record.problem.is_none())
+            && self.keyring.keys.len() < MAX_KEYS;
+        kms.is_usable(standby) && (is_broken || is_due)
+    }
+
+    /// A retiring key that KMS still has was served all along, so it need not wait as a new one would.
+    fn recall_standby(&mut self, algorithm: Algorithm, kms: &KmsFacts) {
+        let is_vacant = self.keyring.kms_key(Phase::Next).is_none();
+        let fits = |key: &&mut Key| {
+            key.phase == Phase::Retiring
+                && kms.is_usable(key)
+                && key.public.algorithm() == algorithm
+        };
+        if let Some(key) = self.keyring.keys.iter_mut().find(fits).filter(|_| is_vacant) {
+            (key.phase, key.since) = (Phase::Next, self.now);
+        }
+    }
+
+    fn has_working_signer(&self, kms: &KmsFacts) -> bool {
+        self.keyring.kms_key(Phase::Current).is_some_and(|key| kms.is_usable(key))
+    }
+
+    /// Why the signer or the standby cannot sign, or may not be able to.
+    fn unfit(&self, phase: Phase, kms: &KmsFacts) -> Option<Problem> {
+        let key = self.keyring.kms_key(phase)?;
+        let arn = key.kms_arn.as_ref()?;
+        let is_new = phase == Phase::Next && self.now < KMS_LAG.after(key.since);
+        let (reason, state, remedy) = match kms.listed.get(arn)?.clone() {
+            Ok(Fitness::Usable) => return None,
+            Ok(Fitness::Disabled) => (Reason::Refused, "is disabled", "enable it"),
+            Ok(Fitness::Doomed) => {
+                (Reason::Refused, "is to be deleted", "cancel that and enable it")
+            }
+            Ok(Fitness::Missing) => (Reason::NotFound, "is unknown to KMS", "wait if it is new"),
+            Err(problem) if is_new => return Some(Kms::too_new(problem)),
+            Err(problem) => return Some(problem),
+        };
+        let role = if phase == Phase::Current { "signing" } else { "standby" };
+        let hint = format!("{remedy}, or revoke {} to have it replaced", key.public.fingerprint());
+        Some(Problem::new(reason, format!("the {role} key {arn} {state}"), hint))
     }
 
     /// Returns whether every verifier has had time to fetch the standby.
     fn time_standby(&mut self, settings: &KeySettings) -> bool {
-        let standby = self.keyring.keys.iter().find(|key| key.phase == Phase::Next);
+        let standby = self.keyring.kms_key(Phase::Next);
         let seen =
             standby.and_then(|key| Some((key, self.published.as_ref()?.seen_at(&key.public)?)));
         let Some(signs_from) = seen.map(|(key, at)| self.keyring.signs_from(key, at, settings))
@@ -159,50 +230,44 @@ impl Draft {
         signs_from <= self.now
     }
 
-    fn take_kms_facts(&mut self, facts: KmsFacts, settings: &KeySettings) {
-        let KmsFacts { unlisted, unusable, searched, problem } = facts;
-        self.retire(settings, |key| key.kms_arn.as_ref().is_some_and(|arn| unusable.contains(arn)));
-        let ledger = &mut self.keyring.kms;
-        ledger
-            .unread
-            .take_if(|arn| unusable.contains(arn) || unlisted.iter().any(|key| key.arn == *arn));
-        ledger.search_until.take_if(|until| searched && *until <= self.now);
-        self.keyring.key_problem = problem.or(self.keyring.key_problem.take());
+    /// Finds a use for the keys that a crash or a loss of state left unlisted.
+    fn take_unlisted(&mut self, kms: &mut KmsFacts, settings: &KeySettings) {
+        if kms.problem.is_some() {
+            self.keyring.key_problem = kms.problem.clone();
+            return;
+        }
+        self.keyring.kms.unread = None;
+        self.keyring.kms.search_until.take_if(|until| kms.searched && *until <= self.now);
         // Newest first: of keys that are served already, the newest is the standby.
-        let (served, others): (Vec<_>, Vec<_>) = unlisted
-            .into_iter()
-            .rev()
+        let (served, others): (Vec<_>, Vec<_>) = (kms.unlisted.drain(..).rev())
             .partition(|found| self.keyring.public_keys().any(|key| *key == found.public));
         for found in served.into_iter().chain(others) {
-            self.place(found, settings);
+            kms.listed.insert(found.arn.clone(), Ok(Fitness::Usable));
+            let is_wanted = settings.source == KeySource::Kms
+                && !self.keyring.revoked.contains_key(found.public.fingerprint());
+            if is_wanted && self.place(&found) {
+                continue;
+            }
+            if is_wanted && !self.has_working_signer(kms) {
+                // It may be the only one that works, so the next run finds it again.
+                self.keyring.kms.search_until.get_or_insert(self.now);
+            } else {
+                self.keyring.kms.spent.insert(found.arn);
+            }
         }
     }
 
-    /// Finds a use for a key that a crash or a loss of state left unlisted, or has it deleted.
-    fn place(&mut self, found: KmsKey, settings: &KeySettings) {
-        let keys = &mut self.keyring.keys;
-        let is_vacant = |phase| keys.iter().all(|key| key.phase != phase || key.kms_arn.is_none());
-        let vacancies: Vec<_> =
-            [Phase::Next, Phase::Current].into_iter().filter(|&phase| is_vacant(phase)).collect();
-        let is_wanted = settings.source == KeySource::Kms
-            && !self.keyring.revoked.contains_key(found.public.fingerprint());
-        let has_room = keys.len() < MAX_KEYS;
-        match keys.iter_mut().find(|key| key.public == found.public) {
-            Some(key) if is_wanted && key.phase != Phase::Retiring => {
-                let known = self.witness.is_some().then_some(key.phase);
-                if let Some(&phase) =
-                    vacancies.iter().find(|&&phase| known.is_none_or(|known| known == phase))
-                {
-                    (key.phase, key.kms_arn) = (phase, Some(found.arn));
-                    return;
-                }
-            }
-            None if is_wanted && has_room && vacancies.contains(&Phase::Next) => {
-                return self.add_standby(found);
-            }
-            _ => {}
+    /// Returns whether the key has become the standby or the signer.
+    fn place(&mut self, found: &KmsKey) -> bool {
+        let mut phases = [Phase::Next, Phase::Current].into_iter();
+        let vacancy = phases.find(|&phase| self.keyring.kms_key(phase).is_none());
+        let has_room = self.keyring.keys.len() < MAX_KEYS;
+        match (self.keyring.keys.iter_mut().find(|key| key.public == found.public), vacancy) {
+            (Some(key), Some(phase)) => (key.phase, key.kms_arn) = (phase, Some(found.arn.clone())),
+            (None, Some(Phase::Next)) if has_room => self.add_standby(found.clone()),
+            _ => return false,
         }
-        self.keyring.kms.spent.insert(found.arn);
+        true
     }
 
     fn retire(&mut self, settings: &KeySettings, is_over: impl Fn(&Key) -> bool) {
@@ -213,7 +278,15 @@ impl Draft {
                 if key.kms_arn.is_some() { SIGNER_CACHE.after(self.now) } else { self.now };
             (key.phase, key.since, key.signs_from) = (Phase::Retiring, self.now, None);
             key.keep_until = key.keep_until.max(Some(settings.retain.after(last_use)));
-            self.keyring.kms.spent.extend(key.kms_arn.take());
+        }
+    }
+
+    /// Hands retiring keys over for deletion in KMS. Their public halves stay.
+    fn spend(&mut self, is_due: impl Fn(&Key) -> bool) {
+        for key in &mut self.keyring.keys {
+            if key.phase == Phase::Retiring && is_due(key) {
+                self.keyring.kms.spent.extend(key.kms_arn.take());
+            }
         }
     }
 
@@ -222,10 +295,20 @@ impl Draft {
         for key in keys.iter_mut().filter(|key| key.phase == Phase::Retiring) {
             key.keep_until = key.keep_until.max(Some(settings.retain.after(key.since)));
         }
-        let stays = |key: &Key| key.phase != Phase::Retiring || key.keep_until > Some(self.now);
+        let stays = |key: &Key| {
+            key.phase != Phase::Retiring || key.kms_arn.is_some() || key.keep_until > Some(self.now)
+        };
         // Time alone never empties the key set.
         if keys.iter().any(stays) {
             keys.retain(stays);
         }
     }
+}
+
+fn too_many() -> Problem {
+    Problem::new(
+        Reason::LimitExceeded,
+        format!("{MAX_KEYS} keys are published, so rotation waits until one has retired"),
+        "lengthen `rotateEvery`, or shorten `retain`",
+    )
 }

@@ -7,12 +7,12 @@ use jiff::Timestamp;
 use proptest::prelude::*;
 
 use super::draft::Draft;
-use super::schedule::{KmsFacts, KmsKey, MAX_KEYS};
+use super::schedule::{Fitness, KmsFacts, KmsKey, MAX_KEYS};
 use crate::keys::testing::TestKey;
 use crate::keys::{Fingerprint, PublicKey};
 use crate::manifest::Manifest;
 use crate::stage::publish::{Findings, record};
-use crate::state::{Keyring, Phase, Published, Revocation, SIGNER_CACHE};
+use crate::state::{Keyring, Phase, Published, SIGNER_CACHE};
 use crate::text::testing::seeded;
 use crate::{Name, Period, Problem, Reason};
 
@@ -229,25 +229,24 @@ impl World {
 
     fn rotate(&mut self, fate: Rotate, request_rotation: bool) {
         let blank = Keyring::new(Name::literal("home"), "uid".to_owned());
-        let mut draft =
-            Draft::begin(blank, self.keyring.as_ref(), self.published.clone(), None, self.now);
+        let mut draft = Draft::begin(
+            blank,
+            &Vec::from_iter(&self.keyring),
+            self.published.clone(),
+            None,
+            self.now,
+        );
         draft.accept(self.manifest.clone(), Vec::new(), None).unwrap();
         draft.keyring.kms.rotation_requested |= request_rotation;
-        for fingerprint in &self.revoked {
-            draft
-                .keyring
-                .revoked
-                .entry(fingerprint.clone())
-                .or_insert(Revocation { at: self.now, kid: None });
-        }
-        draft.drop_revoked();
+        draft.keyring.revoke(self.revoked.clone(), self.now);
         let is_listed = |key: &&KmsKey| {
             draft.keyring.kms.spent.contains(&key.arn)
                 || draft.keyring.keys.iter().any(|own| own.kms_arn.as_ref() == Some(&key.arn))
         };
         let unlisted = self.kms.iter().filter(|key| !is_listed(key)).cloned().collect();
-        let needs_key =
-            draft.advance(KmsFacts { unlisted, searched: true, ..KmsFacts::default() }).is_some();
+        let listed = self.kms.iter().map(|key| (key.arn.clone(), Ok(Fitness::Usable))).collect();
+        let facts = KmsFacts { listed, unlisted, searched: true, problem: None };
+        let needs_key = draft.advance(facts).is_some();
 
         let spent = std::mem::take(&mut draft.keyring.kms.spent);
         self.kms.retain(|key| !spent.contains(&key.arn));

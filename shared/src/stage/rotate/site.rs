@@ -1,36 +1,42 @@
 //! Where an issuer's documents go, and whether anything is there already.
 
-use crate::issuer::{DISCOVERY_PATH, KEY_SET_PATH, Pointers};
-use crate::keys::{KeySet, PublicKey};
-use crate::manifest::Manifest;
+use std::collections::BTreeSet;
+
+use super::schedule::MAX_KEYS;
+use crate::issuer::{DISCOVERY_PATH, KEY_SET_PATH, Pointers, object_key};
+use crate::keys::{Fingerprint, KeySet, PublicKey};
 use crate::stack::Stack;
 use crate::state::Site;
 use crate::store::{Bucket, Claim, Object};
-use crate::{Period, Problem, Reason, Result, text};
+use crate::{Name, Period, Problem, Reason, Result, text};
 
 /// A place for the documents, and what it holds.
 #[derive(Debug, Clone)]
 pub(super) struct Location {
     pub url: String,
     pub site: Site,
+    pub is_occupied: bool,
     pub keys: Vec<PublicKey>,
+    pub revoked: BTreeSet<Fingerprint>,
     pub max_age: Option<Period>,
 }
 
 impl Location {
-    /// `former_url` is the URL that the status shows as published, though the state is lost.
+    /// `former_url` is the URL that the issuer is known to have, though its state is lost.
     pub(super) async fn observe(
         bucket: &Bucket,
         stack: &Stack,
-        manifest: &Manifest,
+        issuer: &Name,
+        path: &str,
+        may_adopt: bool,
         former_url: Option<&str>,
     ) -> Result<Self> {
-        let mut location = Self::standard(stack, manifest.path())?;
+        let mut location = Self::standard(stack, path)?;
         let Site { discovery_key, key_set_key, .. } = &location.site;
         let (discovery, mut key_set) =
             tokio::try_join!(bucket.get(discovery_key), bucket.get(key_set_key))?;
 
-        let marker = stack.issuer_marker(&manifest.name);
+        let marker = stack.issuer_marker(issuer);
         let markers = || {
             [&discovery, &key_set]
                 .into_iter()
@@ -41,8 +47,9 @@ impl Location {
             let message = format!("another issuer or stack publishes {}", location.url);
             return Err(Problem::new(Reason::Claimed, message, "choose another `path`"));
         }
-        if markers().count() > 0 && markers().flatten().count() == 0 {
-            if !manifest.adopt && former_url.is_none() {
+        location.is_occupied = markers().count() > 0;
+        if location.is_occupied && markers().flatten().count() == 0 {
+            if !may_adopt && former_url.is_none() {
                 return Err(Problem::new(
                     Reason::Foreign,
                     format!("documents that keywell did not write are already at {}", location.url),
@@ -54,17 +61,18 @@ impl Location {
         let has_own_url =
             location.site.adopted || former_url.is_some_and(|url| url != location.url);
         if let Some(discovery) = discovery.filter(|_| has_own_url) {
-            location.follow(stack, manifest.path(), &discovery)?;
+            location.follow(stack, path, &discovery)?;
             key_set = bucket.get(&location.site.key_set_key).await?;
         }
         if let Some(object) = key_set {
-            match KeySet::from_served(&object.body) {
-                Ok(set) => location.keys = set.keys,
-                Err(problem) if location.site.adopted => {
-                    return Err(problem.about(&location.site.jwks_uri));
-                }
-                Err(_) => {}
-            }
+            location.keys = if location.site.adopted {
+                take_over(&object).map_err(|problem| {
+                    problem.about(format_args!("cannot adopt {}", location.site.jwks_uri))
+                })?
+            } else {
+                KeySet::from_served(&object.body).unwrap_or_default().keys
+            };
+            location.revoked = object.headers.revoked;
             location.max_age = object.headers.cache_control.as_deref().and_then(max_age);
         }
         Ok(location)
@@ -80,13 +88,12 @@ impl Location {
                     stack.base_url
                 ),
                 format!(
-                    "set BaseUrl to https://s3.{}.amazonaws.com/{bucket}, or to a CDN",
-                    stack.region
+                    "set BaseUrl to {}/{bucket}, or to a CDN",
+                    stack.base_url.replacen(&format!("{bucket}."), "", 1)
                 ),
             ));
         }
-        let key =
-            |name: &str| if path.is_empty() { name.to_owned() } else { format!("{path}/{name}") };
+        let key = |document| object_key(path, document);
         let site = Site {
             bucket: bucket.clone(),
             discovery_key: key(DISCOVERY_PATH),
@@ -95,7 +102,8 @@ impl Location {
             adopted: false,
         };
         let url = format!("{}/{path}", stack.base_url).trim_end_matches('/').to_owned();
-        Ok(Self { url, site, keys: Vec::new(), max_age: None })
+        let (keys, revoked) = Default::default();
+        Ok(Self { url, site, is_occupied: false, keys, revoked, max_age: None })
     }
 
     /// Keeps the issuer string and the key set's path of a document that someone else wrote.
@@ -131,8 +139,20 @@ impl Location {
 }
 
 pub(super) fn claims(site: &Site) -> [Claim; 2] {
-    [&site.discovery_key, &site.key_set_key]
-        .map(|key| Claim::new("path", format_args!("{}/{key}", site.bucket)))
+    [&site.discovery_key, &site.key_set_key].map(|key| Claim::path(&site.bucket, key))
+}
+
+fn take_over(key_set: &Object) -> Result<Vec<PublicKey>> {
+    let keys = KeySet::take_over(&key_set.body)?.keys;
+    if keys.len() > MAX_KEYS {
+        let message = format!("it has {} keys, and the limit is {MAX_KEYS}", keys.len());
+        return Err(Problem::new(
+            Reason::LimitExceeded,
+            message,
+            "remove those that no longer sign",
+        ));
+    }
+    Ok(keys)
 }
 
 fn max_age(cache_control: &str) -> Option<Period> {

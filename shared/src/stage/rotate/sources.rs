@@ -8,9 +8,9 @@ use super::uploads::{Content, MAX_SOURCES, Uploads};
 use crate::keys::{KeyFile, PublicKey};
 use crate::layout::Input;
 use crate::manifest::KeySource;
-use crate::state::{Key, Phase};
+use crate::state::{IMPORTED, Key, Phase};
 use crate::store::Claim;
-use crate::{Name, Problem, Reason, Result};
+use crate::{Name, Period, Problem, Reason, Result};
 
 /// The source of fetched keys. No upload can have this name.
 pub(super) const FETCHED: &str = "(url)";
@@ -44,6 +44,16 @@ pub(super) fn claim(key: &PublicKey) -> Claim {
 }
 
 impl Draft {
+    /// Imported keys have no object of their own, so only a deletion since then says that they go.
+    pub(super) fn keep_imported(&self, offers: &mut Offers, uploads: &Uploads) {
+        let deleted = uploads.deleted.get(&Input::Keys(IMPORTED).to_string());
+        let deleted_by = deleted.map(|at| Period::from_secs(1).after(*at));
+        let mut imported = self.keyring.keys.iter().filter(|key| key.sources.contains(IMPORTED));
+        if imported.any(|key| deleted_by <= Some(key.since)) {
+            offers.entry(IMPORTED.to_owned()).or_default();
+        }
+    }
+
     /// `owners` has the keys that other issuers have claimed.
     pub(super) fn take_offers(&mut self, offers: Offers, owners: &BTreeMap<Claim, Name>) {
         let present: BTreeSet<_> = offers.keys().cloned().collect();
@@ -57,6 +67,10 @@ impl Draft {
                 Some(Ok(())) | None => {}
             }
         }
+        // Once a key's own source has spoken up, the key comes and goes with that.
+        for key in self.keyring.keys.iter_mut().filter(|key| key.sources.len() > 1) {
+            key.sources.remove(IMPORTED);
+        }
     }
 
     /// All or nothing.
@@ -66,7 +80,7 @@ impl Draft {
         mut offered: Vec<PublicKey>,
         owners: &BTreeMap<Claim, Name>,
     ) -> Result<()> {
-        match self.source() {
+        match self.keyring.source() {
             Some(KeySource::Upload | KeySource::Url) => {}
             // The file is sound, and is read again when the manifest comes.
             None => return Ok(()),

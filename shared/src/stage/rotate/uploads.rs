@@ -3,18 +3,22 @@
 use std::collections::BTreeMap;
 
 use futures_util::{StreamExt, stream};
+use jiff::Timestamp;
 
-use crate::keys::holds_private_material;
+use super::search::{self, READS_AT_ONCE};
+use crate::keys::{Fingerprint, holds_private_material};
 use crate::layout::{self, Input};
 use crate::state::Keyring;
 use crate::store::{Bucket, Version};
-use crate::{Name, Problem, Result, manifest, text};
+use crate::{Name, Problem, Result, text};
 
 pub(super) const MAX_SOURCES: usize = 20;
 pub(super) const PRETENDED_VERSION: &str = "preview";
-const READS_AT_ONCE: usize = 8;
+/// Past these, a run leaves the search for private keys to the sweep, which has no limit.
+const MAX_SEARCHED_VERSIONS: usize = 64;
+const MAX_SEARCHED_BYTES: u64 = 16 << 20;
 
-/// Every version of every input, by path, newest first.
+/// The recent versions of every input, by path, newest first.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Listing(BTreeMap<String, Vec<Version>>);
 
@@ -24,6 +28,8 @@ pub(super) struct Uploads {
     pub present: BTreeMap<String, Upload>,
     /// Every path that has a version left, deleted or not.
     pub latest_versions: BTreeMap<String, String>,
+    /// When each of the paths that exist no more was deleted.
+    pub deleted: BTreeMap<String, Timestamp>,
     /// Versions, current or not, that hold a private key.
     pub private: Vec<(String, Version)>,
     pub scanned: BTreeMap<String, String>,
@@ -51,11 +57,10 @@ impl Listing {
     pub(super) async fn read(bucket: &Bucket, issuer: &Name) -> Result<Self> {
         let prefix = layout::input_prefix(issuer);
         let mut paths: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for version in bucket.list_versions(&prefix).await? {
+        for version in bucket.recent_versions(&prefix).await? {
             // The S3 console makes an empty object for each folder.
-            if let Some(path) =
-                version.key.strip_prefix(&prefix).filter(|_| !version.key.ends_with('/'))
-            {
+            let is_folder = version.key.ends_with('/') && version.size <= Some(0);
+            if let Some(path) = version.key.strip_prefix(&prefix).filter(|_| !is_folder) {
                 paths.entry(path.to_owned()).or_default().push(version);
             }
         }
@@ -77,6 +82,19 @@ impl Listing {
         self.latest().filter(|(_, version)| version.size.is_some())
     }
 
+    /// A path is enough for a revocation, which so stands even if it is deleted again.
+    pub(super) fn revocations(&self) -> impl Iterator<Item = Fingerprint> {
+        self.0.keys().filter_map(|path| match Input::parse(path)? {
+            Input::Revoke(fingerprint) => fingerprint.parse().ok(),
+            _ => None,
+        })
+    }
+
+    /// What a teardown deletes: all that exists, but for revocations.
+    pub(super) fn disposable(&self) -> impl Iterator<Item = (&String, &Version)> {
+        self.present().filter(|(path, _)| !matches!(Input::parse(path), Some(Input::Revoke(_))))
+    }
+
     pub(super) fn has_upload_since(&self, keyring: &Keyring) -> bool {
         self.present().any(|(path, version)| keyring.scanned.get(path) != Some(&version.id))
     }
@@ -86,55 +104,32 @@ impl Listing {
         self.0.get(path).into_iter().flatten().filter(|version| version.size.is_some())
     }
 
-    /// Reads what `keyring` needs, and searches each version that is new to it for private keys.
+    /// Reads what `keyring` needs, and searches versions that are new to it for private keys.
     pub(super) async fn fetch(&self, bucket: &Bucket, keyring: &Keyring) -> Uploads {
-        let mut uploads = Uploads::default();
         let needed = self.needed(keyring);
-        let mut reads = Vec::new();
-        for (path, latest) in self.latest() {
-            uploads.latest_versions.insert(path.clone(), latest.id.clone());
-            let is_needed = needed.contains(&path);
-            if latest.size.is_some() {
-                let content =
-                    if is_needed { Content::Bytes(Vec::new()) } else { Content::NotNeeded };
-                uploads
-                    .present
-                    .insert(path.clone(), Upload { version_id: latest.id.clone(), content });
-            }
-            let scanned = keyring.scanned.get(path);
-            let mut unseen: Vec<_> =
-                self.history(path).take_while(|version| Some(&version.id) != scanned).collect();
-            if is_needed && !unseen.contains(&latest) {
-                unseen.push(latest);
-            }
-            reads.extend(
-                unseen
-                    .into_iter()
-                    .filter(|version| version.size > Some(0))
-                    .map(|version| (path, version)),
-            );
-            uploads
-                .scanned
-                .extend(self.history(path).next().map(|newest| (path.clone(), newest.id.clone())));
-        }
+        let mut uploads = self.outline(&needed);
+        let is_needed = |path, version: &Version| version.is_latest && needed.contains(&path);
+        let wanted = self.present().filter(|(path, version)| is_needed(*path, version));
+        let mut others = self.unsearched(keyring);
+        others.retain(|(path, version)| !is_needed(*path, version));
+        others.sort_by_key(|(_, version)| !version.is_latest);
+        let reads = wanted.chain(others.into_iter().take(MAX_SEARCHED_VERSIONS));
 
-        let read = async |(path, version)| (path, version, body(bucket, version).await);
-        let mut bodies = std::pin::pin!(stream::iter(reads).map(read).buffered(READS_AT_ONCE));
-        while let Some((path, version, body)) = bodies.next().await {
-            let path: &String = path;
-            let content = match body {
-                Ok(Some(body)) if holds_private_material(&body) => {
-                    uploads.private.push((path.clone(), version.clone()));
-                    Content::Private
-                }
-                Ok(Some(body)) if needed.contains(&path) => Content::Bytes(body),
-                Ok(Some(_)) => Content::NotNeeded,
-                Ok(None) => Content::Unreadable,
+        let read = async |(path, version)| (path, version, read(bucket, version).await);
+        let reads = stream::iter(reads.filter(|(_, version)| version.size > Some(0))).map(read);
+        let mut contents = std::pin::pin!(reads.buffered(READS_AT_ONCE));
+        while let Some((path, version, content)) = contents.next().await {
+            let content = match content {
+                Ok(Content::Bytes(_)) if !is_needed(path, version) => Content::NotNeeded,
+                Ok(content) => content,
                 Err(problem) => {
                     uploads.problem = Some(problem);
                     Content::Unreadable
                 }
             };
+            if content == Content::Private {
+                uploads.private.push((path.clone(), version.clone()));
+            }
             if matches!(content, Content::Private | Content::Unreadable) {
                 // So that the next run looks at this version again.
                 uploads.scanned.remove(path);
@@ -144,6 +139,37 @@ impl Listing {
             }
         }
         uploads
+    }
+
+    /// All that is known without reading an object.
+    fn outline(&self, needed: &[&String]) -> Uploads {
+        let mut uploads = Uploads::default();
+        for (path, latest) in self.latest() {
+            uploads.latest_versions.insert(path.clone(), latest.id.clone());
+            let newest = self.history(path).next();
+            uploads.scanned.extend(newest.map(|newest| (path.clone(), newest.id.clone())));
+            if latest.size.is_none() {
+                uploads.deleted.insert(path.clone(), latest.modified);
+                continue;
+            }
+            let content = if needed.contains(&path) {
+                Content::Bytes(Vec::new())
+            } else {
+                Content::NotNeeded
+            };
+            uploads.present.insert(path.clone(), Upload { version_id: latest.id.clone(), content });
+        }
+        uploads
+    }
+
+    fn unsearched(&self, keyring: &Keyring) -> Vec<(&String, &Version)> {
+        let mut unsearched = Vec::new();
+        for path in self.0.keys() {
+            let scanned = keyring.scanned.get(path);
+            let new = self.history(path).take_while(|version| Some(&version.id) != scanned);
+            unsearched.extend(new.filter(|version| version.size > Some(0)).map(|new| (path, new)));
+        }
+        unsearched
     }
 
     /// The paths whose content counts. Past the limit on sources, those in use come first.
@@ -170,9 +196,14 @@ impl Listing {
     }
 }
 
-/// Cut one byte past the largest limit, so that the readers can tell that it is too long.
-pub(super) async fn body(bucket: &Bucket, version: &Version) -> Result<Option<Vec<u8>>> {
-    Ok(bucket.get_version(version, manifest::MAX_BYTES as u64).await?.map(|object| object.body))
+async fn read(bucket: &Bucket, version: &Version) -> Result<Content> {
+    let Some(head) = search::head(bucket, version).await? else {
+        return Ok(Content::Unreadable);
+    };
+    let is_private = holds_private_material(&head)
+        || (version.size <= Some(MAX_SEARCHED_BYTES)
+            && search::tail_is_private(bucket, version, &mut 0).await?);
+    Ok(if is_private { Content::Private } else { Content::Bytes(head) })
 }
 
 impl Uploads {

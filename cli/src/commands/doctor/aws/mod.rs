@@ -21,8 +21,14 @@ use super::token::Token;
 const NO_SUCH_ENTITY: &[&str] = &["NoSuchEntity"];
 
 pub(super) async fn examine(aws: &SdkConfig, role: &RoleArn, token: &Token) -> Vec<Check> {
-    // IAM is global, and any Region's STS gives the same verdict.
-    let region = aws.region().cloned().unwrap_or(Region::from_static("us-east-1"));
+    // IAM is global, and the STS of any Region in the partition gives the same verdict.
+    let any_region = match role.partition.as_str() {
+        "aws-cn" => "cn-north-1",
+        "aws-us-gov" => "us-gov-west-1",
+        "aws-eusc" => "eusc-de-east-1",
+        _ => "us-east-1",
+    };
+    let region = aws.region().cloned().unwrap_or(Region::from_static(any_region));
     let aws = aws.to_builder().region(region).build();
     let issuer = token.text("iss").unwrap_or_default();
     let account = Account::observe(&aws, role, issuer).await;

@@ -1,0 +1,205 @@
+//! When a service account's token is replaced, and which tokens may go.
+//!
+//! A token's name says when it was issued, and which version of its SSM parameter it is to become.
+//! Comparing that with the parameter tells a stored token from one that a crash left unstored,
+//! with no record and without reading the secret.
+
+use jiff::Timestamp;
+use serde::Deserialize;
+
+use super::plan::{Action, Assignment, Wanted, describe, parameter};
+use crate::Period;
+use crate::party::{Effect, Step};
+use crate::preview::Action::{Create, Delete};
+use crate::preview::Change;
+
+/// For this long, SSM may answer as if a write had not happened.
+const SSM_LAG: Period = Period::from_secs(10 * 60);
+
+/// The parameter's latest version, as SSM showed it.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct StoredToken {
+    pub version: i64,
+    pub written_at: Timestamp,
+    /// Whether anyone who may read SSM can read it.
+    pub is_exposed: bool,
+    /// Whether keywell created the parameter.
+    pub is_ours: bool,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Token {
+    id: u64,
+    name: String,
+    created: Option<Timestamp>,
+    expiration: Option<Timestamp>,
+    last_used_at: Option<Timestamp>,
+    is_revoked: Option<bool>,
+}
+
+#[derive(Debug)]
+pub(crate) struct NewToken {
+    pub(super) name: String,
+    pub(super) seconds_to_live: u64,
+    pub(super) parameter: String,
+    /// Set if the parameter has to be created.
+    pub(super) marker: Option<String>,
+    /// Whether the parameter is deleted first, since its old versions would stay exposed.
+    pub(super) clears_history: bool,
+}
+
+pub(super) struct Rotation<'a> {
+    pub assignment: &'a Assignment<'a>,
+    pub wanted: &'a Wanted<'a>,
+    pub stored: Option<&'a StoredToken>,
+}
+
+/// One of keywell's tokens, with what its name says.
+struct Issued<'a> {
+    token: &'a Token,
+    version: i64,
+    at: Timestamp,
+}
+
+impl Rotation<'_> {
+    pub(super) fn steps(&self, account: &str, tokens: &[Token]) -> Vec<Step<Action>> {
+        let now = self.assignment.now;
+        let every = self.wanted.grant.settings.rotate_every;
+        let half = Period::from_secs(every.as_secs() / 2);
+        let ours = Vec::from_iter(tokens.iter().filter_map(|token| self.issued(token)));
+        let is_for_stored =
+            |issued: &Issued<'_>| self.stored.is_some_and(|s| s.version == issued.version);
+        let is_later = |issued: &Issued<'_>| self.stored.is_none_or(|s| s.written_at < issued.at);
+        let candidates = ours.iter().filter(|issued| is_for_stored(issued) && !is_later(issued));
+        let current = candidates.map(|issued| issued.token).max_by_key(|token| token.id);
+        let current = current.filter(|token| token.is_revoked != Some(true));
+        let age_reaches = |period: Period| {
+            current.is_some_and(|token| token.created.is_none_or(|at| period.after(at) <= now))
+        };
+        let object = |what| format!("{what} of {}", describe(self.wanted.name));
+
+        let mut steps = Vec::new();
+        for issued in ours.iter().filter(|other| current.is_none_or(|own| own.id != other.token.id))
+        {
+            // It may be in SSM for all that a read shows. Storing another token settles that.
+            let may_be_stored =
+                is_later(issued) && !is_for_stored(issued) && now < SSM_LAG.after(issued.at);
+            // One that has been used was stored, in a parameter that has since been deleted.
+            let is_unstored =
+                issued.token.last_used_at.is_none() && (is_later(issued) || is_for_stored(issued));
+            if !may_be_stored && (is_unstored || age_reaches(half)) {
+                let change = Change::new(
+                    Delete,
+                    object(if is_unstored { "unstored token" } else { "old token" }),
+                );
+                let action = Action::DeleteToken(account.to_owned(), issued.token.id);
+                steps.push(Step { change, effect: Effect::Upkeep, action });
+            }
+        }
+        // The second test matters once `rotateEvery` has been raised past the token's own life.
+        let is_due = age_reaches(every)
+            || current.is_some_and(|token| token.has_spent_three_quarters(now))
+            || (current.is_some() && self.stored.is_some_and(|stored| stored.is_exposed));
+        if current.is_none() || is_due {
+            // Not held back with the steps that widen trust: the old token would just expire.
+            let effect = if is_due { Effect::Upkeep } else { Effect::Narrows };
+            let action = Action::Issue(account.to_owned(), self.new_token());
+            steps.push(Step { change: Change::new(Create, object("token")), effect, action });
+        }
+        steps
+    }
+
+    pub(super) fn new_token(&self) -> NewToken {
+        let Self { assignment, wanted, stored } = self;
+        let every = wanted.grant.settings.rotate_every.as_secs();
+        let clears_history = stored.is_some_and(|stored| stored.is_exposed && stored.is_ours);
+        let version = stored.filter(|_| !clears_history).map_or(1, |stored| stored.version + 1);
+        let issued_at = assignment.now.as_millisecond();
+        NewToken {
+            name: format!("{} {} v{version} {issued_at}", assignment.marker_prefix, wanted.name),
+            // Enough for the overlap, and for some missed sweeps.
+            seconds_to_live: every + every.max(3600),
+            parameter: parameter(assignment, wanted),
+            marker: (version == 1).then(|| assignment.stack.issuer_marker(assignment.issuer)),
+            clears_history,
+        }
+    }
+
+    /// `None` for a token that someone else made.
+    fn issued<'t>(&self, token: &'t Token) -> Option<Issued<'t>> {
+        match Vec::from_iter(token.name.split(' '))[..] {
+            [marker, _, version, at] if marker == self.assignment.marker_prefix => Some(Issued {
+                token,
+                version: version.strip_prefix('v')?.parse().ok()?,
+                at: Timestamp::from_millisecond(at.parse().ok()?).ok()?,
+            }),
+            _ => None,
+        }
+    }
+}
+
+impl Token {
+    fn has_spent_three_quarters(&self, now: Timestamp) -> bool {
+        self.created.zip(self.expiration).is_some_and(|(created, expiration)| {
+            expiration.duration_since(now) <= expiration.duration_since(created) / 4
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::party::testing::Scene;
+
+    /// The changes at `now`. The parameter and each token are a version and the second at which it
+    /// was made. Rotation is every 100 seconds.
+    fn changes(now: i64, parameter: Option<(i64, i64)>, made: &[(i64, i64)]) -> Vec<String> {
+        let scene = Scene::new("grafana", "{app: {grafana: {rotateEvery: 100s}}}");
+        let assignment = scene.at(now);
+        let token = |(id, &(version, at)): (u64, &(i64, i64))| Token {
+            id,
+            name: format!("{} app v{version} {}", assignment.marker_prefix, at * 1000),
+            created: Timestamp::from_second(at).ok(),
+            expiration: None,
+            last_used_at: None,
+            is_revoked: None,
+        };
+        let mut tokens: Vec<_> = (1..).zip(made).map(token).collect();
+        tokens.push(Token { name: "a person's".to_owned(), ..token((99, &(1, 0))) });
+        let stored = parameter.map(|(version, at)| StoredToken {
+            version,
+            written_at: Timestamp::from_second(at).unwrap(),
+            is_exposed: false,
+            is_ours: true,
+        });
+        let wanted = assignment.wanted.values().next().unwrap();
+        let rotation = Rotation { assignment: &assignment, wanted, stored: stored.as_ref() };
+        let words = |step: &Step<Action>| match step.action {
+            Action::DeleteToken(_, id) => format!("delete {id}"),
+            _ => "create".to_owned(),
+        };
+        rotation.steps("1", &tokens).iter().map(words).collect()
+    }
+
+    #[test]
+    fn a_token_is_replaced_when_due_and_goes_after_the_overlap() {
+        assert!(changes(99, Some((1, 0)), &[(1, 0)]).is_empty());
+        assert_eq!(changes(100, Some((1, 0)), &[(1, 0)]), ["create"]);
+        assert!(changes(149, Some((2, 100)), &[(1, 0), (2, 100)]).is_empty());
+        assert_eq!(changes(150, Some((2, 100)), &[(1, 0), (2, 100)]), ["delete 1"]);
+    }
+
+    #[test]
+    fn a_read_alone_never_condemns_a_new_token() {
+        assert_eq!(changes(1, None, &[(1, 0)]), ["create"]);
+        assert_eq!(changes(101, Some((1, 0)), &[(1, 0), (2, 100)]), ["create"]);
+        assert_eq!(changes(700, Some((1, 0)), &[(1, 0), (2, 100)]), ["delete 2", "create"]);
+    }
+
+    #[test]
+    fn of_two_tokens_for_one_version_the_stored_one_stays() {
+        assert_eq!(changes(9, Some((1, 0)), &[(1, 0), (1, 5)]), ["delete 2"]);
+        assert_eq!(changes(9, Some((1, 5)), &[(1, 0), (1, 5)]), ["delete 1"]);
+    }
+}

@@ -1,0 +1,51 @@
+//! Looking for an issuer of which the control bucket no longer knows, or never did.
+
+use super::Rotate;
+use super::draft::Draft;
+use super::guard::Traces;
+use super::site::Location;
+use crate::memo::Recency;
+use crate::{Result, issuer, layout};
+
+impl Rotate {
+    /// An issuer that was ever served has its URL and its identities' outputs in SSM.
+    pub(super) async fn read_traces(&self, draft: &mut Draft, recency: Recency) -> Result<()> {
+        let path = layout::issuer_parameters(&self.env.stack.name, &draft.keyring.name);
+        let mut values = self.secrets().parameters.values_under(&path).await?;
+        let Some(url) = values.remove(&format!("{path}/url")) else {
+            return Ok(());
+        };
+        draft.keyring.url.get_or_insert(url);
+        draft.keyring.pinned = true;
+        let prefix = format!("{path}/identities/");
+        let identity = |name: &String| name.strip_prefix(&prefix)?.split('/').next()?.parse().ok();
+        let kms_keys = self.unlisted_keys(&draft.keyring, true, recency).await;
+        draft.traces = Traces {
+            identities: values.keys().filter_map(identity).collect(),
+            // KMS being down must neither stop a revocation nor let a held manifest through.
+            has_kms_keys: !kms_keys.is_ok_and(|keys| keys.is_empty()),
+        };
+        Ok(())
+    }
+
+    /// With no manifest to name the path, so that a revocation still reaches the documents.
+    pub(super) async fn find_documents(&self, draft: &mut Draft) -> Result<()> {
+        let (name, url) = (draft.keyring.name.clone(), draft.keyring.url.clone());
+        let paths = match &url {
+            Some(url) => issuer::possible_paths(url).collect(),
+            None => vec![name.as_str()],
+        };
+        for path in paths {
+            match self.locate(&name, path, false, url.as_deref()).await? {
+                Ok(found @ Location { is_occupied: true, .. })
+                    if url.as_ref().is_none_or(|url| *url == found.url) =>
+                {
+                    draft.settle_at(found);
+                    break;
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,123 @@
+//! Searching what was uploaded for private keys, which must not stay in the bucket.
+
+use std::ops::Range;
+use std::pin::pin;
+
+use futures_util::{StreamExt, stream};
+use jiff::{SignedDuration, Timestamp};
+
+use super::Rotate;
+use crate::keys::holds_private_material;
+use crate::layout::INPUT_PREFIX;
+use crate::metrics::Metric;
+use crate::stage::sweep::Bookmark;
+use crate::store::{Bucket, Position, Version};
+use crate::{Problem, Result, manifest};
+
+pub(super) const READS_AT_ONCE: usize = 8;
+/// One byte past the largest limit, so that the readers can tell that an input is too long.
+const WINDOW: u64 = manifest::MAX_BYTES as u64 + 1;
+/// Windows overlap by more than the longest key, and start at even bytes for UTF-16's sake.
+const STRIDE: u64 = manifest::MAX_BYTES as u64 - 32 * 1024;
+/// S3 dates a version by the start of its upload, in whole seconds.
+const DATE_SLACK: SignedDuration = SignedDuration::from_secs(5);
+
+/// The start of a version: all of it, if it can be a valid input. `None` if it is gone.
+pub(super) async fn head(bucket: &Bucket, version: &Version) -> Result<Option<Vec<u8>>> {
+    bucket.get_part(version, window(0)).await
+}
+
+/// Searches past the [`head`], from `offset` on, which it moves along.
+pub(super) async fn tail_is_private(
+    bucket: &Bucket,
+    version: &Version,
+    offset: &mut u64,
+) -> Result<bool> {
+    while version.size > Some(window(*offset).end) {
+        let part = bucket.get_part(version, window(*offset + STRIDE)).await?;
+        if part.is_some_and(|part| holds_private_material(&part)) {
+            return Ok(true);
+        }
+        *offset += STRIDE;
+    }
+    Ok(false)
+}
+
+fn window(offset: u64) -> Range<u64> {
+    offset..offset + WINDOW
+}
+
+impl Rotate {
+    /// Searches the versions under `input/` that `bookmark` has not been through. It may be
+    /// dropped at any point, and then goes on from there.
+    pub(super) async fn search_inputs(&self, bookmark: &mut Bookmark) -> Result<()> {
+        let bucket = &self.control.bucket;
+        let since = bookmark.since;
+        bookmark.next_since.get_or_insert_with(|| Timestamp::now() - DATE_SLACK);
+        let mut problems = Vec::new();
+        loop {
+            // If the listing fails because of the position, the next sweep starts over.
+            let page = bucket.versions(INPUT_PREFIX, bookmark.after.as_ref()).await;
+            let page = page.inspect_err(|problem| {
+                bookmark.after.take_if(|_| !problem.reason.is_transient());
+            })?;
+            let is_new = |version: &&Version| version.size > Some(0) && version.modified >= since;
+            let read = async |version| (version, head(bucket, version).await);
+            let heads = stream::iter(page.versions.iter().filter(is_new)).map(read);
+            let mut heads = pin!(heads.buffered(READS_AT_ONCE));
+            let mut has_deleted = false;
+            while let Some((version, head)) = heads.next().await {
+                match self.delete_if_private(version, head, bookmark).await {
+                    // A deleted version is no place to go on from.
+                    Ok(true) => has_deleted = true,
+                    outcome => {
+                        let (key, id) = (version.key.clone(), version.id.clone());
+                        bookmark.after = Some(Position { key, version: Some(id) });
+                        if let Err(problem) = outcome {
+                            bookmark.next_since = bookmark.next_since.min(Some(version.modified));
+                            problems.push(problem);
+                        }
+                    }
+                }
+            }
+            match page.next {
+                None => break,
+                Some(_) if has_deleted => {}
+                next => bookmark.after = next,
+            }
+        }
+        *bookmark = Bookmark { since: bookmark.next_since.unwrap_or(since), ..Bookmark::default() };
+        Problem::merge(problems).map_or(Ok(()), Err)
+    }
+
+    pub(super) async fn delete_if_private(
+        &self,
+        version: &Version,
+        head: Result<Option<Vec<u8>>>,
+        bookmark: &mut Bookmark,
+    ) -> Result<bool> {
+        let Some(head) = head? else {
+            return Ok(false);
+        };
+        bookmark.within.take_if(|(id, _)| *id != version.id);
+        let (_, offset) = bookmark.within.get_or_insert((version.id.clone(), 0));
+        let is_private = holds_private_material(&head)
+            || tail_is_private(&self.control.bucket, version, offset).await?;
+        if is_private {
+            self.delete_private(version).await?;
+        }
+        Ok(is_private)
+    }
+
+    /// The alarm comes first, so that no crash can delete the evidence unannounced.
+    pub(super) async fn delete_private(&self, version: &Version) -> Result<()> {
+        Metric::PrivateKeyUploads.emit(&self.env.stack, 1);
+        tracing::error!(
+            security_event = "private_key_uploaded",
+            version.key,
+            version.id,
+            "a private key was uploaded"
+        );
+        self.control.bucket.delete_version(version).await
+    }
+}

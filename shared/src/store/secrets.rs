@@ -1,0 +1,192 @@
+//! Secrets in SSM, under a key of the stack's own. SSM's default key opens to anyone who may read.
+
+use std::cell::OnceCell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use aws_sdk_kms::types::KeySpec;
+use backon::{ExponentialBuilder, Retryable};
+use jiff::Timestamp;
+use secrecy::{ExposeSecret, SecretString};
+use serde_json::json;
+
+use super::parameters::Revision;
+use super::{KeyRequest, Kms, Labels, Parameters};
+use crate::connection::holds_secret;
+use crate::lambda::Environment;
+use crate::memo::{Memo, Recency};
+use crate::stack::{SECRETS_TAG, Stack};
+use crate::{Period, Problem, Reason, Result, layout};
+
+/// The condition key under which SSM tells KMS which parameter it is for.
+pub(crate) const PARAMETER_CONTEXT: &str = "kms:EncryptionContext:PARAMETER_ARN";
+/// Ends the name of the copy that stands in while a parameter is made anew.
+const MOVING: &str = ".moving";
+/// SSM does not promise that a name can be used again within 30 seconds of its deletion.
+const KEEP_COPY_FOR: Period = Period::from_secs(60);
+
+pub(crate) struct Secrets {
+    pub parameters: Parameters,
+    env: Rc<Environment>,
+    kms: OnceCell<Kms>,
+    key: Memo<String>,
+}
+
+impl Secrets {
+    pub(crate) fn new(env: &Rc<Environment>) -> Self {
+        let parameters = Parameters::new(env);
+        Self { parameters, env: Rc::clone(env), kms: OnceCell::new(), key: Memo::default() }
+    }
+
+    /// A connection's JSON.
+    pub(crate) async fn read(&self, name: &str) -> Result<Option<SecretString>> {
+        match self.parameters.secret(name).await? {
+            None => self.parameters.secret(&format!("{name}{MOVING}")).await,
+            found => Ok(found),
+        }
+    }
+
+    /// The key's ARN. A key costs a dollar a month, so it is made when the first secret needs it.
+    pub(crate) async fn key(&self) -> Result<Rc<String>> {
+        self.key.get(Recency::ThisRun, Box::pin(self.find_or_create_key())).await
+    }
+
+    /// Moves the connections under `path` to the key, if their secrets are exposed.
+    pub(crate) async fn seal(&self, path: &str) -> Result<()> {
+        let names = self.parameters.values_under(path).await?;
+        let mut problems = Vec::new();
+        for name in names.keys() {
+            let outcome = match name.strip_suffix(MOVING) {
+                Some(original) => self.finish_move(original, name).await,
+                None => self.move_if_exposed(name).await,
+            };
+            problems.extend(outcome.err());
+        }
+        let problem = Problem::merge(problems);
+        problem
+            .map_or(Ok(()), |problem| Err(problem.about("a secret is not under the stack's key")))
+    }
+
+    /// Overwriting would not do: old versions stay readable for as long as the parameter exists.
+    async fn move_if_exposed(&self, name: &str) -> Result<()> {
+        let history = self.parameters.history(name, true).await?;
+        let leaks = |old: &Revision| old.is_exposed && holds_secret(old.value.expose_secret());
+        let Some(latest) = history.last().filter(|_| history.iter().any(leaks)) else {
+            return Ok(());
+        };
+        let copy = format!("{name}{MOVING}");
+        self.parameters.delete(&copy).await?;
+        self.copy(name, latest, &copy).await?;
+        // SSM has no conditional delete. This leaves another writer the least time to be undone.
+        let current = self.parameters.history(name, false).await?.pop();
+        if current.is_none_or(|current| current.written_at != latest.written_at) {
+            return self.parameters.delete(&copy).await;
+        }
+        self.parameters.delete(name).await?;
+        self.copy(&copy, latest, name).await?;
+        tracing::info!(name, "moved under the stack's key");
+        Ok(())
+    }
+
+    async fn finish_move(&self, name: &str, copy: &str) -> Result<()> {
+        let Some(kept) = self.parameters.history(copy, true).await?.pop() else {
+            return Ok(());
+        };
+        if self.parameters.history(name, false).await?.is_empty() {
+            self.copy(copy, &kept, name).await
+        } else if KEEP_COPY_FOR.after(kept.written_at) <= Timestamp::now() {
+            self.parameters.delete(copy).await
+        } else {
+            Ok(())
+        }
+    }
+
+    async fn copy(&self, from: &str, revision: &Revision, to: &str) -> Result<()> {
+        let Revision { value, description, .. } = revision;
+        let key = if holds_secret(value.expose_secret()) { Some(self.key().await?) } else { None };
+        let mut tags = self.parameters.tags(from).await?;
+        tags.retain(|tag, _| !tag.starts_with("aws:"));
+        let labels = Labels { tags, description: description.clone() };
+        self.parameters
+            .put_secret(to, value, key.as_deref().map(String::as_str), Some(labels))
+            .await
+    }
+
+    /// Of two runs that each make a key, the alias says whose counts.
+    async fn find_or_create_key(&self) -> Result<String> {
+        let (stack, kms) = (&self.env.stack, self.kms.get_or_init(|| Kms::new(&self.env)));
+        let alias = format!("alias/{}/secrets", stack.name);
+        let aliased =
+            async || Ok::<_, Problem>(kms.describe(&alias).await?.and_then(|key| key.arn));
+        if let Some(arn) = aliased().await? {
+            return Ok(arn);
+        }
+        let candidate = match unaliased_key(kms, stack).await? {
+            Some(arn) => arn,
+            None => kms.create(key_request(stack)).await?,
+        };
+        let settle = || async {
+            if kms.create_alias(&alias, &candidate).await.map_err(Kms::too_new)? {
+                return Ok(candidate.clone());
+            }
+            let message = format!("KMS does not show {alias} yet");
+            aliased().await?.ok_or_else(|| Problem::new(Reason::Pending, message, "try again"))
+        };
+        let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(250));
+        let is_pending = |problem: &Problem| problem.reason == Reason::Pending;
+        let arn = settle.retry(backoff.with_max_times(5)).when(is_pending).await?;
+        if arn != candidate {
+            kms.schedule_deletion(&candidate).await?;
+        }
+        Ok(arn)
+    }
+}
+
+/// A key that a crash left without its alias, or whose alias someone deleted.
+async fn unaliased_key(kms: &Kms, stack: &Stack) -> Result<Option<String>> {
+    for arn in kms.search(&stack.marker(), Recency::Fresh).await? {
+        if kms.describe(&arn).await?.is_some_and(|key| key.enabled) {
+            return Ok(Some(arn));
+        }
+    }
+    Ok(None)
+}
+
+/// A connection opens to its one function. For a token, IAM decides.
+fn key_request(stack: &Stack) -> KeyRequest {
+    let (register, rotate) = (&*stack.register_role_arn, &*stack.rotate_role_arn);
+    let [connections, key_sources] = [layout::connections_path, layout::key_sources_path]
+        .map(|path| stack.parameter_arn(&format!("{}/*", path(&stack.name))));
+    let reader = |sid, role, parameters: &String| {
+        let mut statement = KeyRequest::allow(sid, &[role], &["kms:Decrypt"]);
+        statement["Condition"]["StringLike"] = json!({PARAMETER_CONTEXT: parameters});
+        statement
+    };
+    let upkeep =
+        ["kms:CreateAlias", "kms:DescribeKey", "kms:ListResourceTags", "kms:ScheduleKeyDeletion"];
+    let statements = vec![
+        KeyRequest::allow("Upkeep", &[register, rotate], &upkeep),
+        reader("Connections", register, &connections),
+        reader("KeySources", rotate, &key_sources),
+        json!({
+            "Sid": "Tokens", "Effect": "Allow", "Principal": {"AWS": stack.iam_arn("root")},
+            "Action": "kms:Decrypt", "Resource": "*",
+            "Condition": {"StringNotLike": {PARAMETER_CONTEXT: [connections, key_sources]}},
+        }),
+        json!({
+            "Sid": "WhoeverMayWriteTheParameter", "Effect": "Allow", "Principal": {"AWS": "*"},
+            "Action": ["kms:Encrypt", "kms:GenerateDataKey"], "Resource": "*",
+            "Condition": {
+                "StringEquals": {"kms:CallerAccount": stack.account},
+                "StringLike": {"kms:ViaService": format!("ssm.{}.*", stack.region)},
+            },
+        }),
+    ];
+    KeyRequest {
+        purpose: "encrypts connections and tokens in SSM".to_owned(),
+        spec: KeySpec::SymmetricDefault,
+        stack_tag: SECRETS_TAG,
+        marker: stack.marker(),
+        statements,
+    }
+}
