@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.aws import error_code
 from harness.examples import reference
 from harness.terminal import Terminal, write
 from harness.tools import find
@@ -23,6 +24,11 @@ def stored(stack, name, kind="connections"):
     connections = stack.parameters(f"/{stack.name}/{kind}")
     assert not [left for left in connections if left.startswith("trial-")]
     return json.loads(connections.get(name, "null"))
+
+
+def is_sealed(reader, name):
+    read = reader.ssm.get_parameter
+    return error_code(read, Name=name, WithDecryption=True) == "AccessDeniedException"
 
 
 def through(issuer):
@@ -110,13 +116,18 @@ def test_the_printed_vault_setup_is_all_that_keywell_needs(
 
 @pytest.mark.parametrize("party", ["vault", "grafana"])
 def test_a_token_is_checked_before_it_is_stored(stack, issuer, party, request):
+    """By someone who is not the account's root, and so cannot decrypt a connection."""
+    person = stack.aws.as_new_role(issuer, "cloudformation:Describe*", "lambda:Invoke*", "ssm:*")
     connection = request.getfixturevalue(party).connection()
     connect = ["connect", party, "--url", connection["url"], "--name", issuer]
     connect += ["--with-secret"] if party == "vault" else []
-    stack.cli(*connect, stdin="wrong", code=1)
+    stack.cli(*connect, stdin="wrong", env=person.environment, code=1)
     assert stored(stack, issuer) is None
-    stack.cli(*connect, stdin=connection["token"])
+    stack.cli(*connect, stdin=connection["token"], env=person.environment)
     assert stored(stack, issuer)["token"] == connection["token"]
+    assert is_sealed(person, f"/{stack.name}/connections/{issuer}")
+    stack.cli(*connect, "--yes", stdin=connection["token"], env=person.environment)
+    assert is_sealed(person, f"/{stack.name}/connections/{issuer}")
 
 
 def test_a_key_source_and_a_fresh_token(stack, cluster, issuer, tmp_path):
@@ -125,7 +136,9 @@ def test_a_key_source_and_a_fresh_token(stack, cluster, issuer, tmp_path):
     assert "401" in stack.cli(*connect, stdin="wrong", code=1).stderr
     assert "403" in stack.cli(*connect, "--anonymous", code=1).stderr
     assert stored(stack, issuer, "key-sources") is None
-    stack.cli(*connect, stdin=cluster.key_source()["token"])
+    person = stack.aws.as_new_role(issuer, "cloudformation:Describe*", "lambda:Invoke*", "ssm:*")
+    stack.cli(*connect, stdin=cluster.key_source()["token"], env=person.environment)
+    assert is_sealed(person, f"/{stack.name}/key-sources/{issuer}")
     stack.cli("apply", write(tmp_path, {"name": issuer, "keys": {"source": "url"}}), "--yes")
     assert stack.served_keys(issuer) == [cluster.key.jwk]
 

@@ -1,11 +1,17 @@
-"""The stack itself: its schedule, alarms and failure queue, and life after it is deleted."""
+"""The stack itself: its schedule, alarms, refusals and upgrade, and life after it is deleted."""
 
 import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from harness.aws import error_code, policy
 from harness.examples import CROSSPLANE, reference
+from harness.minting import exchange
 from harness.stack import STAGES
+from harness.tokens import Key, jwks
 from harness.tools import ROOT
 from harness.waiting import until
 
@@ -16,6 +22,182 @@ def ticking(cloud):
     stack = cloud.deploy("ticking", SweepSchedule="cron(* * * * ? *)", AlarmEmail="ops@example.com")
     yield stack
     stack.aws.cloudformation.delete_stack(StackName=stack.name)
+
+
+@pytest.fixture(scope="module")
+def small(cloud):
+    """A stack with mint, upgraded from the format 1 release in an account with a quota of 10."""
+    with cloud.account(concurrency=10):
+        old = cloud.deploy("small", cloud.old_template, EnableMint="true")
+        before = resources(old)
+        stack = cloud.deploy("small", EnableMint="true")
+    stack.old_outputs, stack.old_resources = old.outputs, before
+    stack.blocks_as_deployed = blocks(stack, stack.public_bucket)
+    return stack
+
+
+def resources(stack):
+    """Each resource's ID. A role has one besides its name."""
+    found = stack.aws.cloudformation.describe_stack_resources(StackName=stack.name)
+    return {
+        each["LogicalResourceId"]: stack.aws.iam.get_role(RoleName=name)["Role"]["RoleId"]
+        if each["ResourceType"] == "AWS::IAM::Role"
+        else name
+        for each in found["StackResources"]
+        for name in [each["PhysicalResourceId"]]
+    }
+
+
+def blocks(stack, bucket):
+    """The settings of Block Public Access that are on."""
+    reply = stack.aws.s3.get_public_access_block(Bucket=bucket)
+    return {name for name, on in reply["PublicAccessBlockConfiguration"].items() if on}
+
+
+def kms_keys(stack):
+    """The state of each key that the stack has made, by ARN."""
+    kms = stack.aws.kms
+    return {
+        arn: kms.describe_key(KeyId=arn)["KeyMetadata"]["KeyState"]
+        for arn in kms.get_paginator("list_keys").paginate().search("Keys[].KeyArn")
+        if stack.name in [tag["TagValue"] for tag in kms.list_resource_tags(KeyId=arn)["Tags"]]
+    }
+
+
+def cap(stack):
+    reply = stack.aws.lambda_.get_function_concurrency(FunctionName=stack.outputs["MintFunction"])
+    return reply.get("ReservedConcurrentExecutions")
+
+
+def brakes(stack, status="RUNNING"):
+    client = stack.aws.client("stepfunctions")
+    machine = resources(stack)["MintBrake"]
+    return client.list_executions(stateMachineArn=machine, statusFilter=status)["executions"]
+
+
+def test_an_upgrade_replaces_nothing(small):
+    assert resources(small).items() >= small.old_resources.items()
+    assert small.outputs.items() >= small.old_outputs.items()
+    assert len(blocks(small, small.control_bucket)) == 4
+
+
+def test_a_busy_mint_makes_way_for_a_revocation(cloud, small):
+    leaked, kept = Key.ec(), Key.ec()
+    status = small.apply({"name": "crowded"}, jwks(leaked, kept))
+    fingerprint = next(key["fingerprint"] for key in status["keys"] if key["kid"] == leaked.kid)
+    token, done = kept.token(status["url"], "apps/web", "mint"), threading.Event()
+
+    def call_mint(number):
+        while not done.is_set():
+            exchange(small, f"absent-{number}-{time.monotonic_ns() % 10**9}", token)
+            done.wait(0.05)
+
+    with (
+        cloud.account(concurrency=10, haste=10),
+        ThreadPoolExecutor(12) as callers,
+        cloud.proxy.hold(function="mint", times=None) as slow,
+    ):
+        try:
+            calls = [callers.submit(call_mint, number) for number in range(12)]
+            rotate = {"FunctionName": "small-rotate", "Payload": '{"issuer": "absent"}'}
+            until(lambda: len({call.pid for call in slow.hits}) >= 10, "mint to fill the quota")
+            assert error_code(small.aws.lambda_.invoke, **rotate) == "TooManyRequestsException"
+
+            small.upload("crowded", f"revoke/{fingerprint}")
+            until(lambda: cap(small) == 0, "mint to be stopped", timeout=10)
+            assert exchange(small, "crowded", token).status_code == 429
+            slow.release()
+            until(lambda: small.served_keys("crowded") == [kept.jwk], "the revocation")
+        finally:
+            done.set()
+    assert [call.exception() for call in calls] == [None] * 12
+    until(lambda: cap(small) is None, "the cap to be lifted")
+    assert exchange(small, "crowded", token).status_code == 400
+
+
+def test_each_revocation_caps_mint_and_the_last_lifts_the_cap(cloud, small):
+    until(lambda: not brakes(small), "earlier revocations to pass")
+    before = len(brakes(small, "SUCCEEDED"))
+    small.apply({"name": "twice"}, Key.ec().jwks)
+    assert (brakes(small), cap(small)) == ([], None)
+
+    # An execution lasts four seconds. The second starts halfway through the first.
+    with cloud.account(haste=15):
+        small.upload("twice", f"revoke/{'a' * 43}")
+        assert until(lambda: cap(small), "a cap") == 10
+        time.sleep(2)
+        small.upload("twice", f"revoke/{'b' * 43}")
+        until(lambda: len(brakes(small, "SUCCEEDED")) > before, "the first to end")
+        assert until(lambda: cap(small), "the second to cap mint again", timeout=2) == 10
+    until(lambda: len(brakes(small, "SUCCEEDED")) == before + 2, "the second to end")
+    assert cap(small) is None
+
+
+def test_the_cap_is_lifted_after_lambda_has_refused_to(cloud, small):
+    iam, stack_resource = small.aws.iam, small.aws.cloudformation.describe_stack_resource
+    role = stack_resource(StackName="small", LogicalResourceId="MintBrakeRole")
+    outage = {"RoleName": role["StackResourceDetail"]["PhysicalResourceId"], "PolicyName": "outage"}
+    with cloud.account(haste=15):
+        small.upload("twice", f"revoke/{'c' * 43}")
+        until(lambda: cap(small), "a cap", interval=0.02)
+        deny = {"Effect": "Deny", "Action": "*", "Resource": "*"}
+        iam.put_role_policy(**outage, PolicyDocument=policy(deny))
+    (execution,) = brakes(small)
+    history = small.aws.client("stepfunctions").get_execution_history
+
+    def tried_to_lift():
+        events = history(executionArn=execution["executionArn"], maxResults=1000)["events"]
+        return "deleteFunctionConcurrency" in str(events) and events[-1]["type"] == "TaskFailed"
+
+    until(tried_to_lift, "the lift to fail")
+    assert cap(small) == 10
+    iam.delete_role_policy(**outage)
+    until(lambda: cap(small) is None, "the cap to be lifted")
+
+
+def test_a_new_name_is_refused(cloud, small):
+    before = resources(small)
+    with pytest.raises(RuntimeError, match="FixedParameters"):
+        cloud.deploy("small", Name="renamed", EnableMint="true")
+    assert resources(small) == before
+    buckets = small.aws.s3.list_buckets()["Buckets"]
+    assert not [bucket for bucket in buckets if bucket["Name"].startswith("renamed-")]
+
+
+def test_the_public_bucket_is_as_its_parameters_say(cloud, small):
+    small.apply({"name": "open"}, Key.ec().jwks)
+    assert blocks(small, small.public_bucket) == small.blocks_as_deployed
+
+    small.aws.s3.put_object(Bucket=small.public_bucket, Key="x")
+    assert cloud.http.get(small.url("x")).status_code == 403
+    cloud.deploy("small", EnableMint="true", ManagePublicAccess="false")
+    assert len(blocks(small, small.public_bucket)) == 4
+    assert small.served_keys("open") is None
+
+
+def test_a_stack_deploys_where_public_access_settings_are_forbidden(cloud):
+    parameters = {"SetPublicAccessBlock": "false", "EnableMint": "true", "MintConcurrency": "25"}
+    with cloud.account(may_set_public_access=False):
+        with pytest.raises(RuntimeError, match="needs ManagePublicAccess=false"):
+            cloud.deploy("governed", **parameters)
+        stack = cloud.deploy("governed", **parameters, ManagePublicAccess="false")
+    assert [len(blocks(stack, b)) for b in (stack.control_bucket, stack.public_bucket)] == [4, 4]
+    assert cap(stack) == 25
+    assert "MintBrake" not in resources(stack)
+
+
+def test_code_for_another_architecture_is_refused(cloud):
+    cloud.deploy("graviton", cloud.old_template, Architecture="arm64")
+    with pytest.raises(RuntimeError, match="Architecture"):
+        cloud.deploy("graviton")
+
+
+def test_mint_is_refused_in_a_region_without_function_urls(cloud):
+    with pytest.raises(RuntimeError, match="function URLs"):
+        cloud.sam(
+            *("deploy", "--stack-name", "zurich", "--region", "eu-central-2"),
+            *("--no-confirm-changeset", "--parameter-overrides", "Name=zurich", "EnableMint=true"),
+        )
 
 
 def test_mint_is_off_by_default(ticking):
@@ -43,6 +225,9 @@ def test_a_reinstalled_stack_finds_what_it_made(cloud, tailscale, issuer, key):
     first = cloud.deploy("again")
     first.connect("tailscale", tailscale.connection())
     before = first.apply(reference(issuer), key.jwks)
+    first.sweep()
+    secrets_key = kms_keys(first)
+    assert list(secrets_key.values()) == ["Enabled"]
 
     cloudformation = cloud.aws.cloudformation
     cloud.sam("delete", "--stack-name", "again", "--no-prompts")
@@ -50,6 +235,8 @@ def test_a_reinstalled_stack_finds_what_it_made(cloud, tailscale, issuer, key):
     token = key.token(before["url"], CROSSPLANE, "sts.amazonaws.com")
     role = before["outputs"]["crossplane"]["aws"]["role-arn"]
     assert cloud.aws.assume_with_token(role, token).s3.list_buckets()["Buckets"]
+
+    assert kms_keys(first) == secrets_key
 
     change = {"StackName": "again", "ChangeSetName": "import"}
     cloudformation.create_change_set(
@@ -77,6 +264,10 @@ def test_a_reinstalled_stack_finds_what_it_made(cloud, tailscale, issuer, key):
     assert (after["uid"], after["outputs"]) == (before["uid"], before["outputs"])
     assert after["generation"] > before["generation"]
     assert len(tailscale.identities(after["url"])) == 1
+    assert "Deny" in cloud.aws.s3.get_bucket_policy(Bucket=second.control_bucket)["Policy"]
+    second.sweep()
+    assert second.status(issuer)["ready"]
+    assert kms_keys(second) == secrets_key
 
 
 def test_the_schedule_sweeps_every_stage(ticking, key):
@@ -110,3 +301,12 @@ def test_each_alarm_watches_a_metric_that_is_emitted(ticking, key):
     }
     assert watched == emitted
     assert [alarm["AlarmActions"] for alarm in alarms] == [[ticking.outputs["AlarmTopicArn"]]] * 4
+
+
+def test_a_stack_with_no_secret_has_no_kms_key(ticking, key):
+    ticking.connect("vault", {"party": "vault", "url": ticking.cloud.proxy.url})
+    ticking.connect("cluster", {"url": ticking.cloud.proxy.url}, kind="key-sources")
+    app = {"serviceAccount": "apps/web", "aws": {}}
+    ticking.apply({"name": "frugal", "identities": {"web": app}}, key.jwks)
+    ticking.sweep()
+    assert kms_keys(ticking) == {}
