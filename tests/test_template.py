@@ -84,7 +84,6 @@ def test_an_upgrade_replaces_nothing(small):
 def test_a_busy_mint_makes_way_for_a_revocation(cloud, small):
     leaked, kept = Key.ec(), Key.ec()
     status = small.apply({"name": "crowded"}, jwks(leaked, kept))
-    fingerprint = next(key["fingerprint"] for key in status["keys"] if key["kid"] == leaked.kid)
     token, done = kept.token(status["url"], "apps/web", "mint"), threading.Event()
 
     def call_mint(number):
@@ -94,7 +93,7 @@ def test_a_busy_mint_makes_way_for_a_revocation(cloud, small):
 
     with (
         cloud.account(concurrency=10, haste=10),
-        ThreadPoolExecutor(12) as callers,
+        ThreadPoolExecutor(13) as callers,
         cloud.proxy.hold(function="mint", times=None) as slow,
     ):
         try:
@@ -103,11 +102,14 @@ def test_a_busy_mint_makes_way_for_a_revocation(cloud, small):
             until(lambda: len({call.pid for call in slow.hits}) >= 10, "mint to fill the quota")
             assert error_code(small.aws.lambda_.invoke, **rotate) == "TooManyRequestsException"
 
-            small.upload("crowded", f"revoke/{fingerprint}")
+            revoke = callers.submit(
+                small.cli, "keys", "revoke", "--yes", "--", "crowded", leaked.kid
+            )
             until(lambda: cap(small) == 0, "mint to be stopped", timeout=10)
             assert exchange(small, "crowded", token).status_code == 429
             slow.release()
-            until(lambda: small.served_keys("crowded") == [kept.jwk], "the revocation")
+            revoke.result()
+            assert small.served_keys("crowded") == [kept.jwk]
         finally:
             done.set()
     assert [call.exception() for call in calls] == [None] * 12
