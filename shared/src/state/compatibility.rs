@@ -6,6 +6,9 @@ use super::{Keyring, Published, Registered, Status, Versioned, decode};
 use crate::Reason;
 use crate::manifest::Manifest;
 
+/// The members that an upgrade sets anew.
+const UPGRADED: [&str; 2] = ["format", "settled"];
+
 /// Checks that the fixture loads as a `T`, and that none of it is lost on the way.
 pub(crate) fn assert_opens_whole<T: Versioned>(name: &str) {
     let bytes = fixture(name);
@@ -22,6 +25,13 @@ fn format_1_records_open_whole() {
     assert_opens_whole::<Published>("format-1/published.json");
     assert_opens_whole::<Registered>("format-1/registered.json");
     assert_opens_whole::<Status>("format-1/status.json");
+}
+
+#[test]
+fn format_2_records_open_whole() {
+    assert_opens_whole::<Keyring>("format-2/keyring.json");
+    assert_opens_whole::<Published>("format-2/published.json");
+    assert_opens_whole::<Registered>("format-2/registered.json");
 }
 
 #[test]
@@ -65,7 +75,9 @@ fn fixture(name: &str) -> Vec<u8> {
 fn assert_kept(stored: &Value, loaded: &Value, path: &str) {
     match stored {
         Value::Object(members) => {
-            for (name, member) in members.iter().filter(|(name, _)| *name != "format") {
+            for (name, member) in
+                members.iter().filter(|(name, _)| !UPGRADED.contains(&name.as_str()))
+            {
                 assert_kept(member, &loaded[name], &format!("{path}/{name}"));
             }
         }

@@ -214,6 +214,9 @@ pub(crate) struct Key {
     pub keep_until: Option<Timestamp>,
     /// A standby key does not sign before then. Only ever moves later.
     pub signs_from: Option<Timestamp>,
+    /// A retiring KMS key that was the signer, and that verifiers so have.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_signed: bool,
 }
 
 impl Key {
@@ -227,6 +230,7 @@ impl Key {
             kms_arn: None,
             keep_until: None,
             signs_from: None,
+            has_signed: false,
         }
     }
 }

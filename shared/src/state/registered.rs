@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Record, Repair, Versioned};
-use crate::party::Tenure;
+use crate::party::{Tenure, aws_connection};
 use crate::store::Claim;
 use crate::{Name, Problem};
 
@@ -31,6 +31,12 @@ impl Versioned for Registered {
     const FORMAT: u32 = 2;
 
     fn upgrade(&mut self) {
+        // Format 1's roles lack their guard, and adding it undoes nobody's change.
+        if let Some(roles) =
+            self.connections.get_mut(&aws_connection()).filter(|_| self.format == 1)
+        {
+            roles.settled = None;
+        }
         self.format = Self::FORMAT;
     }
 }

@@ -42,7 +42,7 @@ pub(crate) struct Revision {
 }
 
 /// What a parameter is created with.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone)]
 pub(crate) struct Labels {
     pub tags: BTreeMap<String, String>,
     pub description: Option<String>,

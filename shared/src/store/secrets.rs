@@ -22,8 +22,8 @@ use crate::{Period, Problem, Reason, Result, layout};
 pub(crate) const PARAMETER_CONTEXT: &str = "kms:EncryptionContext:PARAMETER_ARN";
 /// Ends the name of the copy that stands in while a parameter is made anew.
 const MOVING: &str = ".moving";
-/// SSM does not promise that a name can be used again within 30 seconds of its deletion.
-const KEEP_COPY_FOR: Period = Period::from_secs(60);
+/// A copy of this age was left by a crash, and is not that of a move under way.
+const LONGEST_MOVE: Period = Period::from_secs(60);
 
 pub(crate) struct Secrets {
     pub parameters: Parameters,
@@ -74,18 +74,25 @@ impl Secrets {
         let Some(latest) = history.last().filter(|_| history.iter().any(leaks)) else {
             return Ok(());
         };
-        let copy = format!("{name}{MOVING}");
-        self.parameters.delete(&copy).await?;
-        self.copy(name, latest, &copy).await?;
+        let (copy, labels) = (format!("{name}{MOVING}"), self.labels(name, latest).await?);
+        match self.write(&copy, latest, Some(labels.clone())).await {
+            Err(problem) if problem.reason == Reason::Conflict => {
+                self.write(&copy, latest, None).await
+            }
+            outcome => outcome,
+        }?;
         // SSM has no conditional delete. This leaves another writer the least time to be undone.
-        let current = self.parameters.history(name, false).await?.pop();
-        if current.is_none_or(|current| current.written_at != latest.written_at) {
-            return self.parameters.delete(&copy).await;
+        match self.parameters.history(name, false).await?.pop() {
+            // Another run is half way through, and the copy is all there is.
+            None => return Ok(()),
+            Some(current) if current.written_at != latest.written_at => {}
+            Some(_) => {
+                self.parameters.delete(name).await?;
+                self.write(name, latest, Some(labels)).await?;
+                tracing::info!(name, "moved under the stack's key");
+            }
         }
-        self.parameters.delete(name).await?;
-        self.copy(&copy, latest, name).await?;
-        tracing::info!(name, "moved under the stack's key");
-        Ok(())
+        self.parameters.delete(&copy).await
     }
 
     async fn finish_move(&self, name: &str, copy: &str) -> Result<()> {
@@ -93,23 +100,23 @@ impl Secrets {
             return Ok(());
         };
         if self.parameters.history(name, false).await?.is_empty() {
-            self.copy(copy, &kept, name).await
-        } else if KEEP_COPY_FOR.after(kept.written_at) <= Timestamp::now() {
-            self.parameters.delete(copy).await
-        } else {
-            Ok(())
+            self.write(name, &kept, Some(self.labels(copy, &kept).await?)).await?;
+        } else if Timestamp::now() < LONGEST_MOVE.after(kept.written_at) {
+            return Ok(());
         }
+        self.parameters.delete(copy).await
     }
 
-    async fn copy(&self, from: &str, revision: &Revision, to: &str) -> Result<()> {
-        let Revision { value, description, .. } = revision;
-        let key = if holds_secret(value.expose_secret()) { Some(self.key().await?) } else { None };
-        let mut tags = self.parameters.tags(from).await?;
+    async fn labels(&self, name: &str, revision: &Revision) -> Result<Labels> {
+        let mut tags = self.parameters.tags(name).await?;
         tags.retain(|tag, _| !tag.starts_with("aws:"));
-        let labels = Labels { tags, description: description.clone() };
-        self.parameters
-            .put_secret(to, value, key.as_deref().map(String::as_str), Some(labels))
-            .await
+        Ok(Labels { tags, description: revision.description.clone() })
+    }
+
+    async fn write(&self, name: &str, revision: &Revision, labels: Option<Labels>) -> Result<()> {
+        let value = &revision.value;
+        let key = if holds_secret(value.expose_secret()) { Some(self.key().await?) } else { None };
+        self.parameters.put_secret(name, value, key.as_deref().map(String::as_str), labels).await
     }
 
     /// Of two runs that each make a key, the alias says whose counts.

@@ -88,3 +88,37 @@ pub(super) fn closed_meanwhile(mount: &str, cause: Problem) -> Problem {
         ))
         .with_hint(hint)
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::party::testing::Scene;
+    use crate::party::{Departure, Tenure};
+
+    #[test]
+    fn a_revocation_counts_until_it_has_been_seen_to() {
+        let at = |second| Timestamp::from_second(second).ok();
+        let mut scene = Scene::new("vault", "{}");
+        scene.departure = at(20).map(|left| Departure { at: left, revoked_at: at(10) });
+        let since = |keys_as_of| {
+            let held = Holding { keys_as_of, ..Holding::new("", Tenure::Owned, []) };
+            staleness(&scene.at(30), Some(&held))
+        };
+        assert_eq!(since(None), (Staleness::Revoked, at(20)));
+        assert_eq!(since(at(10)), (Staleness::Retired, at(20)));
+        assert_eq!(since(at(25)), (Staleness::Fresh, at(25)));
+    }
+
+    #[test]
+    fn only_a_part_that_is_set_is_an_obstacle() {
+        let of = |settings: Value| obstacle(settings.as_object().unwrap());
+        assert_eq!(
+            of(json!({"oidc_client_id": "", "provider_config": {}, "default_role": "a"})),
+            None
+        );
+        assert!(of(json!({"oidc_client_id": "a"})).is_some());
+        assert!(of(json!({"jwt_validation_pubkeys": ["PEM"]})).is_some());
+    }
+}

@@ -1,5 +1,6 @@
 //! The difference between two keyrings, in words.
 
+use crate::Problem;
 use crate::preview::{Action, Change, join};
 use crate::state::{Key, Keyring, Phase};
 
@@ -27,6 +28,21 @@ pub(super) fn between(before: Option<&Keyring>, after: &Keyring) -> Vec<Change> 
     let gone = old_keys.iter().filter(|old| after.public_keys().all(|key| *key != old.public));
     let changed = std::iter::once(issuer).chain(kept).filter(|change| !change.fields.is_empty());
     changed.chain(gone.map(|key| Change::new(Action::Delete, object(key)))).collect()
+}
+
+/// For inputs that are accepted now, and would be refused under another manifest.
+pub(super) fn newly_refused(
+    before: Option<&Keyring>,
+    refusals: Vec<(String, Problem)>,
+) -> impl Iterator<Item = Change> {
+    let is_accepted = move |path: &String| {
+        before.and_then(|old| old.inputs.get(path)).is_some_and(|input| input.problem.is_none())
+    };
+    refusals.into_iter().filter(move |(path, _)| is_accepted(path)).map(|(path, problem)| {
+        Change::new(Action::Update, format!("input {path}"))
+            .field("verdict", "accepted", "refused")
+            .note(format!("{problem}; {}", problem.hint))
+    })
 }
 
 pub(super) fn log(before: Option<&Keyring>, after: &Keyring) {

@@ -13,6 +13,8 @@ mod search;
 #[cfg(test)]
 mod simulation;
 mod site;
+#[cfg(test)]
+mod slips;
 mod sources;
 mod uploads;
 
@@ -189,10 +191,12 @@ impl Stage for Rotate {
         let is_pretended = |path: &String| {
             uploads.latest_versions.get(path).is_some_and(|id| id == uploads::PRETENDED_VERSION)
         };
-        let refusals = draft.refusals.into_iter().filter(|(path, _)| is_pretended(path));
+        let (refusals, others): (Vec<_>, Vec<_>) =
+            draft.refusals.into_iter().partition(|(path, _)| is_pretended(path));
+        changes.extend(changes::newly_refused(inputs.saved.keyring(), others));
         Ok(Preview {
             changes,
-            refusals: refusals.map(|(path, problem)| problem.about(path)).collect(),
+            refusals: refusals.into_iter().map(|(path, problem)| problem.about(path)).collect(),
             problems: draft
                 .confirmed
                 .into_iter()

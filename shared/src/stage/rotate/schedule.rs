@@ -137,18 +137,16 @@ impl Draft {
             key.phase == Phase::Next && (is_gone || key.public.algorithm() != algorithm)
         });
 
-        self.recall_standby(algorithm, kms);
-        let had_signer = self.keyring.kms_key(Phase::Current).is_some();
+        self.recall(Phase::Current, algorithm, kms);
+        self.recall(Phase::Next, algorithm, kms);
         if self.time_standby(settings) && self.may_promote(settings, kms) {
             self.retire(settings, |key| key.phase == Phase::Current && key.kms_arn.is_some());
             for key in self.keyring.keys.iter_mut().filter(|key| key.phase == Phase::Next) {
                 (key.phase, key.since, key.signs_from) = (Phase::Current, now, None);
             }
-            (self.keyring.kms.rotation_requested, self.keyring.kms.signer_lost) = (false, false);
-            if !had_signer {
-                self.recall_standby(algorithm, kms);
-            }
+            self.keyring.kms.rotation_requested = false;
         }
+        self.keyring.kms.signer_lost &= self.keyring.kms_key(Phase::Current).is_none();
         if self.has_working_signer(kms) {
             self.spend(|_| true);
         }
@@ -178,16 +176,18 @@ impl Draft {
         kms.is_usable(standby) && (is_broken || is_due)
     }
 
-    /// A retiring key that KMS still has was served all along, so it need not wait as a new one would.
-    fn recall_standby(&mut self, algorithm: Algorithm, kms: &KmsFacts) {
-        let is_vacant = self.keyring.kms_key(Phase::Next).is_none();
+    /// Fills a vacancy with a retiring key that KMS still has. It was served all along, so it need
+    /// not wait as a new one would.
+    fn recall(&mut self, phase: Phase, algorithm: Algorithm, kms: &KmsFacts) {
+        let is_vacant = self.keyring.kms_key(phase).is_none();
         let fits = |key: &&mut Key| {
             key.phase == Phase::Retiring
-                && kms.is_usable(key)
+                && key.has_signed == (phase == Phase::Current)
                 && key.public.algorithm() == algorithm
+                && kms.is_usable(key)
         };
         if let Some(key) = self.keyring.keys.iter_mut().find(fits).filter(|_| is_vacant) {
-            (key.phase, key.since) = (Phase::Next, self.now);
+            (key.phase, key.since) = (phase, self.now);
         }
     }
 
@@ -276,6 +276,7 @@ impl Draft {
         {
             let last_use =
                 if key.kms_arn.is_some() { SIGNER_CACHE.after(self.now) } else { self.now };
+            key.has_signed = key.phase == Phase::Current && key.kms_arn.is_some();
             (key.phase, key.since, key.signs_from) = (Phase::Retiring, self.now, None);
             key.keep_until = key.keep_until.max(Some(settings.retain.after(last_use)));
         }
