@@ -57,7 +57,7 @@ dist: .tools/sam/installed ## A release archive that deploys with SAM alone
 	  folder=dist/$(RELEASE)/functions/$$(echo $$function | tr A-Z a-z); \
 	  mkdir -p $$folder && cp .aws-sam/build/$${function}Function/bootstrap $$folder || exit; \
 	done
-	cp -R samconfig.toml README.md LICENSE-* docs examples dist/$(RELEASE)
+	cp -R samconfig.toml README.md CHANGELOG.md LICENSE-* docs examples dist/$(RELEASE)
 	tar -czf dist/$(RELEASE).tar.gz -C dist $(RELEASE)
 	rm -r dist/$(RELEASE)
 
