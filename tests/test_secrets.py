@@ -8,6 +8,7 @@ from botocore.exceptions import ClientError
 
 from fakes.grafana import Grafana
 from fakes.issuer import KEYS, Issuer
+from fakes.server import Response
 from harness.stack import FunctionError
 from harness.tokens import Key
 
@@ -139,6 +140,31 @@ def test_a_crash_in_a_move_loses_nothing(cloud, stack, grafana, reader, issuer, 
     assert json.loads(history(stack, name)[-1]["Value"]) == connection
     assert labels(stack, name) == (tags, "ours")
     assert connection["token"] not in readable(stack, reader)
+
+
+def a_while_later(call, send):
+    """SSM's history, as if each version had been written five minutes earlier."""
+    response = send()
+    if response.status != 200:
+        return response
+    reply = response.json()
+    for version in reply["Parameters"]:
+        version["LastModifiedDate"] -= 300
+    return Response(200, json.dumps(reply).encode(), response.headers)
+
+
+def test_a_move_leaves_no_copy_and_undoes_no_deletion(cloud, stack, grafana, issuer):
+    kept, deleted = f"{issuer}-kept", f"{issuer}-deleted"
+    for name in (kept, deleted):
+        stack.connect(name, grafana.connection())
+    stuck = cloud.proxy.fail(403, operation="DeleteParameter", target=f"{kept}.moving")
+    with stuck, suppress(FunctionError):
+        stack.invoke("register")
+    assert f"{kept}.moving" in stack.parameters("/hush/connections")
+    stack.aws.ssm.delete_parameter(Name=f"/hush/connections/{deleted}")
+    with cloud.proxy.inject("aged", a_while_later, operation="GetParameterHistory"):
+        stack.invoke("register")
+    assert [name for name in stack.parameters("/hush/connections") if issuer in name] == [kept]
 
 
 def test_a_token_opens_only_with_the_key(stack, grafana, reader, decrypter, issuer):
