@@ -9,7 +9,8 @@ use super::{Record, Revocation, Versioned};
 use crate::issuer::DISCOVERY_PATH;
 use crate::keys::{Fingerprint, PublicKey};
 use crate::manifest::{KeySettings, KeySource, Manifest};
-use crate::store::Claim;
+use crate::name::short_hash;
+use crate::store::{Claim, Object};
 use crate::{Name, Period, Problem};
 
 /// How long `mint` may go on using a keyring that it has read.
@@ -140,6 +141,20 @@ impl Keyring {
         let is_unwanted =
             self.kms.rotation_requested || current.public.algorithm() != settings.algorithm();
         if is_unwanted { current.since } else { settings.rotate_every().after(current.since) }
+    }
+
+    /// Ties a key set to a generation, which so shows that an earlier keyring is a restored one.
+    /// The `uid` is not public, so being able to write the public bucket is not enough to forge it.
+    pub(crate) fn stamp(&self, generation: u64, key_set: &[u8]) -> String {
+        let text = format!("{} {generation} {}", self.uid, String::from_utf8_lossy(key_set));
+        format!("{generation}-{}", short_hash(&text, 32))
+    }
+
+    /// The generation that a key set was written from. Zero unless its stamp is this issuer's.
+    pub(crate) fn generation_of(&self, key_set: &Object) -> u64 {
+        let stamp = key_set.headers.stamp.as_deref().unwrap_or_default();
+        let claimed = stamp.split('-').next().and_then(|number| number.parse().ok());
+        claimed.filter(|&number| self.stamp(number, &key_set.body) == stamp).unwrap_or(0)
     }
 
     pub(crate) fn public_keys(&self) -> impl Iterator<Item = &PublicKey> {

@@ -17,6 +17,7 @@ use crate::sdk::SdkResult;
 use crate::{Problem, Reason, Result};
 
 const MARKER_METADATA: &str = "keywell-marker";
+const STAMP_METADATA: &str = "keywell-stamp";
 const REVOKED_METADATA: &str = "keywell-revoked";
 /// S3's answers to a conditional write that lost. `If-Match` on an absent key is a 404.
 const LOST_RACE: &[&str] = &["PreconditionFailed", "NoSuchKey"];
@@ -43,6 +44,8 @@ pub(crate) struct Headers {
     pub marker: Option<String>,
     /// On a key set: revocations, which so outlast whatever happens to the control bucket.
     pub revoked: BTreeSet<Fingerprint>,
+    /// On a key set: [which keyring](crate::state::Keyring::stamp) it was written from.
+    pub stamp: Option<String>,
     /// Such an object cannot be read anonymously.
     pub kms_encrypted: bool,
 }
@@ -116,6 +119,7 @@ impl Bucket {
             cache_control: reply.cache_control,
             marker: metadata.remove(MARKER_METADATA),
             revoked: revoked.split(',').filter_map(|key| key.trim().parse().ok()).collect(),
+            stamp: metadata.remove(STAMP_METADATA),
             kms_encrypted: encryption.is_some_and(|kind| kind != ServerSideEncryption::Aes256),
         };
         Ok(Some(Object { body: body.to_vec(), etag: reply.e_tag.unwrap_or_default(), headers }))
@@ -140,6 +144,9 @@ impl Bucket {
         }
         if !headers.revoked.is_empty() {
             request = request.metadata(REVOKED_METADATA, join(&headers.revoked));
+        }
+        if let Some(stamp) = &headers.stamp {
+            request = request.metadata(STAMP_METADATA, stamp);
         }
         request = match expect {
             Some(etag) => request.if_match(etag),

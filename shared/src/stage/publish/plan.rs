@@ -111,14 +111,25 @@ impl Plan {
         site: &Site,
         documents: &Documents,
     ) -> Result<()> {
+        let is_newer = |set: &Object| keyring.generation_of(set) > keyring.generation;
+        if let Some(current) = documents.key_set.clone()?.filter(is_newer) {
+            // It may lack keys that are in service. Its revocations count all the same.
+            let change = Change::new(Action::Update, describe(site, &site.key_set_key));
+            self.documents
+                .extend(revocation(stack, keyring, site, current).map(|put| (change, put)));
+            let message = "the key set is newer than the keyring, which may be a restored one";
+            return Err(Problem::new(Reason::Conflict, message, "the next sweep mends that"));
+        }
         let mut put = |key: &String,
                        (body, headers): (Vec<u8>, Headers),
                        current: &Option<Object>,
                        detail: &dyn Fn(Change) -> Change| {
-            if current
-                .as_ref()
-                .is_some_and(|current| current.body == body && current.headers == headers)
-            {
+            // A new generation alone is not worth a write.
+            let is_same = |old: &Object| {
+                old.body == body
+                    && headers == Headers { stamp: headers.stamp.clone(), ..old.headers.clone() }
+            };
+            if current.as_ref().is_some_and(is_same) {
                 return;
             }
             let action = if current.is_some() { Action::Update } else { Action::Create };
@@ -170,7 +181,10 @@ pub(super) fn revocation(
     keys.retain(|key| !keyring.revoked.contains_key(key.fingerprint()));
     let (body, mut headers) = key_set(stack, keyring, site, keys);
     // Even with no key to take out, the write fences off a slow run that is about to add one.
-    let is_due = is_exposed || (body != current.body && !site.may_rely_on_acls());
+    let is_news = !headers.revoked.is_subset(&current.headers.revoked);
+    let is_due = is_exposed || (is_news && !site.may_rely_on_acls());
+    let generation = keyring.generation.max(keyring.generation_of(&current));
+    headers.stamp = Some(keyring.stamp(generation, &body));
     let room = Headers::MAX_REVOKED - headers.revoked.len();
     let earlier = &current.headers.revoked - &headers.revoked;
     headers.revoked.extend(earlier.into_iter().take(room));
@@ -189,7 +203,8 @@ fn key_set(
     // earlier run has seen, so a delayed write of the revoked key fails its `If-Match`.
     body.resize(body.len() + keyring.revoked.len(), b'\n');
     let revoked = keyring.latest_revocations(Headers::MAX_REVOKED);
-    (body, Headers { revoked, ..headers(stack, keyring, site) })
+    let stamp = Some(keyring.stamp(keyring.generation, &body));
+    (body, Headers { revoked, stamp, ..headers(stack, keyring, site) })
 }
 
 fn headers(stack: &Stack, keyring: &Keyring, site: &Site) -> Headers {
@@ -275,4 +290,56 @@ pub(crate) fn record(
 
 fn describe(site: &Site, key: &str) -> String {
     format!("document s3://{}/{key}", site.bucket)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Name;
+    use crate::keys::testing::TestKey;
+    use crate::state::{Key, Phase};
+
+    fn keyring(uid: &str, generation: u64, keys: &[&PublicKey]) -> Keyring {
+        let current =
+            |&key: &&PublicKey| Key::new(key.clone(), Phase::Current, Timestamp::UNIX_EPOCH);
+        let keys = keys.iter().map(current).collect();
+        Keyring { generation, keys, ..Keyring::new(Name::literal("home"), uid.to_owned()) }
+    }
+
+    /// The keys in the key set that `keyring` writes over that of `earlier`, if it writes one.
+    fn written(earlier: &Keyring, keyring: &Keyring) -> Option<Vec<PublicKey>> {
+        let stack = Stack::example();
+        let [bucket, discovery_key, key_set_key, jwks_uri] =
+            ["b", "d", "k", "u"].map(str::to_owned);
+        let site = Site { bucket, discovery_key, key_set_key, jwks_uri, adopted: false };
+        let (body, headers) =
+            key_set(&stack, earlier, &site, earlier.public_keys().cloned().collect());
+        let key_set = Ok(Some(Object { body, etag: String::new(), headers }));
+        let plan =
+            Plan::serve(&stack, keyring, &site, None, &Documents { key_set, discovery: Ok(None) });
+        plan.documents.into_iter().find_map(|(_, step)| match step {
+            Step::Put { key, body, .. } if key == "k" => {
+                Some(KeySet::from_served(&body).unwrap().keys)
+            }
+            _ => None,
+        })
+    }
+
+    #[test]
+    fn a_restored_keyring_takes_nothing_from_the_key_set_but_revoked_keys() {
+        let [old, new] = [(); 2].map(|()| TestKey::ec().public());
+        let served = keyring("uid", 9, &[&old, &new]);
+        let mut restored = keyring("uid", 3, &[&old]);
+        assert_eq!(written(&served, &restored), None);
+        restored.revoke([old.fingerprint().clone()], Timestamp::UNIX_EPOCH);
+        assert_eq!(written(&served, &restored), Some(vec![new]));
+    }
+
+    #[test]
+    fn a_key_set_that_only_claims_to_be_newer_is_repaired() {
+        let [own, intruder] = [(); 2].map(|()| TestKey::ec().public());
+        let forged = keyring("a guess", 99, &[&own, &intruder]);
+        assert_eq!(written(&forged, &keyring("uid", 3, &[&own])), Some(vec![own.clone()]));
+        assert_eq!(written(&keyring("uid", 2, &[&own]), &keyring("uid", 3, &[&own])), None);
+    }
 }

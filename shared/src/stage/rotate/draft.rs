@@ -45,13 +45,8 @@ impl Draft {
         let mut keyring = Keyring::newest(copies.iter().copied()).unwrap_or(blank);
         if let Some(status) = status {
             if status.generation > keyring.generation {
-                // Every copy is out of date, and would bring back what has been removed since.
-                keyring = Keyring {
-                    generation: status.generation,
-                    lifecycle: status.lifecycle,
-                    revoked: keyring.revoked,
-                    ..Keyring::new(keyring.name, status.uid.clone())
-                };
+                keyring =
+                    start_over(&keyring, status.generation, status.uid.clone(), status.lifecycle);
             }
             for key in status.revoked_keys() {
                 let revocation = Revocation { at: key.since, kid: Some(key.kid.clone()) };
@@ -61,6 +56,14 @@ impl Draft {
         let published = published.filter(|record| record.keyring.uid == keyring.uid);
         let (traces, refusals) = Default::default();
         Self { keyring, published, traces, confirmed: None, refusals, now }
+    }
+
+    /// Starts over if the key set was written from a later keyring than any that is left.
+    pub(super) fn catch_up(&mut self, served_generation: u64) {
+        if served_generation > self.keyring.generation {
+            let uid = self.keyring.uid.clone();
+            self.keyring = start_over(&self.keyring, served_generation, uid, Lifecycle::Active);
+        }
     }
 
     /// A manifest on a tombstone starts a new issuer, which keeps only the revocations.
@@ -332,6 +335,12 @@ impl Draft {
             "restore `path`, `keys.source` and `keys.issuer`; for another URL, make another issuer",
         )
     }
+}
+
+/// A keyring that is out of date would drop keys in service, and bring back trust that was removed.
+fn start_over(outdated: &Keyring, generation: u64, uid: String, lifecycle: Lifecycle) -> Keyring {
+    let revoked = outdated.revoked.clone();
+    Keyring { generation, lifecycle, revoked, ..Keyring::new(outdated.name.clone(), uid) }
 }
 
 fn check_parameter(stack: &Stack, name: &str) -> Result<()> {

@@ -56,6 +56,8 @@ struct Inputs {
     saved: Saved,
     published: Option<Published>,
     status: Option<Status>,
+    /// Read only when there is work to do.
+    served_generation: u64,
 }
 
 impl Stage for Rotate {
@@ -120,6 +122,11 @@ impl Stage for Rotate {
         let Some(stored) = stored.filter(|stored| !inputs.listing.has_upload_since(stored)) else {
             return Ok(None);
         };
+        let problem = inputs.published.as_ref().and_then(|record| record.problem.as_ref());
+        if problem.is_some_and(|problem| problem.reason == Reason::Conflict) {
+            // `publish` may have found the key set to be newer than the keyring.
+            return Ok(None);
+        }
         let mut draft = inputs.begin();
         let uploads = inputs.listing.fetch(&self.control.bucket, &draft.keyring).await;
         let new_key =
@@ -137,7 +144,8 @@ impl Stage for Rotate {
         uploads.problem.map_or(Ok(Some(health(stored))), Err)
     }
 
-    async fn converge(&self, inputs: Inputs) -> Result<Health> {
+    async fn converge(&self, mut inputs: Inputs) -> Result<Health> {
+        inputs.served_generation = self.served_generation(&inputs.begin().keyring).await;
         Ok(health(&self.apply(inputs).await?))
     }
 
@@ -219,7 +227,14 @@ impl Rotate {
             control.consult(issuer)
         )?;
         let saved = Saved { keyring, recovery };
-        Ok(Inputs { issuer: issuer.clone(), listing, saved, published, status })
+        Ok(Inputs {
+            issuer: issuer.clone(),
+            listing,
+            saved,
+            published,
+            status,
+            served_generation: 0,
+        })
     }
 
     fn secrets(&self) -> &Secrets {

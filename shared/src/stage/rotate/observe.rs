@@ -34,6 +34,7 @@ impl Inputs {
         let copies = Vec::from_iter(copies.into_iter().flatten());
         let (status, now) = (self.status.as_ref(), Timestamp::now());
         let mut draft = Draft::begin(blank, &copies, self.published.clone(), status, now);
+        draft.catch_up(self.served_generation);
         draft.keyring.revoke(self.listing.revocations(), now);
         draft
     }

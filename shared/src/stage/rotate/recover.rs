@@ -1,13 +1,23 @@
-//! Looking for an issuer of which the control bucket no longer knows, or never did.
+//! Looking outside the control bucket, for when all of it has been emptied or restored.
 
 use super::Rotate;
 use super::draft::Draft;
 use super::guard::Traces;
 use super::site::Location;
 use crate::memo::Recency;
+use crate::state::Keyring;
 use crate::{Result, issuer, layout};
 
 impl Rotate {
+    /// Zero if it cannot be read: a key change must go on, and `publish` makes the same check.
+    pub(super) async fn served_generation(&self, keyring: &Keyring) -> u64 {
+        let Some(site) = keyring.site.as_ref().filter(|_| keyring.pinned) else {
+            return 0;
+        };
+        let key_set = self.control.bucket.sibling(&site.bucket).get(&site.key_set_key).await;
+        key_set.ok().flatten().map_or(0, |object| keyring.generation_of(&object))
+    }
+
     /// An issuer that was ever served has its URL and its identities' outputs in SSM.
     pub(super) async fn read_traces(&self, draft: &mut Draft, recency: Recency) -> Result<()> {
         let path = layout::issuer_parameters(&self.env.stack.name, &draft.keyring.name);
