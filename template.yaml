@@ -214,6 +214,16 @@ Resources:
             Condition:
               ArnLike:
                 aws:PrincipalArn: !Sub arn:${AWS::Partition}:iam::*:role/*/workloads/*
+          # Only input/ is searched for private keys, so an upload that misses it is refused.
+          - Sid: KeywellKnownFolders
+            Effect: Deny
+            Principal: "*"
+            Action: s3:PutObject
+            NotResource:
+              - !Sub ${ControlBucket.Arn}/input/*
+              - !Sub ${ControlBucket.Arn}/recovery/*
+              - !Sub ${ControlBucket.Arn}/state/*
+              - !Sub ${ControlBucket.Arn}/status/*
 
   # Born private, for it has no policy. `publish` writes one that opens each issuer's two documents.
   PublicBucket:
@@ -389,7 +399,9 @@ Resources:
               - Sid: RecallIssuers
                 Effect: Allow
                 Action: ssm:GetParametersByPath
-                Resource: !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/issuers/*
+                Resource:
+                  - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/issuers
+                  - !Sub arn:${AWS::Partition}:ssm:${AWS::Region}:${AWS::AccountId}:parameter/${Name}/issuers/*
               # All else that rotate and mint do to a key, its own key policy grants.
               - Sid: CreateKeys
                 Effect: Allow

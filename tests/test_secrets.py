@@ -8,7 +8,6 @@ from botocore.exceptions import ClientError
 
 from fakes.grafana import Grafana
 from fakes.issuer import KEYS, Issuer
-from fakes.server import Response
 from harness.stack import FunctionError
 from harness.tokens import Key
 
@@ -142,15 +141,14 @@ def test_a_crash_in_a_move_loses_nothing(cloud, stack, grafana, reader, issuer, 
     assert connection["token"] not in readable(stack, reader)
 
 
-def a_while_later(call, send):
-    """SSM's history, as if each version had been written five minutes earlier."""
-    response = send()
-    if response.status != 200:
-        return response
-    reply = response.json()
-    for version in reply["Parameters"]:
-        version["LastModifiedDate"] -= 300
-    return Response(200, json.dumps(reply).encode(), response.headers)
+def test_a_move_leaves_the_name_alone_for_as_long_as_ssm_asks(cloud, stack, grafana, issuer):
+    name = f"/hush/connections/{issuer}"
+    store(stack, name, json.dumps(grafana.connection()), Tags=[{"Key": "real-time", "Value": ""}])
+    with cloud.proxy.record() as calls:
+        stack.invoke("register")
+    deleted, created = (call for call in calls if call.write and call.target == name)
+    assert (deleted.operation, created.operation) == ("DeleteParameter", "PutParameter")
+    assert created.ended - deleted.ended > 30
 
 
 def test_a_move_leaves_no_copy_and_undoes_no_deletion(cloud, stack, grafana, issuer):
@@ -162,8 +160,7 @@ def test_a_move_leaves_no_copy_and_undoes_no_deletion(cloud, stack, grafana, iss
         stack.invoke("register")
     assert f"{kept}.moving" in stack.parameters("/hush/connections")
     stack.aws.ssm.delete_parameter(Name=f"/hush/connections/{deleted}")
-    with cloud.proxy.inject("aged", a_while_later, operation="GetParameterHistory"):
-        stack.invoke("register")
+    stack.invoke("register")
     assert [name for name in stack.parameters("/hush/connections") if issuer in name] == [kept]
 
 
@@ -189,6 +186,9 @@ def test_a_token_opens_only_with_the_key(stack, grafana, reader, decrypter, issu
     stack.aws.ssm.delete_parameter(Name=name)
     store(stack, name, first, Tags=tags)
     assert first in readable(stack, reader)
+    with stack.cloud.proxy.fail(400, "InvalidKeyId", operation="PutParameter", target=name):
+        stack.sweep(issuer)
+    assert token() == first
     stack.sweep(issuer)
     second, exposed = token(), readable(stack, reader)
     assert second != first

@@ -109,13 +109,12 @@ impl Stack {
         Ok(status)
     }
 
-    /// An issuer with no status may still be served and trusted, if the control bucket was emptied.
-    /// The functions then find it again.
-    pub(crate) async fn recall(&self, issuer: &Name) -> Result<()> {
-        if self.status_if_any(issuer).await?.is_none() {
-            self.reconcile(issuer).await?;
+    /// An issuer whose status is missing or damaged may still be served and trusted. The functions
+    /// then write it again; if they cannot, reading it says what is wrong.
+    pub(crate) async fn recall(&self, issuer: &Name) {
+        if !matches!(self.status_if_any(issuer).await, Ok(Some(_))) {
+            self.reconcile(issuer).await.ok();
         }
-        Ok(())
     }
 
     pub(crate) async fn status_or_tombstone(&self, issuer: &Name) -> Result<Status> {

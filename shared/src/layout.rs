@@ -100,8 +100,18 @@ pub(crate) fn key_sources_path(stack: &str) -> String {
     format!("/{stack}/key-sources")
 }
 
+pub(crate) fn issuers_path(stack: &str) -> String {
+    format!("/{stack}/issuers")
+}
+
 pub(crate) fn issuer_parameters(stack: &str, issuer: &Name) -> String {
-    format!("/{stack}/issuers/{issuer}")
+    format!("{}/{issuer}", issuers_path(stack))
+}
+
+/// The identity and the connection in the name of an output under an issuer's `path`.
+pub(crate) fn owner_of_output(path: &str, name: &str) -> Option<(Name, Name)> {
+    let mut parts = name.strip_prefix(path)?.strip_prefix("/identities/")?.split('/');
+    Some((parts.next()?.parse().ok()?, parts.next()?.parse().ok()?))
 }
 
 pub(crate) fn output_parameter(

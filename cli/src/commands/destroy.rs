@@ -32,7 +32,7 @@ pub(crate) struct Args {
 pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
     let Args { issuer, abandon, timeout } = args;
     let stack = context.stack().await?;
-    stack.recall(issuer).await?;
+    stack.recall(issuer).await;
     let mut status = stack.status_or_tombstone(issuer).await?;
     if status.lifecycle != Lifecycle::Destroyed {
         if status.lifecycle == Lifecycle::Active || !abandon.is_empty() {

@@ -7,10 +7,11 @@ use jiff::Timestamp;
 
 use super::marker::{Marker, Tenure};
 use super::{Grant, Settings};
+use crate::keys::Fingerprint;
 use crate::manifest::{Identity, Manifest};
 use crate::preview::Change;
 use crate::stack::Stack;
-use crate::state::{Holding, Holdings};
+use crate::state::{Holding, Holdings, Revocation};
 use crate::store::Claim;
 use crate::{Name, Problem, Reason, Result};
 
@@ -29,6 +30,7 @@ pub(crate) struct Brief<'a> {
     pub owns_url: bool,
     pub held: &'a Holdings,
     pub departure: Option<Departure>,
+    pub revoked: &'a BTreeMap<Fingerprint, Revocation>,
     pub now: Timestamp,
 }
 

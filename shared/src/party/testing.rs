@@ -1,5 +1,7 @@
 //! An assignment for a party's planner, from the `identities` of a manifest.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 
 use super::{Assignment, Brief, Departure, Settings};
@@ -40,6 +42,7 @@ impl Scene {
             owns_url: true,
             held: &self.held,
             departure: self.departure,
+            revoked: const { &BTreeMap::new() },
             now: Timestamp::from_second(second).unwrap(),
         })
     }

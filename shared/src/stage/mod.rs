@@ -46,6 +46,11 @@ trait Stage {
         self.control().issuers(Self::FOLLOWS).await
     }
 
+    /// Those that the control bucket may have forgotten. Asked when it has forgotten the last sweep.
+    async fn forgotten_issuers(&self) -> Result<BTreeSet<Name>> {
+        Ok(BTreeSet::new())
+    }
+
     /// `None` if there is nothing to work from.
     async fn read(&self, issuer: &Name) -> Result<Option<Self::Inputs>>;
 

@@ -1,5 +1,6 @@
 //! Running a stage over many issuers.
 
+use std::collections::BTreeMap;
 use std::pin::pin;
 
 use futures_util::{StreamExt, future, stream};
@@ -57,6 +58,8 @@ pub(super) struct Bookmark {
     pub after: Option<Position>,
     /// The ID of a large version that is partly done, and how many of its bytes are.
     pub within: Option<(String, u64)>,
+    /// The IDs and dates of large versions that are done, for as long as `since` cannot tell.
+    pub large: BTreeMap<String, Timestamp>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -82,8 +85,11 @@ pub(super) async fn run<S: Stage>(
     deadline: Instant,
 ) -> Result<Summary> {
     let key = record_key(S::NAME);
-    let (issuers, stored) =
+    let (mut issuers, stored) =
         tokio::try_join!(stage.issuers(), stage.control().salvage::<SweepRecord>(&key))?;
+    if stored.is_none() {
+        issuers.extend(stage.forgotten_issuers().await?);
+    }
     let last = stored.as_ref().and_then(|stored| stored.value.as_ref());
     let resume_at = last.and_then(|last| last.resume_at.as_ref());
     let mut issuers = Vec::from_iter(issuers);

@@ -1,14 +1,16 @@
 //! Secrets in SSM, under a key of the stack's own. SSM's default key opens to anyone who may read.
 
 use std::cell::OnceCell;
+use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
 use aws_sdk_kms::types::KeySpec;
 use backon::{ExponentialBuilder, Retryable};
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::json;
+use tokio::time::sleep;
 
 use super::parameters::Revision;
 use super::{KeyRequest, Kms, Labels, Parameters};
@@ -16,14 +18,14 @@ use crate::connection::holds_secret;
 use crate::lambda::Environment;
 use crate::memo::{Memo, Recency};
 use crate::stack::{SECRETS_TAG, Stack};
-use crate::{Period, Problem, Reason, Result, layout};
+use crate::{Problem, Reason, Result, layout};
 
 /// The condition key under which SSM tells KMS which parameter it is for.
 pub(crate) const PARAMETER_CONTEXT: &str = "kms:EncryptionContext:PARAMETER_ARN";
 /// Ends the name of the copy that stands in while a parameter is made anew.
 const MOVING: &str = ".moving";
-/// A copy of this age was left by a crash, and is not that of a move under way.
-const LONGEST_MOVE: Period = Period::from_secs(60);
+/// SSM asks for 30 seconds between deleting a parameter and creating one of that name.
+const MOVE_TAKES: SignedDuration = SignedDuration::from_secs(35);
 
 pub(crate) struct Secrets {
     pub parameters: Parameters,
@@ -54,57 +56,65 @@ impl Secrets {
     /// Moves the connections under `path` to the key, if their secrets are exposed.
     pub(crate) async fn seal(&self, path: &str) -> Result<()> {
         let names = self.parameters.values_under(path).await?;
-        let mut problems = Vec::new();
+        let (mut moving, mut problems) = (BTreeSet::new(), Vec::new());
         for name in names.keys() {
-            let outcome = match name.strip_suffix(MOVING) {
-                Some(original) => self.finish_move(original, name).await,
-                None => self.move_if_exposed(name).await,
-            };
-            problems.extend(outcome.err());
+            match name.strip_suffix(MOVING) {
+                Some(original) => moving.extend([original]),
+                None => match self.start_move(name).await {
+                    Ok(is_moving) => moving.extend(is_moving.then_some(name.as_str())),
+                    Err(problem) => problems.push(problem),
+                },
+            }
+        }
+        for name in moving {
+            problems.extend(self.finish_move(name).await.err());
         }
         let problem = Problem::merge(problems);
         problem
             .map_or(Ok(()), |problem| Err(problem.about("a secret is not under the stack's key")))
     }
 
+    /// Puts a copy in the place of an exposed parameter, and returns whether it was one.
     /// Overwriting would not do: old versions stay readable for as long as the parameter exists.
-    async fn move_if_exposed(&self, name: &str) -> Result<()> {
+    async fn start_move(&self, name: &str) -> Result<bool> {
         let history = self.parameters.history(name, true).await?;
         let leaks = |old: &Revision| old.is_exposed && holds_secret(old.value.expose_secret());
         let Some(latest) = history.last().filter(|_| history.iter().any(leaks)) else {
-            return Ok(());
+            return Ok(false);
         };
-        let (copy, labels) = (format!("{name}{MOVING}"), self.labels(name, latest).await?);
-        match self.write(&copy, latest, Some(labels.clone())).await {
+        let copy = format!("{name}{MOVING}");
+        match self.write(&copy, latest, Some(self.labels(name, latest).await?)).await {
             Err(problem) if problem.reason == Reason::Conflict => {
                 self.write(&copy, latest, None).await
             }
             outcome => outcome,
         }?;
         // SSM has no conditional delete. This leaves another writer the least time to be undone.
-        match self.parameters.history(name, false).await?.pop() {
-            // Another run is half way through, and the copy is all there is.
-            None => return Ok(()),
-            Some(current) if current.written_at != latest.written_at => {}
-            Some(_) => {
-                self.parameters.delete(name).await?;
-                self.write(name, latest, Some(labels)).await?;
-                tracing::info!(name, "moved under the stack's key");
-            }
+        let current = self.parameters.history(name, false).await?.pop();
+        if current.is_some_and(|current| current.written_at == latest.written_at) {
+            self.parameters.delete(name).await?;
         }
-        self.parameters.delete(&copy).await
+        Ok(true)
     }
 
-    async fn finish_move(&self, name: &str, copy: &str) -> Result<()> {
-        let Some(kept) = self.parameters.history(copy, true).await?.pop() else {
-            return Ok(());
+    /// The copy goes only once the parameter is there again, be it from someone else.
+    async fn finish_move(&self, name: &str) -> Result<()> {
+        let copy = format!("{name}{MOVING}");
+        let kept = loop {
+            let Some(kept) = self.parameters.history(&copy, true).await?.pop() else {
+                return Ok(());
+            };
+            match Duration::try_from(MOVE_TAKES - Timestamp::now().duration_since(kept.written_at))
+            {
+                Ok(rest) => sleep(rest).await,
+                Err(_) => break kept,
+            }
         };
         if self.parameters.history(name, false).await?.is_empty() {
-            self.write(name, &kept, Some(self.labels(copy, &kept).await?)).await?;
-        } else if Timestamp::now() < LONGEST_MOVE.after(kept.written_at) {
-            return Ok(());
+            self.write(name, &kept, Some(self.labels(&copy, &kept).await?)).await?;
+            tracing::info!(name, "moved under the stack's key");
         }
-        self.parameters.delete(copy).await
+        self.parameters.delete(&copy).await
     }
 
     async fn labels(&self, name: &str, revision: &Revision) -> Result<Labels> {

@@ -1,6 +1,9 @@
 """SSM uses a customer's KMS key as its caller, so the key policy, IAM and the boundary all count.
 
 The account's root is exempt, as it is from every policy here: tests look at secrets with it.
+
+The copy that stands in during a move is backdated, so that a sweep need not wait out the move,
+unless the parameter has the tag `real-time`.
 """
 
 import json
@@ -22,15 +25,20 @@ async def _through_kms(original: Patch, *request: Any) -> Any:
     _method, _path, headers, body, params = request
     asked, caller = json.loads(body or "{}"), extract_access_key_id(headers, params)
     if headers.get("x-amz-target", "").endswith(".PutParameter"):
-        if (key_id := asked.get("KeyId") or DEFAULT_KEY) == DEFAULT_KEY:
-            return await original(*request)
+        key_id = asked.get("KeyId") or DEFAULT_KEY
         action = "kms:GenerateDataKey" if asked.get("Tier") == "Advanced" else "kms:Encrypt"
-        if refusal := _refusal(caller, action, key_id, asked["Name"]):
+        if key_id != DEFAULT_KEY and (refusal := _refusal(caller, action, key_id, asked["Name"])):
             return refusal
         reply = await original(*request)
-        if reply[0] == 200:
+        if reply[0] != 200:
+            return reply
+        version = ssm._parameter_history[asked["Name"]][-1]
+        if key_id != DEFAULT_KEY:
             # An alias may be moved later. The version stays under this key.
-            ssm._parameter_history[asked["Name"]][-1]["Key"] = kms._resolve_key(key_id)["Arn"]
+            version["Key"] = kms._resolve_key(key_id)["Arn"]
+        tags = [tag["Key"] for tag in asked.get("Tags", [])]
+        if asked["Name"].endswith(".moving") and "real-time" not in tags:
+            version["LastModifiedDate"] -= 60
         return reply
 
     reply = await original(*request)

@@ -47,8 +47,11 @@ pub(super) struct Args {
 
 pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
     let (issuer, stack) = (&args.issuer, context.stack().await?);
-    stack.recall(issuer).await?;
-    let before = stack.status(issuer).await?;
+    stack.recall(issuer).await;
+    let before = match stack.status(issuer).await {
+        Ok(status) => status,
+        Err(problem) => return revoke_blindly(context, args, problem).await,
+    };
     if before.key_source == Some(KeySource::External) {
         let message =
             format!("someone else hosts the keys of {issuer}, so keywell cannot withdraw one");
@@ -80,6 +83,13 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
     };
     let status = wait::until(context, issuer, &[receipt], args.timeout, judge).await?;
 
+    if status.url.is_some() && status.key_source.is_none() {
+        let message = format!(
+            "{fingerprint} is revoked and not served, but Vault keeps it until it is told, and keywell has lost the manifest of {issuer}"
+        );
+        let hint = "apply the manifest, which finishes the revocation";
+        return Err(Error::not_ready(Problem::new(Reason::NoManifest, message, hint)));
+    }
     let mut exposure = exposure(&before);
     let registered = status.conditions.iter().filter(|each| each.kind == ConditionType::Registered);
     let failures =
@@ -92,6 +102,23 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
     let report = json!({"revoked": fingerprint, "keys": status.keys, "stillExposed": exposure});
     context.ui.show(&report, &render(&fingerprint, &exposure))?;
     Ok(Exit::Fine)
+}
+
+/// With no status to check against or to wait for, a revocation is still uploaded and acted on.
+async fn revoke_blindly(context: &Context, args: &Args, cause: Problem) -> Result<Exit> {
+    let (issuer, stack) = (&args.issuer, context.stack().await?);
+    let exists = matches!(stack.read(&Input::Manifest.key(issuer)).await, Ok(Some(_)));
+    let Some(fingerprint) = args.key.parse::<Fingerprint>().ok().filter(|_| exists) else {
+        return Err(cause.into());
+    };
+    context
+        .ui
+        .confirm(&format!("{issuer} has no usable status. Revoke {fingerprint} for good?"))?;
+    Upload::new(Input::Revoke(fingerprint.as_str()), []).send(stack, issuer).await?;
+    let cause = stack.reconcile(issuer).await.err().unwrap_or(cause);
+    Err(cause
+        .about("the revocation is uploaded and stands, but its effect cannot be confirmed")
+        .into())
 }
 
 /// A mistyped fingerprint must not pass for a revocation.

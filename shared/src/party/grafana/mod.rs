@@ -176,6 +176,8 @@ impl Grafana {
         let Created { key } =
             self.api.send(request, Repeat::Unsafe, "create a token").await?.json()?;
         if token.clears_history {
+            // Nothing is deleted until a write under the key is known to work.
+            secrets.parameters.put_secret(&token.parameter, &key, Some(&kms_key), None).await?;
             secrets.parameters.delete(&token.parameter).await?;
         }
         let labels = token.marker.as_deref().map(Labels::marker);

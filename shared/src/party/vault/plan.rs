@@ -159,13 +159,19 @@ pub(super) fn plan(assignment: &Assignment<'_>, observed: &Observed) -> Plan<Act
         }
     }
 
-    if !needs_mount
-        && !others_remain
-        && observed.mount.as_ref().is_some_and(|found| is_ours(assignment, found))
-    {
-        let change = Change::new(Delete, describe_mount(&mount))
-            .note("this revokes every Vault token that was issued through it");
-        plan.cleanup.push(Step::narrowing(change, Action::Disable { mount }));
+    match observed.mount.as_ref().filter(|found| !needs_mount && is_ours(assignment, found)) {
+        // Roles that were retained, or that others made, still trust this issuer's keys.
+        Some(found) if others_remain && assignment.manifest.is_some() => {
+            let keys_as_of = refetch::staleness(assignment, assignment.held.shared.as_ref()).1;
+            plan.shared.holding = Some(found.holding(keys_as_of));
+            plan.shared.steps.extend(refetch_own(assignment, observed, &mount));
+        }
+        Some(_) if !others_remain => {
+            let change = Change::new(Delete, describe_mount(&mount))
+                .note("this revokes every Vault token that was issued through it");
+            plan.cleanup.push(Step::narrowing(change, Action::Disable { mount }));
+        }
+        _ => {}
     }
     plan
 }
@@ -210,7 +216,7 @@ fn converge_mount(
     let mount = mount_path(assignment);
     let marker = assignment.marker_prefix.clone();
     let object = describe_mount(&mount);
-    let (staleness, keys_as_of) = refetch::staleness(assignment, assignment.held.shared.as_ref());
+    let keys_as_of = refetch::staleness(assignment, assignment.held.shared.as_ref()).1;
     match &observed.mount {
         None => {
             let action = Action::Enable { mount: mount.clone(), marker, keys_as_of };
@@ -258,15 +264,30 @@ fn converge_mount(
             .field("issuer", &current.bound_issuer, &config.bound_issuer)
             .field("algorithms", join(&current.jwt_supported_algs), "")
             .field("CA", size(&current.oidc_discovery_ca_pem), size(&config.oidc_discovery_ca_pem));
-        track.steps.push(Step::widening(change, Action::Configure { mount, configs }));
-    } else if staleness != Staleness::Fresh {
-        let is_ours = |(id, role): &(&String, &Role)| {
-            split(id).0 == mount && assignment.owner(id, role.marker()).is_some()
-        };
-        let roles = observed.roles.iter().filter(is_ours);
-        track.steps.push(refetch_step(observed, &mount, staleness, roles));
+        // While the right configuration has to wait, the wrong one must still forget a key.
+        let narrowing = refetch_own(assignment, observed, &mount).map(|step| step.action);
+        let action = Action::Configure { mount, configs };
+        track.steps.push(Step { change, effect: Effect::Widens { narrowing }, action });
+    } else {
+        track.steps.extend(refetch_own(assignment, observed, &mount));
     }
     Ok(())
+}
+
+/// For the issuer's own mount, if it may have a key that has left.
+fn refetch_own(
+    assignment: &Assignment<'_>,
+    observed: &Observed,
+    mount: &str,
+) -> Option<Step<Action>> {
+    let (staleness, _) = refetch::staleness(assignment, assignment.held.shared.as_ref());
+    let is_wanted =
+        |id: &String| assignment.wanted.values().any(|wanted| role_id(assignment, wanted) == *id);
+    let roles = observed.roles.iter().filter(|(id, role)| {
+        split(id).0 == mount && is_wanted(id) && assignment.owner(id, role.marker()).is_some()
+    });
+    let is_due = staleness != Staleness::Fresh && observed.configs.contains_key(mount);
+    is_due.then(|| refetch_step(observed, mount, staleness, roles))
 }
 
 /// `roles` are those to close if it fails after a revocation.
@@ -327,25 +348,32 @@ fn converge_role(
     if let Some(current) = current.filter(|_| !is_own_mount) {
         let held = assignment.held.identities.get(wanted.name).filter(|held| held.id == id);
         (staleness, holding.keys_as_of) = refetch::staleness(assignment, held);
-        match observed.configs.get(mount).and_then(refetch::obstacle) {
-            Some(obstacle) if staleness == Staleness::Revoked || current.is_closed() => {
-                let closed = desired.closed();
-                if staleness == Staleness::Revoked || *current != closed {
-                    let change = current.diff(&closed, Update, &id);
-                    let action = Action::Close(Box::new(closed), holding);
-                    track.steps.push(Step { change, effect: Effect::Upkeep, action });
+        let settings = observed.configs.get(mount).cloned().unwrap_or_default();
+        let is_revoked = staleness == Staleness::Revoked;
+        let closure =
+            match (refetch::lists_revoked_key(assignment, &settings), refetch::obstacle(&settings))
+            {
+                (Some(is_listed), _) => is_listed.then(|| refetch::closed_while_listed(mount)),
+                // A key that merely retired is not worth an outage.
+                (None, Some(obstacle)) => (is_revoked || current.is_closed())
+                    .then(|| refetch::closed_for_good(mount, name, obstacle)),
+                (None, None) => {
+                    let role = [(&id, current)].into_iter();
+                    let is_due = staleness != Staleness::Fresh;
+                    track
+                        .steps
+                        .extend(is_due.then(|| refetch_step(observed, mount, staleness, role)));
+                    None
                 }
-                return Err(refetch::closed_for_good(mount, name, obstacle));
+            };
+        if let Some(problem) = closure {
+            let closed = desired.closed();
+            if is_revoked || *current != closed {
+                let change = current.diff(&closed, Update, &id);
+                let action = Action::Close(Box::new(closed), holding);
+                track.steps.push(Step { change, effect: Effect::Upkeep, action });
             }
-            // A key that merely retired is not worth an outage.
-            Some(_) => {}
-            None if staleness == Staleness::Fresh => {}
-            None => track.steps.push(refetch_step(
-                observed,
-                mount,
-                staleness,
-                [(&id, current)].into_iter(),
-            )),
+            return Err(problem);
         }
     }
     track.holding = Some(holding);

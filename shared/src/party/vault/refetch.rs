@@ -8,6 +8,7 @@ use jiff::Timestamp;
 use serde_json::{Map, Value};
 
 use super::plan::{Assignment, describe_mount};
+use crate::keys::KeyFile;
 use crate::state::Holding;
 use crate::{Problem, Reason};
 
@@ -46,20 +47,40 @@ pub(super) fn same_again(settings: &Settings) -> Settings {
     settings
 }
 
-/// Why writing this configuration back would lose a part of it, or would not help.
+/// Why writing this configuration back would lose a part of it.
 pub(super) fn obstacle(settings: &Settings) -> Option<&'static str> {
     let obstacles = [
         ("oidc_client_id", "has a client secret, which Vault does not give out"),
         ("provider_config", "has provider settings, which Vault does not give out whole"),
-        ("jwt_validation_pubkeys", "lists keys of its own"),
     ];
     let is_set = |name| match settings.get(name) {
         Some(Value::String(text)) => !text.is_empty(),
-        Some(Value::Array(items)) => !items.is_empty(),
         Some(Value::Object(members)) => !members.is_empty(),
         _ => false,
     };
     obstacles.into_iter().find(|(name, _)| is_set(*name)).map(|(_, why)| why)
+}
+
+/// For a mount that lists its keys and so fetches none: whether one of them is revoked.
+pub(super) fn lists_revoked_key(assignment: &Assignment<'_>, settings: &Settings) -> Option<bool> {
+    let listed =
+        settings.get("jwt_validation_pubkeys")?.as_array().filter(|keys| !keys.is_empty())?;
+    let files = listed.iter().filter_map(|pem| KeyFile::read(pem.as_str()?.as_bytes()).ok());
+    Some(
+        files
+            .flat_map(|file| file.keys)
+            .any(|key| assignment.revoked.contains_key(key.fingerprint())),
+    )
+}
+
+pub(super) fn closed_while_listed(mount: &str) -> Problem {
+    Problem::new(
+        Reason::Foreign,
+        format!("the role is closed, since {} lists a revoked key", describe_mount(mount)),
+        format!(
+            "have its owner take that key out of `jwt_validation_pubkeys` in auth/{mount}/config; the role then reopens"
+        ),
+    )
 }
 
 /// For a role that only the mount's owner can reopen, since keywell cannot see when it is safe.
@@ -71,7 +92,7 @@ pub(super) fn closed_for_good(mount: &str, role: &str, obstacle: &str) -> Proble
             describe_mount(mount),
         ),
         format!(
-            "have its owner write auth/{mount}/config again, without that key, and then run `vault write auth/{mount}/role/{role} role_type=jwt token_bound_cidrs=`"
+            "have its owner write auth/{mount}/config again, and then run `vault write auth/{mount}/role/{role} role_type=jwt token_bound_cidrs=`"
         ),
     )
 }
@@ -119,6 +140,6 @@ mod tests {
             None
         );
         assert!(of(json!({"oidc_client_id": "a"})).is_some());
-        assert!(of(json!({"jwt_validation_pubkeys": ["PEM"]})).is_some());
+        assert!(of(json!({"provider_config": {"provider": "azure"}})).is_some());
     }
 }

@@ -133,6 +133,7 @@ impl Stage for Register {
         let mut known = own.known();
         known.repairs.retain(|_| known.uid == keyring.uid);
         let record = if has_duties(keyring, &known) {
+            self.recall_outputs(&keyring.name, &mut known).await?;
             let task = Task {
                 keyring,
                 published: Some(published),
@@ -176,10 +177,11 @@ impl Stage for Register {
         let PreviewRequest::Keyring(keyring) = request else {
             return Err(event::misdirected("plan"));
         };
-        let record = &self.read_own(&keyring.name).await?.known();
+        let record = &mut self.read_own(&keyring.name).await?.known();
         if !has_duties(&keyring, record) {
             return Ok(Preview::default());
         }
+        self.recall_outputs(&keyring.name, record).await?;
         Ok(self
             .describe(&Task {
                 keyring: &keyring,
@@ -221,6 +223,23 @@ impl Register {
                 Timestamp::now().duration_since(oldest).as_secs().try_into().unwrap_or(0),
             );
         }
+    }
+
+    /// A record that knows of no parameter may stand for a lost one. Outputs in SSM then say at
+    /// which connections the issuer has something, whether the manifest names those or not.
+    async fn recall_outputs(&self, issuer: &Name, record: &mut Registered) -> Result<()> {
+        if !record.parameters.is_empty() || record.cleared {
+            return Ok(());
+        }
+        let path = layout::issuer_parameters(&self.env.stack.name, issuer);
+        for name in self.secrets.parameters.values_under(&path).await?.into_keys() {
+            if let Some((identity, connection)) = layout::owner_of_output(&path, &name) {
+                record.connections.entry(connection.clone()).or_default();
+                let purpose = Purpose { identity: Some(identity), connection: Some(connection) };
+                record.parameters.insert(name, purpose);
+            }
+        }
+        Ok(())
     }
 
     async fn read_own(&self, issuer: &Name) -> Result<Own> {

@@ -32,7 +32,10 @@ impl Progress {
         let Outcome { mut holdings, mut problems, changes } = outcome;
         let succeeded = problems.is_empty();
         if !task.wanted_connections().contains(&connection) {
-            if succeeded || task.keyring.abandoned.contains(&connection) {
+            // What others still use stays, and has to hear of keys that leave.
+            if (succeeded && holdings.shared.is_none())
+                || task.keyring.abandoned.contains(&connection)
+            {
                 self.record.connections.remove(&connection);
                 return;
             }

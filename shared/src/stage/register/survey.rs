@@ -48,6 +48,25 @@ impl Task<'_> {
         self.manifest().into_iter().flat_map(party::connections).collect()
     }
 
+    /// `None` while the URL may still serve the key: a party that fetched now would only keep it.
+    fn departure(&self, now: Timestamp) -> Option<Departure> {
+        let Self { keyring, published, .. } = self;
+        let revoked_at = keyring.last_revoked_at();
+        let serves_none =
+            |problem: &Problem| matches!(problem.reason, Reason::NoKeys | Reason::NotPublic);
+        let left_at = match published {
+            Some(record) => {
+                record.key_left_at.filter(|_| record.problem.as_ref().is_none_or(serves_none))
+            }
+            None => revoked_at,
+        }?;
+        // The party's edge of a CDN may hold the old key set for longer than keywell's did.
+        let is_cached = keyring.site.as_ref().is_some_and(|site| !site.is_direct());
+        let expired_at =
+            Some(keyring.caching.trusted_at(left_at)).filter(|at| is_cached && *at <= now);
+        Some(Departure { at: expired_at.unwrap_or(left_at), revoked_at })
+    }
+
     pub(super) fn held(&self, connection: &Name) -> &Holdings {
         const NOTHING: &Holdings =
             &Holdings { identities: BTreeMap::new(), shared: None, settled: None };
@@ -138,7 +157,8 @@ impl Register {
             departing: keyring.manifest().filter(|_| task.manifest().is_none()),
             owns_url: keyring.site.as_ref().is_some_and(|site| !site.adopted),
             held: task.held(connection),
-            departure: task.published.and_then(|published| departure(published, now)),
+            departure: task.departure(now),
+            revoked: &keyring.revoked,
             now,
         };
         let session = self.sessions.get(connection).await?;
@@ -216,17 +236,4 @@ impl Register {
         values.extend(others);
         Ok(values)
     }
-}
-
-/// `None` while the URL may still serve the key: a party that fetched now would only keep it.
-fn departure(published: &Published, now: Timestamp) -> Option<Departure> {
-    let keyring = &published.keyring;
-    let serves_none =
-        |problem: &Problem| matches!(problem.reason, Reason::NoKeys | Reason::NotPublic);
-    let left_at =
-        published.key_left_at.filter(|_| published.problem.as_ref().is_none_or(serves_none))?;
-    // The party's edge of a CDN may hold the old key set for longer than keywell's did.
-    let is_cached = keyring.site.as_ref().is_some_and(|site| !site.is_direct());
-    let expired_at = Some(keyring.caching.trusted_at(left_at)).filter(|at| is_cached && *at <= now);
-    Some(Departure { at: expired_at.unwrap_or(left_at), revoked_at: keyring.last_revoked_at() })
 }

@@ -33,6 +33,7 @@ impl Rotate {
         } else if has_leftovers(&draft.keyring, listing) {
             self.discard_inputs(&mut draft.keyring, listing).await?;
         }
+        self.discard_refused_teardown(&mut draft.keyring).await?;
         self.release_claims(&known, &mut draft.keyring, saved).await;
 
         // The intent to create a key is saved before KMS is called.
@@ -144,6 +145,18 @@ impl Rotate {
             scanned,
             ..Keyring::new(name, uid)
         };
+        Ok(())
+    }
+
+    /// It holds the right `uid`, so once the manifest is back only its verdict keeps it harmless.
+    async fn discard_refused_teardown(&self, keyring: &mut Keyring) -> Result<()> {
+        let path = Input::Destroy.to_string();
+        let refusal = keyring.inputs.get(&path).and_then(|input| input.problem.as_ref());
+        if keyring.manifest.is_some() && refusal.is_some_and(|why| why.reason == Reason::NoManifest)
+        {
+            self.control.bucket.delete(&Input::Destroy.key(&keyring.name), None).await?;
+            keyring.inputs.remove(&path);
+        }
         Ok(())
     }
 

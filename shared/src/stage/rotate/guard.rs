@@ -6,6 +6,7 @@ use super::draft::Draft;
 use crate::layout::Input;
 use crate::manifest::{KeySource, Manifest};
 use crate::preview::join;
+use crate::state::Phase;
 use crate::{Name, Problem, Reason};
 
 /// More removals than this at once need a confirmation, as does removing all.
@@ -44,13 +45,11 @@ impl Draft {
 
     /// A manifest that is cut short says `upload`, by saying nothing.
     fn source_change(&self, manifest: &Manifest) -> Option<String> {
-        let has_kms_keys =
-            self.traces.has_kms_keys || self.keyring.keys.iter().any(|key| key.kms_arn.is_some());
-        let old = self.keyring.source().or(has_kms_keys.then_some(KeySource::Kms))?;
+        let old = self.keyring.source().or(self.traces.has_kms_keys.then_some(KeySource::Kms))?;
         let new = manifest.keys.source;
-        let is_in_use =
-            if old == KeySource::Kms { has_kms_keys } else { self.keyring.has_cluster_key() };
-        (old != new && is_in_use)
+        let is_undo = new == KeySource::Kms
+            && self.keyring.kms_key(Phase::Current).or(self.keyring.kms_key(Phase::Next)).is_some();
+        (old != new && self.keyring.pinned && !is_undo)
             .then(|| format!("changes `keys.source` from {old} to {new}, which replaces the keys"))
     }
 }

@@ -30,19 +30,27 @@ impl Rotate {
             search |= key.phase != Phase::Retiring && fitness == Ok(Fitness::Doomed);
             facts.listed.insert(arn.clone(), fitness);
         }
-        match self.unlisted_keys(keyring, search, recency).await {
-            Ok(unlisted) => KmsFacts { unlisted, searched: search, ..facts },
-            Err(problem) => KmsFacts { problem: Some(problem), ..facts },
-        }
+        facts.problem = self.find_unlisted(keyring, search, recency, &mut facts).await.err();
+        facts
     }
 
-    /// The usable keys that the keyring does not list, oldest first.
-    pub(super) async fn unlisted_keys(
+    /// Whether KMS has a key with the issuer's marker that is not on its way out.
+    pub(super) async fn has_marked_keys(&self, issuer: &Name, recency: Recency) -> Result<bool> {
+        for arn in self.kms().search(&self.env.stack.issuer_marker(issuer), recency).await? {
+            if fitness(self.kms().describe(&arn).await?.as_ref()) != Fitness::Doomed {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    async fn find_unlisted(
         &self,
         keyring: &Keyring,
         search: bool,
         recency: Recency,
-    ) -> Result<Vec<KmsKey>> {
+        facts: &mut KmsFacts,
+    ) -> Result<()> {
         let mut arns = BTreeSet::from_iter(keyring.kms.unread.clone());
         if search {
             let marker = self.env.stack.issuer_marker(&keyring.name);
@@ -53,16 +61,23 @@ impl Rotate {
                 && keyring.keys.iter().all(|key| key.kms_arn.as_ref() != Some(arn))
         });
         let mut found = Vec::new();
+        facts.searched = search;
         for arn in arns {
             let key = self.kms().describe(&arn).await.map_err(Kms::too_new)?;
-            // One that KMS does not show yet fails below, as too new.
-            if matches!(fitness(key.as_ref()), Fitness::Usable | Fitness::Missing) {
-                let created = key.and_then(|key| key.creation_date).map(|at| at.as_nanos());
-                found.push((created, self.read_key(&arn).await?));
+            match fitness(key.as_ref()) {
+                Fitness::Doomed => {}
+                // KMS does not say which key it is until it is enabled, so the search goes on.
+                Fitness::Disabled => facts.searched = false,
+                // One that KMS does not show yet fails here, as too new.
+                Fitness::Usable | Fitness::Missing => {
+                    let created = key.and_then(|key| key.creation_date).map(|at| at.as_nanos());
+                    found.push((created, self.read_key(&arn).await?));
+                }
             }
         }
         found.sort_by_key(|(created, _)| *created);
-        Ok(found.into_iter().map(|(_, key)| key).collect())
+        facts.unlisted = found.into_iter().map(|(_, key)| key).collect();
+        Ok(())
     }
 
     /// Returns the ARN. `rotate` manages the key, and `mint` alone signs with it.

@@ -89,6 +89,10 @@ impl Stage for Rotate {
         Ok(uploaded.into_iter().chain(known).chain(copied).collect())
     }
 
+    async fn forgotten_issuers(&self) -> Result<BTreeSet<Name>> {
+        self.issuers_in_ssm().await
+    }
+
     async fn read(&self, issuer: &Name) -> Result<Option<Inputs>> {
         let inputs = self.inputs(issuer).await?;
         let mut draft = inputs.begin();

@@ -51,8 +51,20 @@ impl Rotate {
     ) -> Result<Option<Algorithm>> {
         let had_manifest = draft.keyring.manifest.is_some();
         match draft.keyring.lifecycle {
-            Lifecycle::Destroyed if uploads.bytes(Input::Manifest).is_none() => return Ok(None),
-            Lifecycle::Destroyed => draft.revive(random_id()),
+            Lifecycle::Destroyed if uploads.bytes(Input::Manifest).is_some() => {
+                draft.revive(random_id())
+            }
+            Lifecycle::Destroyed if recency == Recency::ThisRun => return Ok(None),
+            // The tombstone may be a restored one, and the upload meant for a later issuer.
+            Lifecycle::Destroyed => {
+                let tombstone = draft.keyring.clone();
+                draft.revive(random_id());
+                Box::pin(self.read_traces(draft, recency)).await?;
+                if !draft.keyring.pinned {
+                    draft.keyring = tombstone;
+                    return Ok(None);
+                }
+            }
             _ if !had_manifest => Box::pin(self.read_traces(draft, recency)).await?,
             _ => {}
         }
@@ -67,6 +79,7 @@ impl Rotate {
             !had_manifest && draft.keyring.pinned && draft.keyring.source() == Some(KeySource::Kms);
         if is_recovered {
             draft.keyring.kms.search_until.get_or_insert(draft.now);
+            draft.keyring.kms.signer_lost = !draft.keyring.revoked.is_empty();
         }
         if draft.keyring.lifecycle == Lifecycle::Destroying {
             return Ok(None);

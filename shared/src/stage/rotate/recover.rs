@@ -1,12 +1,14 @@
 //! Looking outside the control bucket, for when all of it has been emptied or restored.
 
+use std::collections::BTreeSet;
+
 use super::Rotate;
 use super::draft::Draft;
 use super::guard::Traces;
 use super::site::Location;
 use crate::memo::Recency;
 use crate::state::Keyring;
-use crate::{Result, issuer, layout};
+use crate::{Name, Result, issuer, layout};
 
 impl Rotate {
     /// Zero if it cannot be read: a key change must go on, and `publish` makes the same check.
@@ -27,15 +29,24 @@ impl Rotate {
         };
         draft.keyring.url.get_or_insert(url);
         draft.keyring.pinned = true;
-        let prefix = format!("{path}/identities/");
-        let identity = |name: &String| name.strip_prefix(&prefix)?.split('/').next()?.parse().ok();
-        let kms_keys = self.unlisted_keys(&draft.keyring, true, recency).await;
+        let identity = |name: &String| Some(layout::owner_of_output(&path, name)?.0);
+        let has_kms_keys = self.has_marked_keys(&draft.keyring.name, recency).await;
         draft.traces = Traces {
             identities: values.keys().filter_map(identity).collect(),
             // KMS being down must neither stop a revocation nor let a held manifest through.
-            has_kms_keys: !kms_keys.is_ok_and(|keys| keys.is_empty()),
+            has_kms_keys: has_kms_keys.unwrap_or(true),
         };
         Ok(())
+    }
+
+    /// The issuers that have been served, and not destroyed since.
+    pub(super) async fn issuers_in_ssm(&self) -> Result<BTreeSet<Name>> {
+        let path = layout::issuers_path(&self.env.stack.name);
+        let names = self.secrets().parameters.values_under(&path).await?.into_keys();
+        let issuer = |name: String| {
+            name.strip_prefix(&path)?.strip_prefix('/')?.strip_suffix("/url")?.parse().ok()
+        };
+        Ok(names.filter_map(issuer).collect())
     }
 
     /// With no manifest to name the path, so that a revocation still reaches the documents.

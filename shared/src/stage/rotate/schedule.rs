@@ -106,7 +106,10 @@ impl Draft {
     fn advance_cluster_keys(&mut self, settings: &KeySettings) {
         (self.keyring.kms.rotation_requested, self.keyring.kms.signer_lost) = (false, false);
         // With every source gone, the likelier story is a mistake, and the last good keys stay.
-        if self.keyring.keys.iter().all(|key| key.sources.is_empty()) {
+        // An imported key is no successor to KMS's.
+        let has_kms_keys = self.keyring.keys.iter().any(|key| key.kms_arn.is_some());
+        let mut sources = self.keyring.keys.iter().flat_map(|key| &key.sources);
+        if !sources.any(|source| source != IMPORTED || !has_kms_keys) {
             return;
         }
         self.retire(settings, |key| key.sources.is_empty());
@@ -139,7 +142,8 @@ impl Draft {
 
         self.recall(Phase::Current, algorithm, kms);
         self.recall(Phase::Next, algorithm, kms);
-        if self.time_standby(settings) && self.may_promote(settings, kms) {
+        let standby_is_ready = self.time_standby(settings);
+        if standby_is_ready && self.may_promote(settings, kms) {
             self.retire(settings, |key| key.phase == Phase::Current && key.kms_arn.is_some());
             for key in self.keyring.keys.iter_mut().filter(|key| key.phase == Phase::Next) {
                 (key.phase, key.since, key.signs_from) = (Phase::Current, now, None);
@@ -148,7 +152,10 @@ impl Draft {
         }
         self.keyring.kms.signer_lost &= self.keyring.kms_key(Phase::Current).is_none();
         if self.has_working_signer(kms) {
-            self.spend(|_| true);
+            // A former standby has its successor only once that may sign.
+            let is_gone =
+                |key: &Key| matches!(kms.fitness(key), Some(Fitness::Doomed | Fitness::Missing));
+            self.spend(|key| key.has_signed || standby_is_ready || is_gone(key));
         }
 
         let count = self.keyring.keys.len();

@@ -19,8 +19,12 @@ pub(super) const READS_AT_ONCE: usize = 8;
 const WINDOW: u64 = manifest::MAX_BYTES as u64 + 1;
 /// Windows overlap by more than the longest key, and start at even bytes for UTF-16's sake.
 const STRIDE: u64 = manifest::MAX_BYTES as u64 - 32 * 1024;
+/// Up to this size an upload's own event has it searched whole.
+pub(super) const LARGE: u64 = 16 << 20;
 /// S3 dates a version by the start of its upload, in whole seconds.
 const DATE_SLACK: SignedDuration = SignedDuration::from_secs(5);
+/// By then the bucket's lifecycle rule has aborted any upload in parts.
+const LONGEST_UPLOAD: SignedDuration = SignedDuration::from_hours(72);
 
 /// The start of a version: all of it, if it can be a valid input. `None` if it is gone.
 pub(super) async fn head(bucket: &Bucket, version: &Version) -> Result<Option<Vec<u8>>> {
@@ -43,6 +47,15 @@ pub(super) async fn tail_is_private(
     Ok(false)
 }
 
+fn is_new(version: &Version, bookmark: &Bookmark) -> bool {
+    let age = bookmark.since.duration_since(version.modified);
+    match version.size {
+        None | Some(0) => false,
+        Some(..=LARGE) => !age.is_positive(),
+        Some(_) => age <= LONGEST_UPLOAD && !bookmark.large.contains_key(&version.id),
+    }
+}
+
 fn window(offset: u64) -> Range<u64> {
     offset..offset + WINDOW
 }
@@ -52,7 +65,6 @@ impl Rotate {
     /// dropped at any point, and then goes on from there.
     pub(super) async fn search_inputs(&self, bookmark: &mut Bookmark) -> Result<()> {
         let bucket = &self.control.bucket;
-        let since = bookmark.since;
         bookmark.next_since.get_or_insert_with(|| Timestamp::now() - DATE_SLACK);
         let mut problems = Vec::new();
         loop {
@@ -61,9 +73,10 @@ impl Rotate {
             let page = page.inspect_err(|problem| {
                 bookmark.after.take_if(|_| !problem.reason.is_transient());
             })?;
-            let is_new = |version: &&Version| version.size > Some(0) && version.modified >= since;
+            let new =
+                Vec::from_iter(page.versions.iter().filter(|version| is_new(version, bookmark)));
             let read = async |version| (version, head(bucket, version).await);
-            let heads = stream::iter(page.versions.iter().filter(is_new)).map(read);
+            let heads = stream::iter(new).map(read);
             let mut heads = pin!(heads.buffered(READS_AT_ONCE));
             let mut has_deleted = false;
             while let Some((version, head)) = heads.next().await {
@@ -76,6 +89,8 @@ impl Rotate {
                         if let Err(problem) = outcome {
                             bookmark.next_since = bookmark.next_since.min(Some(version.modified));
                             problems.push(problem);
+                        } else if version.size > Some(LARGE) {
+                            bookmark.large.insert(version.id.clone(), version.modified);
                         }
                     }
                 }
@@ -86,7 +101,9 @@ impl Rotate {
                 next => bookmark.after = next,
             }
         }
-        *bookmark = Bookmark { since: bookmark.next_since.unwrap_or(since), ..Bookmark::default() };
+        bookmark.since = bookmark.next_since.take().unwrap_or(bookmark.since);
+        bookmark.large.retain(|_, date| bookmark.since.duration_since(*date) <= LONGEST_UPLOAD);
+        (bookmark.after, bookmark.within) = (None, None);
         Problem::merge(problems).map_or(Ok(()), Err)
     }
 

@@ -26,7 +26,7 @@ fn a_manifest_that_lost_its_keys_block_is_held() {
 fn with_the_manifest_lost_its_traces_hold_the_same() {
     let mut draft = blank();
     assert_eq!(draft.hold(&manifest("")), None);
-    draft.traces.has_kms_keys = true;
+    (draft.keyring.pinned, draft.traces.has_kms_keys) = (true, true);
     assert!(draft.hold(&manifest("")).is_some());
     draft.traces.identities = [Name::literal("web")].into();
     assert!(draft.hold(&manifest(KMS)).unwrap().message.contains("removes 1 of 1"));
@@ -83,6 +83,24 @@ fn only_a_standby_that_is_known_to_work_takes_over() {
     let mut draft = in_service();
     sweep(&mut draft, 0, [Ok(Fitness::Disabled), USABLE]);
     assert_eq!(signer(&draft), Some("second"));
+}
+
+#[test]
+fn a_lost_algorithm_line_can_be_put_back() {
+    let mut draft = in_service();
+    draft.accept(manifest("keys: {source: kms}"), Vec::new(), None).unwrap();
+    assert!(sweep(&mut draft, 0, [USABLE, USABLE]));
+    draft.accept(manifest(KMS), Vec::new(), None).unwrap();
+    assert!(!sweep(&mut draft, HOUR, [USABLE, USABLE]), "the old standby is back");
+    assert!(draft.keyring.kms.spent.is_empty());
+}
+
+#[test]
+fn revoking_the_last_key_lets_no_held_manifest_through() {
+    let mut draft = in_service();
+    let all = Vec::from_iter(draft.keyring.public_keys().map(|key| key.fingerprint().clone()));
+    draft.keyring.revoke(all, draft.now);
+    assert!(draft.hold(&manifest("")).is_some());
 }
 
 #[test]

@@ -14,9 +14,8 @@ use crate::{Name, Problem, Result, text};
 
 pub(super) const MAX_SOURCES: usize = 20;
 pub(super) const PRETENDED_VERSION: &str = "preview";
-/// Past these, a run leaves the search for private keys to the sweep, which has no limit.
+/// Past this, a run leaves the search for private keys to the sweep, which has no limit.
 const MAX_SEARCHED_VERSIONS: usize = 64;
-const MAX_SEARCHED_BYTES: u64 = 16 << 20;
 
 /// The recent versions of every input, by path, newest first.
 #[derive(Debug, Clone, Default)]
@@ -201,7 +200,7 @@ async fn read(bucket: &Bucket, version: &Version) -> Result<Content> {
         return Ok(Content::Unreadable);
     };
     let is_private = holds_private_material(&head)
-        || (version.size <= Some(MAX_SEARCHED_BYTES)
+        || (version.size <= Some(search::LARGE)
             && search::tail_is_private(bucket, version, &mut 0).await?);
     Ok(if is_private { Content::Private } else { Content::Bytes(head) })
 }
