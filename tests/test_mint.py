@@ -43,6 +43,7 @@ class Issuer:
     key: Key
     spare_key: Key
     outsiders: dict[str, Outsider]
+    by_url: list[Key]
 
     def token(self, account=POD, key=None, **claims):
         return (key or self.key).token(self.cluster_url, account, self.url, **claims)
@@ -64,11 +65,13 @@ def ci(stack):
     admin = {"when": {"sub": "system:serviceaccount:ops:admin"}, "subject": "crossplane:admin"}
     rules = {"providers": providers, "admin": providers | admin}
     rules |= {name: providers | {"from": outsider.url} for name, outsider in outsiders.items()}
+    by_url = [Key.ec(), Key.ec("ES512"), Key.ec()]
+    rules["by-url"] = providers | {"from": stack.apply({"name": "mint-url"}, jwks(*by_url))["url"]}
     keys = {"source": "kms", "algorithm": "ES256", "publishAhead": "1s"}
     stack.apply({"name": "mint-ci", "cacheFor": "1s", "keys": keys, "mint": rules}, ready=False)
     url = stack.wait("mint-ci")["url"]
     with outsiders["steady"].server, outsiders["down"].server:
-        yield Issuer("mint-ci", url, cluster["url"], key, spare_key, outsiders)
+        yield Issuer("mint-ci", url, cluster["url"], key, spare_key, outsiders, by_url)
 
 
 def forged(ci, algorithm, secret):
@@ -126,7 +129,7 @@ def test_a_cluster_whose_clock_runs_a_little_ahead_is_served(stack, ci):
 
 
 BAD_TOKENS = {
-    "alg none": (lambda ci: forged(ci, "none", b""), "not a signed JWT"),
+    "alg none": (lambda ci: forged(ci, "none", b""), "`alg`"),
     "hmac": (lambda ci: forged(ci, "HS256", ci.key.public_pem), "`alg`"),
     "not a jwt": (lambda ci: "a.b.c", "not a signed JWT"),
     "unknown key": (lambda ci: ci.token(key=Key.ec()), "no ES256 key"),
@@ -221,11 +224,14 @@ def test_a_warm_request_makes_one_call(stack, ci):
             mint(stack, ci.name, ci.token())
         return [(call.service, call.operation) for call in calls if call.function == "mint"]
 
-    # Once in five seconds a request also reads the two keyrings.
-    sign, read = ("kms", "Sign"), ("s3", "GetObject")
+    # Once in five seconds a request also reads, of each of the two issuers, the three copies of
+    # the keyring and the list of revocations.
+    sign, reads = [("kms", "Sign")], [("s3", "GetObject")] * 3 + [("s3", "ListObjectVersions")]
     seen = [calls_of_a_request() for _ in range(5)]
-    assert [sign] in seen
-    assert all(calls in ([sign], [read, sign], [read, read, sign]) for calls in seen), seen
+    assert sign in seen
+    assert all(sorted(calls) in [sorted(sign + reads * n) for n in range(3)] for calls in seen), (
+        seen
+    )
 
 
 def test_unknown_key_ids_do_not_hammer_an_outside_issuer(stack, ci):
@@ -255,6 +261,38 @@ def test_a_revoked_key_of_the_cluster_gets_no_token(stack, ci):
         stack.settle()
     stack.sweep("mint-cluster")
     assert exchange(stack, ci.name, ci.token()).ok
+
+
+def test_a_revocation_counts_as_soon_where_a_rule_names_the_cluster_by_url(stack, ci):
+    good, _, leaked = (key.token(stack.url("mint-url"), POD, ci.url) for key in ci.by_url)
+    assert exchange(stack, ci.name, leaked).ok
+    stack.upload("mint-url", f"revoke/{ci.by_url[2].kid}")
+    stack.settle()
+
+    def is_refused():
+        return exchange(stack, ci.name, leaked).status_code == 400
+
+    until(is_refused, "the refusal", timeout=8, interval=0.5)
+    assert exchange(stack, ci.name, good).ok
+
+
+def test_a_token_signed_with_es512_is_traded(stack, ci):
+    key = ci.by_url[1]
+    token = key.token(stack.url("mint-url"), POD, ci.url)
+    assert claims_of(mint(stack, ci.name, token))["sub"] == "crossplane:crossplane-system"
+    forgery = Key.ec("ES512").sign(claims_of(token), kid=key.kid)
+    assert exchange(stack, ci.name, forgery).status_code == 400
+    assert "signature" in last_cause(stack)
+
+
+def test_a_rule_may_not_trust_the_issuers_own_url(stack, issuer):
+    """Each token could then be traded for the next, for ever."""
+    rule = {"from": stack.url(issuer), "when": {"sub": "web"}, "subject": "web", "audiences": ["a"]}
+    manifest = {"name": issuer, "keys": {"source": "kms"}, "mint": {"again": rule}}
+    verdict = stack.apply(manifest, ready=False)["inputs"]["manifest.yaml"]
+    assert (verdict["accepted"], verdict.get("reason")) == (False, "InvalidManifest")
+    assert "again" in verdict["message"]
+    stack.remove(issuer, "manifest.yaml")
 
 
 def test_a_failure_of_kms_is_a_503(stack, ci):

@@ -2,6 +2,9 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import nullcontext
+
+import pytest
 
 from fakes import oidc
 from fakes.server import Response, Server
@@ -13,10 +16,10 @@ from safety.world import BLOCK_FLAGS, DISCOVERY, complaints, identity, manifest
 BUCKET = "made-by-hand"
 
 
-def open_objects(s3, *names):
+def open_objects(s3, *names, **changes):
     resources = [f"arn:aws:s3:::{BUCKET}/{name}" for name in names]
     allow = {"Effect": "Allow", "Principal": "*", "Action": "s3:GetObject", "Resource": resources}
-    policy = json.dumps({"Version": "2012-10-17", "Statement": [allow]})
+    policy = json.dumps({"Version": "2012-10-17", "Statement": [allow | changes]})
     s3.put_bucket_policy(Bucket=BUCKET, Policy=policy)
 
 
@@ -40,10 +43,16 @@ def make_by_hand(cloud, url, key):
     return iam.create_role(RoleName="from-terraform", AssumeRolePolicyDocument=trust)["Role"]["Arn"]
 
 
-def test_a_hand_made_issuer_is_adopted_while_its_tokens_keep_working(cloud, deploy):
-    url, key, next_key = f"{cloud.proxy.url}/{BUCKET}", Key.rsa(), Key.ec()
+@pytest.fixture(scope="module")
+def moving(cloud, deploy):
+    """A stack on the hand-made issuer's bucket, and that issuer's URL, key and role."""
+    url, key = f"{cloud.proxy.url}/{BUCKET}", Key.rsa()
     role = make_by_hand(cloud, url, key)
-    world = deploy("moving", ExistingBucket=BUCKET)
+    return deploy("moving", ExistingBucket=BUCKET), url, key, role
+
+
+def test_a_hand_made_issuer_is_adopted_while_its_tokens_keep_working(cloud, moving):
+    (world, url, key, role), next_key = moving, Key.ec()
     theirs = world.tailscale.create_identity(
         issuer=url, subject="system:serviceaccount:apps:web", scopes=["dns"]
     )
@@ -103,6 +112,41 @@ def test_a_hand_made_issuer_is_adopted_while_its_tokens_keep_working(cloud, depl
 
 def is_outside_the_stack(call):
     return call.service != "ssm" and "-control-" not in call.target
+
+
+NOT_OPEN = {
+    "condition": {"Condition": {"IpAddress": {"aws:SourceIp": "192.0.2.0/24"}}},
+    "action": {"Action": "s3:GetObjectTagging"},
+    "unreadable": {},
+}
+
+
+@pytest.mark.parametrize("flaw", NOT_OPEN)
+def test_documents_that_may_be_public_only_by_acl_are_not_rewritten(moving, issuer, key, flaw):
+    """A write drops an object's ACL, so the policy has to open it to all, beyond doubt."""
+    world, root, *_ = moving
+    url = f"{root}/{issuer}"
+    documents = {
+        f"{issuer}/{DISCOVERY}": json.dumps({"issuer": url, "jwks_uri": f"{url}/k"}),
+        f"{issuer}/k": key.jwks.decode(),
+    }
+    for name, body in documents.items():
+        world.put(name, body, BUCKET)
+    open_objects(world.aws.s3, *documents, **NOT_OPEN[flaw])
+    denial = world.proxy.fail(403, operation="GetBucketPolicy")
+    try:
+        with denial if flaw == "unreadable" else nullcontext():
+            status = world.stack.apply(manifest(issuer, adopt=True), Key.ec().jwks, ready=False)
+        assert {name: world.stack.read(name, BUCKET).decode() for name in documents} == documents
+        assert condition(status, "Published")["status"] == "False"
+
+        open_objects(world.aws.s3, *documents)
+        world.stack.wait(issuer, timeout=30)
+        assert len(world.served(issuer)) == 2
+    finally:
+        open_objects(world.aws.s3, DISCOVERY, "keys.json")
+        for name in documents:
+            world.delete(name, BUCKET)
 
 
 def test_a_private_bucket_is_served_through_a_cdn(cloud, deploy, issuer, key):
