@@ -105,7 +105,8 @@ def test_apply_says_at_once_when_waiting_cannot_help(stack, issuer, key, tmp_pat
     manifest = write(tmp_path, {"name": issuer, "identities": {"good": ROLE, "broken": broken}})
     keys = write(tmp_path, key.jwks)
     assert "keywell connect" in stack.cli("plan", manifest, "--keys", keys, code=1).stdout
-    assert "absent" in stack.cli("apply", manifest, "--keys", keys, "--yes", code=1).stderr
+    regardless = ("apply", manifest, "--keys", keys, "--yes", "--allow-problems")
+    assert "absent" in stack.cli(*regardless, code=1).stderr
     assert stack.cli("outputs", issuer, "good", "role-arn").stdout.startswith("arn:aws:iam:")
     stack.cli("outputs", issuer, "broken", code=4)
 

@@ -128,6 +128,6 @@ def test_push_needs_no_right_to_invoke_a_function(stack, issuer, key):
     stack.apply({"name": issuer}, key.jwks)
     new, push = Key.ec(), ("keys", "push", issuer, "--keys", "-")
     with stack.cloud.proxy.fail(service="lambda", status=403) as denial:
-        stack.cli(*push, stdin=new.jwks.decode())
+        stack.cli(*push, stdin=jwks(key, new).decode())
     assert denial.hits
     assert served(stack, issuer) == {key.kid, new.kid}

@@ -59,7 +59,9 @@ def test_example_applies(request, cloud, lab, key, tmp_path, example):
 
     status = lab.status(name)
     assert condition(status, "Accepted")["status"] == "True"
-    assert status["warnings"] == []
+    # Only the stand-in for GitHub has a port.
+    about_a_port = ["no port" in warning for warning in status["warnings"]]
+    assert about_a_port == ([True] if source == "external" else [])
     assert set(status["outputs"]) == set(manifest.get("identities", {}))
     if source == "kms":
         assert {found["kid"] for found in lab.served_keys(name)} == {

@@ -1,6 +1,7 @@
 """`state/` is lost, rolled back, damaged, or written by a later release."""
 
 import json
+import re
 from contextlib import suppress
 
 import pytest
@@ -14,10 +15,7 @@ RECORDS = {"rotate": "keyring", "publish": "published", "register": "registered"
 
 def state(world, issuer):
     """The issuer's records and claims."""
-    found = {f"state/{record}/{issuer}.json" for record in RECORDS.values()}
-    claims = world.stack.objects("state/claims/")
-    found |= {claim for claim in claims if f'"{issuer}"'.encode() in world.stack.read(claim)}
-    return {name: world.stack.read(name) for name in found}
+    return world.backup(issuer, "state/")
 
 
 def replace_state(world, issuer, objects):
@@ -35,7 +33,9 @@ def recover(world, issuer):
     return status
 
 
-@pytest.mark.parametrize("lost", [*RECORDS.values(), "state", "state and status"])
+@pytest.mark.parametrize(
+    "lost", [*RECORDS.values(), "state", "state and status", "state, status and recovery"]
+)
 def test_lost_state_is_rebuilt_around_the_same_objects(world, issuer, key, lost):
     leaked, retiring = Key.ec(), Key.ec()
     world.stack.upload(issuer, f"revoke/{leaked.kid}")
@@ -44,10 +44,13 @@ def test_lost_state_is_rebuilt_around_the_same_objects(world, issuer, key, lost)
     world.stack.settle()
     before, outputs = world.inventory(issuer), world.stack.parameters(issuer)
 
-    kept = {k: v for k, v in state(world, issuer).items() if lost.split()[0] not in k.split("/")}
+    folder = re.split("[ ,]", lost)[0]
+    kept = {k: v for k, v in state(world, issuer).items() if folder not in k.split("/")}
     replace_state(world, issuer, kept)
     if "status" in lost:
         world.delete(f"status/{issuer}.json")
+    if "recovery" in lost:
+        world.erase(issuer, "recovery/")
     with world.proxy.record() as calls:
         recover(world, issuer)
 
@@ -63,12 +66,13 @@ def test_lost_state_is_rebuilt_around_the_same_objects(world, issuer, key, lost)
     assert world.inventory(issuer) == {}
 
 
-def test_with_state_lost_kms_keys_stay_published_and_none_is_orphaned(world, issuer):
+@pytest.mark.parametrize("lost", [["state/"], ["state/", "status/", "recovery/"]], ids=" ".join)
+def test_with_state_lost_kms_keys_stay_published_and_none_is_orphaned(world, issuer, lost):
     others = world.kms_keys()
     world.stack.apply(manifest(issuer, **QUICK_KMS), ready=False)
     served = set(key_states(world.stack.wait(issuer)))
 
-    replace_state(world, issuer, {})
+    world.erase(issuer, *lost)
     status = recover(world, issuer)
 
     assert world.served(issuer) >= served
@@ -117,12 +121,12 @@ def test_an_old_keyring_does_not_republish_a_revoked_key(world, issuer, key):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize(("damage", "said"), [("newer", "format 2"), ("cut", "damaged")])
+@pytest.mark.parametrize(("damage", "said"), [("newer", "format 3"), ("cut", "damaged")])
 def test_a_record_that_cannot_be_read_is_never_overwritten(world, issuer, key, stage, damage, said):
     world.stack.apply(manifest(issuer, {"web": identity("tailscale")}), key.jwks)
     before, name = world.inventory(issuer), f"state/{RECORDS[stage]}/{issuer}.json"
     good = world.stack.read(name)
-    newer = json.dumps(json.loads(good) | {"format": 2}).encode()
+    newer = json.dumps(json.loads(good) | {"format": 3}).encode()
     unreadable = newer if damage == "newer" else good[:40]
 
     with world.stack.events_paused():
