@@ -1,8 +1,10 @@
 """What a sweep costs in outside calls, and that a deadline starves no issuer."""
 
+import json
 import time
 from collections import Counter
 from contextlib import suppress
+from datetime import UTC, datetime
 
 import pytest
 
@@ -13,9 +15,11 @@ from harness.tokens import Key
 # An idle sweep of all three stages over n reference issuers makes ONCE + n * EACH calls.
 # The bill in docs/performance.md rests on these.
 ONCE = {
-    "rotate s3 ListObjectsV2": 2,
+    "rotate s3 ListObjectsV2": 3,
+    "rotate s3 ListObjectVersions": 1,
     "rotate s3 GetObject": 1,
     "rotate s3 PutObject": 1,
+    "rotate ssm GetParametersByPath": 1,
     "publish s3 ListObjectsV2": 1,
     "publish s3 GetObject": 1,
     "publish s3 GetPublicAccessBlock": 1,
@@ -25,6 +29,8 @@ ONCE = {
     "register s3 GetObject": 3,
     "register s3 PutObject": 1,
     "register ssm GetParameter": 1,
+    "register ssm GetParametersByPath": 1,
+    "register ssm GetParameterHistory": 1,
     "register iam ListRoles": 1,
     "register tailscale POST /oauth/token": 1,
     "register tailscale GET /tailnet/-/keys": 1,
@@ -32,7 +38,7 @@ ONCE = {
 }
 EACH = {
     "rotate s3 ListObjectVersions": 1,
-    "rotate s3 GetObject": 4,
+    "rotate s3 GetObject": 5,
     "publish s3 GetObject": 4,
     "publish public GetObject": 2,
     "register s3 GetObject": 3,
@@ -41,6 +47,7 @@ EACH = {
     "register iam GetRole": 1,
     "register iam ListAttachedRolePolicies": 1,
     "register iam ListRolePolicies": 1,
+    "register iam GetRolePolicy": 1,
     "register tailscale GET /tailnet/-/keys/{id}": 1,
 }
 
@@ -49,14 +56,26 @@ EACH = {
 def fleet(cloud, tailscale):
     """A stack of its own, since a sweep takes in every issuer."""
     stack = cloud.deploy("counted")
-    stack.connect("tailscale", tailscale.connection())
+    client = tailscale.connection()
+    connect = ("connect", "tailscale", "--url", tailscale.url, "--with-secret", "--edit-policy")
+    stack.cli(*connect, "--client-id", client["clientId"], stdin=client["clientSecret"])
     return stack
+
+
+def forget_uploads(fleet):
+    """Stands in for the first sweep after an upload, which searches it for private keys."""
+    fleet.invoke("rotate")
+    name = "state/sweeps/rotate.json"
+    record = json.loads(fleet.read(name))
+    record["bookmark"]["since"] = datetime.now(UTC).isoformat()
+    fleet.aws.s3.put_object(Bucket=fleet.control_bucket, Key=name, Body=json.dumps(record))
 
 
 def test_the_calls_of_an_idle_sweep(cloud, fleet):
     for issuers, new in [(1, ["a"]), (3, ["b", "c"])]:
         for name in new:
             fleet.apply(reference(f"counted-{name}"), Key.rsa().jwks)
+        forget_uploads(fleet)
         with cloud.proxy.record() as calls:
             replies = fleet.sweep()
 

@@ -10,6 +10,7 @@ SWEEPS = 4 * 730
 S3_READ = 0.0004 / 1000
 S3_WRITE_OR_LIST = 0.005 / 1000
 KMS_DECRYPT = 0.03 / 10_000
+KMS_KEY = 1.00
 INVOCATION = 0.20 / 1_000_000
 FUNCTION_SECOND = 0.0000166667 * 128 / 1024
 ALARMS_AND_METRIC = 4 * 0.10 + 0.30
@@ -29,16 +30,18 @@ def row(issuers: int, sweep: Sweep) -> Row:
     )
     waiting = sweep.calls.total() * CALL_SECONDS / min(issuers, CALLS_AT_ONCE)
     running = sweep.cpu_seconds / CPU_SHARE + waiting
+    # Each read of a connection decrypts a SecureString.
+    decrypts = sweep.calls["ssm", "GetParameter"] + sweep.calls["ssm", "GetParameterHistory"]
     parts = {
         "S3": SWEEPS * s3,
         "Lambda": SWEEPS * (running * FUNCTION_SECOND + len(STAGES) * INVOCATION),
-        # Each read of a connection decrypts a SecureString.
-        "KMS": SWEEPS * sweep.calls["ssm", "GetParameter"] * KMS_DECRYPT,
+        "KMS": SWEEPS * decrypts * KMS_DECRYPT,
         "CloudWatch": ALARMS_AND_METRIC,
     }
     total = sum(parts.values())
     name = f"Monthly bill, {issuers:,} issuer{'s' * (issuers > 1)}"
     detail = ", ".join(f"{service} {dollars:.2f}" for service, dollars in parts.items())
+    detail += f"; {KMS_KEY:.2f} more if a secret is stored"
     if issuers > 1:
         return Row(name, f"${total:.2f}", detail)
     return Row(name, f"${total:.2f}", detail, target="< $1", holds=total < 1)

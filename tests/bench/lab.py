@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -69,6 +70,10 @@ class Lab:
             for stage in STAGES:
                 with self.function(stage, AWS_ENDPOINT_URL=self.cloud.aws.endpoint) as function:
                     runs[stage] = expect(function.invoke({}, timeout=1800), "notReady", "skipped")
+        # Sweeps search an upload for private keys until one begins five seconds after it.
+        time.sleep(6)
+        with self.function("rotate", AWS_ENDPOINT_URL=self.cloud.aws.endpoint) as function:
+            function.invoke({}, timeout=1800)
         return runs
 
     def idle_sweep(self) -> dict[str, Run]:
@@ -94,7 +99,12 @@ def lab() -> Iterator[Lab]:
         cloud.proxy.emulator_pid = None
         cloud.proxy.watch(tailscale)
         stack = cloud.deploy(template=ROOT / "template.yaml", EnableMint="true")
-        stack.connect("tailscale", tailscale.connection())
+        stack.aws.ssm.put_parameter(
+            Name=f"/{stack.name}/connections/tailscale",
+            Value=json.dumps(tailscale.connection()),
+            Type="SecureString",
+            KeyId=stack.invoke("register", {"secretsKey": True}),
+        )
         yield Lab(stack)
 
 
