@@ -22,7 +22,13 @@ WORK = [
     ("register-published-created", "register"),
     *((f"stage-{name}", stage) for name in ("issuer", "schedule", "sweep") for stage in STAGES),
 ]
-OTHERS = ["mint-token-exchange", "register-check", "rotate-plan", "stage-s3-test"]
+OTHERS = [
+    "mint-token-exchange",
+    "register-check",
+    "register-secrets-key",
+    "rotate-plan",
+    "stage-s3-test",
+]
 
 
 @pytest.fixture(scope="module")
@@ -84,6 +90,14 @@ def test_plan_and_check_answer_and_write_nothing(cloud, quiet, issuer):
     assert preview["keyring"]["name"] == issuer
     assert "tag:keywell" in access["Ok"]["tags"]
     assert [call for call in calls if call.write] == []
+
+
+def test_the_key_for_secrets_is_made_once(quiet, issuer):
+    event = sample("register-secrets-key", quiet, issuer)
+    key = quiet.invoke("register", event)
+    assert quiet.invoke("register", event) == key
+    named = quiet.aws.kms.describe_key(KeyId=f"alias/{quiet.name}/secrets")
+    assert named["KeyMetadata"]["Arn"] == key
 
 
 def test_an_unknown_event_is_an_error_and_not_a_sweep(quiet):

@@ -259,6 +259,8 @@ class TestGrafana:
         assert struck.hits
         assert stored() is None
         stack.wait(issuer)
+        # Only a stored successor shows that an earlier token is not in SSM after all.
+        register(stack, issuer)
         assert len(grafana.tokens(grafana.whoami(stored())["id"])) == 1
 
     def test_a_token_deleted_at_either_end_is_replaced(self, stack, issuer, key, grafana, stored):
@@ -266,14 +268,16 @@ class TestGrafana:
         account = grafana.whoami(stored())["id"]
         grafana.delete_token(account, grafana.tokens(account)[0]["id"])
         register(stack, issuer)
-        assert grafana.whoami(stored())["id"] == account
+        second = stored()
+        assert grafana.whoami(second)["id"] == account
         stack.aws.ssm.delete_parameter(
             Name=f"/{stack.name}/issuers/{issuer}/identities/web/grafana/token"
         )
         register(stack, issuer)
         assert grafana.whoami(stored())["id"] == account
         register(stack, issuer)
-        assert len(grafana.tokens(account)) == 1
+        assert grafana.whoami(second), "whoever read it has the usual overlap"
+        assert len(grafana.tokens(account)) == 2
         assert_idle(stack, issuer)
 
     def test_peoples_accounts_are_never_touched(

@@ -64,8 +64,13 @@ class Hand:
 
     def bucket_policy_opens_every_object(self):
         policy = bucket_policy(self._world)
-        policy["Statement"][0]["Resource"] = f"arn:aws:s3:::{self._bucket['Bucket']}/*"
+        [public] = (found for found in policy["Statement"] if found["Effect"] == "Allow")
+        public["Resource"] = f"arn:aws:s3:::{self._bucket['Bucket']}/*"
         self._s3.put_bucket_policy(Policy=json.dumps(policy), **self._bucket)
+
+    def bucket_policy_lets_workloads_in(self):
+        statements = bucket_policy(self._world)["Statement"]
+        put_statements(self._world, *(found for found in statements if found["Effect"] == "Allow"))
 
     def public_access_blocked(self):
         self._world.block_public_access()
@@ -118,6 +123,9 @@ class Hand:
     def inline_policy_added(self):
         document = json.dumps(EVERYTHING)
         self._iam.put_role_policy(PolicyName="extra", PolicyDocument=document, **self._role)
+
+    def guard_policy_deleted(self):
+        self._iam.delete_role_policy(PolicyName="keywell-guard", **self._role)
 
     def inline_policies_widened(self):
         document = json.dumps(EVERYTHING)
@@ -275,10 +283,9 @@ def test_other_statements_of_the_bucket_policy_stay(world, intended):
     put_statements(world, theirs)
     world.stack.sweep(ISSUER)
     by_sid = {found["Sid"]: found for found in bucket_policy(world)["Statement"]}
-    assert by_sid == {
-        "Theirs": theirs,
-        "KeywellPublicDocuments": intended["policy"]["Statement"][0],
-    }
+    own = {found["Sid"]: found for found in intended["policy"]["Statement"]}
+    assert own.keys() == {"KeywellPublicDocuments", "KeywellNoWorkloads"}
+    assert by_sid == {"Theirs": theirs, **own}
 
 
 @pytest.mark.usefixtures("policy_restored")

@@ -15,6 +15,8 @@ from safety.world import PARTIES, QUICK_KMS, identity, key_states, manifest, wri
 def world(deploy):
     """A stack whose sweeps meet only these issuers: uploaded keys, KMS keys and a tombstone."""
     world = deploy("watched")
+    # The first sweep moves the connections under the stack's key.
+    world.stack.invoke("register")
     world.stack.apply(manifest("ops-signer", **QUICK_KMS), ready=False)
     world.stack.apply(manifest("ops-home", {"web": identity(*PARTIES)}), Key.ec().jwks)
     world.stack.apply(manifest("ops-gone"), Key.ec().jwks)
@@ -105,20 +107,21 @@ def test_waiting_for_a_first_kms_key_feeds_no_alarm_but_losing_the_signer_does(
     stack, alarm = world.stack, alarms["IssuersNotReady"]
     before = samples(world, alarm)
     patient = QUICK_KMS | {"keys": QUICK_KMS["keys"] | {"publishAhead": "24h"}}
+    new, established = issuer, f"x{issuer}"
+    stack.apply(manifest(established, **QUICK_KMS), ready=False)
+    assert not stack.apply(manifest(new, **patient), ready=False)["ready"]
+    stack.wait(established)
     try:
-        assert not stack.apply(manifest(issuer, **patient), ready=False)["ready"]
         assert [reply["notReady"] for reply in stack.sweep().values()] == [0, 0, 0]
         assert samples(world, alarm) == before
 
-        stack.apply(manifest(issuer, **QUICK_KMS), ready=False)
-        stack.wait(issuer)
-        for fingerprint in key_states(stack.apply(manifest(issuer, **patient))):
-            stack.upload(issuer, f"revoke/{fingerprint}")
+        for fingerprint in key_states(stack.apply(manifest(established, **patient))):
+            stack.upload(established, f"revoke/{fingerprint}")
         stack.settle()
         assert stack.sweep()["register"]["notReady"] == 1
         assert samples(world, alarm) == [*before, 1]
     finally:
-        stack.destroy(issuer)
+        stack.destroy(established)
 
 
 @pytest.mark.parametrize("stage", ["rotate", "publish"])

@@ -55,7 +55,7 @@ def seen(world):
 
     def of(issuer):
         status = world.status(issuer)
-        fields = ("uid", "url", "lifecycle", "ready", "providerArn", "outputs", "keys", "repairs")
+        fields = ("uid", "url", "lifecycle", "ready", "providerArn", "outputs", "keys")
         roles = world.roles(issuer)
         for name, role in roles.items():
             role["id"] = world.aws.iam.get_role(RoleName=world.role_name(issuer, name))["Role"][
@@ -78,7 +78,7 @@ def seen(world):
         "connections": {
             name: json.loads(value)
             for name, value in connections.items()
-            if not name.startswith("issuers/") and not name.endswith(".moving")
+            if not name.startswith("issuers/")
         },
     }
 
@@ -138,10 +138,14 @@ def test_the_parties_get_only_the_writes_that_the_changelog_announces(upgrade):
     assert at_kms == ["CreateKey", "CreateAlias"], "the key for secrets, and no signing key"
 
 
+def test_only_the_writes_in_the_public_bucket_show_as_repairs(world, upgrade):
+    repairs = [repair for issuer in ISSUERS for repair in world.status(issuer)["repairs"]]
+    assert repairs
+    assert [repair for repair in repairs if world.stack.public_bucket not in repair["change"]] == []
+
+
 def test_the_next_sweep_is_idle(upgrade):
-    # A moved secret's spare copy goes after a minute, which a slow machine may have taken.
-    lasting = (call for call in upgrade.second if not call.target.endswith(".moving"))
-    assert [line for line in writes(lasting) if "/state/sweeps/" not in line] == []
+    assert [line for line in writes(upgrade.second) if "/state/sweeps/" not in line] == []
 
 
 def test_a_record_becomes_format_2_when_it_changes_and_all_else_stays_format_1(world, upgrade):
