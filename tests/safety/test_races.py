@@ -27,7 +27,8 @@ def test_twenty_concurrent_invocations_make_one_of_everything(world, issuer):
     creates = ("POST /tailnet/-/keys", "CreateRole", "POST /sys/auth/{mount}")
     for operation in (*creates, "POST /serviceaccounts", "POST /serviceaccounts/{id}/tokens"):
         assert made.count(operation) == 1, operation
-    assert made.count("CreateKey") == len(world.served(issuer)) == 2
+    signing_keys = [c for c in calls if (c.function, c.operation) == ("rotate", "CreateKey")]
+    assert len(signing_keys) == len(world.served(issuer)) == 2
 
 
 @pytest.mark.parametrize("stage", STAGES)

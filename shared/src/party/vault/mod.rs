@@ -2,6 +2,7 @@
 
 mod plan;
 mod refetch;
+mod role;
 mod settings;
 
 use std::collections::{BTreeMap, BTreeSet};
