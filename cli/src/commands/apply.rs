@@ -1,17 +1,11 @@
 use std::collections::BTreeMap;
 
-use keywell_shared::layout::Input;
-use keywell_shared::state::ConditionType::{Accepted, KeysReady, Published, Registered};
+use keywell::base::Result;
 use keywell_shared::state::Status;
 use serde_json::json;
 
-use super::outputs;
-use super::plan::{Intent, Proposal, ProposalArgs};
-use crate::context::Context;
-use crate::error::{Exit, Result};
-use crate::ui::{Text, bold, good, spans};
-use crate::upload::Upload;
-use crate::wait::{self, Timeout, Verdict};
+use super::common::{Context, DesiredArgs, Timeout};
+use crate::ui::{self, Text, bold, good, spans};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -28,7 +22,7 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {
     #[command(flatten)]
-    proposal: ProposalArgs,
+    desired: DesiredArgs,
     /// Confirm a manifest that removes all identities, or more than five, or changes `keys.source`
     #[arg(long)]
     allow_removal: bool,
@@ -42,62 +36,44 @@ pub(crate) struct Args {
     timeout: Timeout,
 }
 
-pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
-    let proposal = Proposal::new(context, &args.proposal, Intent::Apply).await?;
-    let Proposal { manifest, keys, plan, .. } = &proposal;
-    let (ui, stack, issuer) = (&context.ui, context.stack().await?, &plan.issuer);
-    ui.notes(&plan.render());
-    if let Some(held) = plan.held_removal().filter(|_| !args.allow_removal) {
+pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
+    let ui = &context.ui;
+    let desired = args.desired.read(ui).await?;
+    let name = &desired.manifest.name;
+    let issuer = context.issuer(name).await?;
+    let proposal = issuer.propose_to_apply(&desired).await?;
+    let plan = &proposal.plan;
+    ui.tell(ui::plan::render(plan));
+    if !args.allow_removal
+        && let Some(held) = plan.held_removal()
+    {
         return Err(held.clone().with_hint("if that is meant, pass --allow-removal").into());
     }
-    let has_uploads = manifest.is_needed() || keys.as_ref().is_some_and(Upload::is_needed);
-    if let Some(problem) = plan.failure().filter(|_| has_uploads && !args.allow_problems) {
+    let must_be_sound = proposal.has_uploads() && !args.allow_problems;
+    if must_be_sound && let Some(problem) = plan.failure() {
         let hint = format!("{}; or pass --allow-problems, to apply the rest", problem.hint);
         return Err(problem.clone().about("nothing was uploaded").with_hint(hint).into());
     }
-    if has_uploads || !plan.changes.is_empty() {
-        ui.confirm(if plan.changes.is_empty() {
-            "Upload it all the same?"
-        } else {
-            "Apply this?"
-        })?;
-    }
-    proposal.check_still_holds(stack).await?;
-
-    // The manifest goes first: after a teardown, it is what starts the new issuer.
-    let manifest = manifest.send(stack, issuer).await?;
-    let confirmation =
-        plan.held_removal().map(|_| Upload::new(Input::Confirm, manifest.version_id.clone()));
-    let mut receipts = vec![manifest];
-    for upload in confirmation.iter().chain(keys) {
-        receipts.push(upload.send(stack, issuer).await?);
-    }
-    let is_settled = plan.changes.is_empty() && plan.problems.is_empty();
-    if !has_uploads && !is_settled {
-        // The status knows nothing of what the plan has found, and no upload sets the stages off.
-        let _progress = ui.progress("running the functions");
-        stack.reconcile(issuer).await?;
+    if !plan.changes.is_empty() {
+        ui.confirm("Apply this?")?;
+    } else if proposal.has_uploads() {
+        ui.confirm("Upload it all the same?")?;
     }
 
+    let receipts = issuer.apply(&proposal).await?;
     if args.no_wait {
-        let versions: BTreeMap<_, _> =
-            receipts.iter().map(|each| (&each.path, &each.version_id)).collect();
-        let text =
-            Text::from_iter([format!("Uploaded. Follow it with `keywell status {issuer}`.")]);
-        ui.show(&json!({"name": issuer, "versionIds": versions}), &text)?;
-        return Ok(Exit::Fine);
+        let versions: BTreeMap<_, _> = receipts.iter().map(|r| (&r.path, &r.version_id)).collect();
+        let text = format!("Uploaded. Follow it with `keywell status {name}`.");
+        return ui.show(&json!({"name": name, "versionIds": versions}), text);
     }
-    let judge =
-        |status: &Status| Verdict::on(status, &[Accepted, KeysReady, Published, Registered]);
-    let status = wait::until(context, issuer, &receipts, args.timeout, judge).await?;
-    ui.show(&status, &render(&status))?;
-    Ok(Exit::Fine)
+    let status = issuer.wait_until_ready(&receipts, args.timeout.limit).await?;
+    ui.show(&status, render(&status))
 }
 
 fn render(status: &Status) -> Text {
-    let mut text = Text::from_iter([spans![bold(&status.name), " is ", good("ready")]]);
+    let mut text = Text::from(spans![bold(&status.name), " is ", good("ready")]);
     text.gap();
-    text.append(outputs::render(status));
+    text.append(ui::outputs::render(status));
     text
 }
 

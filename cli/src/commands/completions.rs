@@ -1,9 +1,7 @@
-use clap::CommandFactory;
 use clap_complete::Shell;
+use keywell::base::Result;
 
-use crate::args::Cli;
-use crate::context::Context;
-use crate::error::{Exit, Result};
+use super::common::Context;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -19,10 +17,9 @@ pub(crate) struct Args {
     shell: Shell,
 }
 
-pub(crate) fn run(context: &Context, args: &Args) -> Result<Exit> {
+pub(crate) fn run(context: &Context, args: &Args, mut cli: clap::Command) -> Result<()> {
     // clap_complete panics when a write fails, so it does not get stdout.
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut Cli::command(), "keywell", &mut script);
-    context.ui.verbatim(&String::from_utf8_lossy(&script))?;
-    Ok(Exit::Fine)
+    clap_complete::generate(args.shell, &mut cli, "keywell", &mut script);
+    context.ui.verbatim(&String::from_utf8_lossy(&script))
 }

@@ -1,12 +1,9 @@
-use keywell_shared::layout::Input;
-use keywell_shared::state::{ConditionType, Lifecycle, Status};
-use keywell_shared::{Name, Problem, Reason};
+use keywell::base::{Result, count};
+use keywell_shared::Name;
+use keywell_shared::state::{Lifecycle, Status};
 
-use crate::context::Context;
-use crate::error::{Error, Exit, Result};
-use crate::ui::{Text, bad, bold, caution, count, dim, spans};
-use crate::upload::Upload;
-use crate::wait::{self, Timeout, Verdict, problem_of};
+use super::common::{Context, Timeout};
+use crate::ui::{Text, bad, bold, caution, dim, spans};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -29,76 +26,25 @@ pub(crate) struct Args {
     timeout: Timeout,
 }
 
-pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
-    let Args { issuer, abandon, timeout } = args;
-    let stack = context.stack().await?;
-    stack.recall(issuer).await;
-    let mut status = stack.status_or_tombstone(issuer).await?;
+pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
+    let (ui, Args { issuer: name, abandon, timeout }) = (&context.ui, args);
+    let issuer = context.issuer(name).await?;
+    issuer.restore_status().await;
+    let mut status = issuer.status_or_tombstone().await?;
     if status.lifecycle != Lifecycle::Destroyed {
         if status.lifecycle == Lifecycle::Active || !abandon.is_empty() {
-            context.ui.notes(&consequences(&status, abandon));
-            context
-                .ui
-                .confirm_by(&format!("Type `{issuer}` to destroy it:"), &[issuer.as_str()])?;
+            ui.tell(consequences(&status, abandon));
+            ui.confirm_by(&format!("Type `{name}` to destroy it:"), &[name.as_str()])?;
         }
-        let mut receipts = Vec::new();
-        for connection in abandon {
-            receipts.push(
-                Upload::new(Input::Abandon(connection.as_str()), []).send(stack, issuer).await?,
-            );
-        }
-        receipts.push(Upload::new(Input::Destroy, status.uid.clone()).send(stack, issuer).await?);
-
-        // A finished teardown has deleted its inputs, so the receipts may never show.
-        let uid = status.uid;
-        let judge = |status: &Status| match status.lifecycle {
-            Lifecycle::Destroyed => Verdict::Done,
-            // The state may have been lost on the way, so this is no proof of a teardown.
-            _ if status.uid != uid => Verdict::Stuck(Error::failed(
-                Reason::Conflict,
-                format!("{issuer} is now another issuer than the one that was to be destroyed"),
-                "see what it has with `keywell status`",
-            )),
-            Lifecycle::Destroying if receipts.iter().all(|each| each.is_in(status)) => {
-                progress(status)
-            }
-            _ => match receipts.iter().find_map(|receipt| receipt.refusal(status)) {
-                Some(refusal) => Verdict::Stuck(refusal.into()),
-                None => Verdict::waiting_for("the teardown to start"),
-            },
-        };
-        status = wait::until(context, issuer, &[], *timeout, judge).await?;
+        status = issuer.destroy(&status.uid, abandon, timeout.limit).await?;
     }
-    context.ui.show(&status, &Text::from_iter([spans![bold(issuer), " is destroyed"]]))?;
-    Ok(Exit::Fine)
-}
-
-fn progress(status: &Status) -> Verdict {
-    let failures = status.conditions.iter().filter_map(|each| Some((each.kind, problem_of(each)?)));
-    let mut failures = failures.filter(|(kind, problem)| {
-        matches!(kind, ConditionType::Published | ConditionType::Registered)
-            && !matches!(problem.reason, Reason::Destroying | Reason::Pending | Reason::Conflict)
-    });
-    match failures.next_back() {
-        None => Verdict::waiting_for("the trust, then the documents, then the keys to go"),
-        Some((ConditionType::Registered, Problem { reason, message, hint })) => {
-            let hint = format!("{hint}; if the party is gone for good, pass --abandon CONNECTION");
-            Verdict::Stuck(Error::failed(reason, message, hint))
-        }
-        Some((_, problem)) => Verdict::Stuck(problem.into()),
-    }
+    ui.show(&status, spans![bold(name), " is destroyed"])
 }
 
 fn consequences(status: &Status, abandoned: &[Name]) -> Text {
     let Status { name, url, keys, subjects, outputs, .. } = status;
-    let mut text = Text::default();
-    text.push(spans![
-        "This ",
-        bad("destroys"),
-        " ",
-        bold(name),
-        ", with all that keywell made for it:"
-    ]);
+    let extent = ", with all that keywell made for it:";
+    let mut text = Text::from(spans!["This ", bad("destroys"), " ", bold(name), extent]);
     let identities = subjects.keys().map(|identity| {
         let connections = outputs.get(identity).into_iter().flat_map(|values| values.keys());
         let connections: Vec<_> = connections.map(Name::as_str).collect();
@@ -121,9 +67,7 @@ mod tests {
 
     #[test]
     fn the_question_says_what_goes() {
-        insta::assert_snapshot!(consequences(
-            &crate::samples::ready(),
-            &["vault".parse().unwrap()]
-        ));
+        let abandoned = ["vault".parse().unwrap()];
+        insta::assert_snapshot!(consequences(&crate::samples::ready(), &abandoned));
     }
 }

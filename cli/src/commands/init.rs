@@ -5,14 +5,13 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use clap::ValueEnum;
+use keywell::base::{Error, Progress, Result};
+use keywell::snippet::yaml;
 use keywell_shared::manifest::{self, Manifest};
 use keywell_shared::{Name, Reason};
 use serde_json::json;
 
-use super::snippet::quote::yaml;
-use crate::context::Context;
-use crate::error::{Error, Exit, Result};
-use crate::files;
+use super::common::{Context, files};
 use crate::ui::{Text, accent, bold, spans};
 
 const SCHEMA_FILE: &str = "keywell.schema.json";
@@ -79,71 +78,64 @@ impl FromStr for Workload {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        const FORMS: &str = "write NAMESPACE/NAME, IDENTITY=NAMESPACE/NAME or IDENTITY=SUBJECT";
         let (identity, who) = match (text.split_once('='), text.split_once('/')) {
             (Some((identity, who)), _) => (identity.to_owned(), who),
             (None, Some((_, account))) if !text.contains(':') => {
                 (account.replace(['.', '*'], "-").trim_matches('-').to_owned(), text)
             }
-            _ => {
-                return Err(
-                    "write NAMESPACE/NAME, IDENTITY=NAMESPACE/NAME or IDENTITY=SUBJECT".into()
-                );
-            }
+            _ => return Err(FORMS.into()),
         };
         let identity = identity
             .parse()
             .map_err(|problem| format!("{problem}: put a name and `=` before it"))?;
-        let field = if who.matches('/').count() == 1 && !who.contains(':') {
-            "serviceAccount"
-        } else {
-            "subject"
-        };
+        let is_account = who.matches('/').count() == 1 && !who.contains(':');
+        let field = if is_account { "serviceAccount" } else { "subject" };
         Ok(Self { identity, selector: format!("{field}: {}", yaml(who)) })
     }
 }
 
-pub(crate) fn run(context: &Context, args: &Args) -> Result<Exit> {
+pub(crate) fn run(context: &Context, args: &Args) -> Result<()> {
     let text = render(args)?;
     let path = args.output.clone().unwrap_or_else(|| format!("{}.yaml", args.name).into());
     if files::is_stdin(&path) {
-        if context.ui.is_json() {
-            context.ui.json(&json!({"manifest": text}))?;
-        } else {
-            context.ui.verbatim(&text)?;
-        }
-        return Ok(Exit::Fine);
+        return context.ui.show_file("manifest", &text);
     }
     write(&path, &text, args.force).map_err(|error| unwritable(&path, &error))?;
     let schema = path.with_file_name(SCHEMA_FILE);
-    match write(&schema, &format!("{:#}\n", manifest::schema()), args.force) {
-        Err(error) if error.kind() != ErrorKind::AlreadyExists => {
-            context.ui.warn(unwritable(&schema, &error).problem.message)
-        }
-        _ => {}
+    if let Err(error) = write(&schema, &format!("{:#}\n", manifest::schema()), args.force)
+        && error.kind() != ErrorKind::AlreadyExists
+    {
+        context.ui.warn(&unwritable(&schema, &error).problem.message);
     }
 
     let file = path.display().to_string();
-    let mut next = Text::from_iter([spans!["Wrote ", bold(&file), ". Edit it, and then:"]]);
+    let mut next = Text::from(spans!["Wrote ", bold(&file), ". Edit it, and then:"]);
     for command in next_commands(args, &file) {
         next.push(spans!["  ", accent(format!("keywell {command}"))]);
     }
-    context.ui.show(&json!({"path": file, "manifest": text}), &next)?;
-    Ok(Exit::Fine)
+    context.ui.show(&json!({"path": file, "manifest": text}), next)
 }
 
-fn next_commands(args: &Args, file: &str) -> impl Iterator<Item = String> {
+fn next_commands(args: &Args, file: &str) -> Vec<String> {
     // Only a NUL cannot be quoted, and no argument holds one.
     let file = shlex::try_quote(file).unwrap_or_default();
     let from_cluster = args.issuer.is_none() && args.source == Source::Upload;
     let keys = if from_cluster { " --context CONTEXT" } else { "" };
-    let commands = [
-        (args.tailscale_operator, format!("connect tailscale -f {file}")),
-        (!args.vault.is_empty(), format!("connect vault -f {file} --url URL")),
-        (!args.grafana.is_empty(), format!("connect grafana -f {file} --url URL")),
-        (args.source == Source::Url, format!("connect key-source {} --url URL", args.name)),
-        (true, format!("apply {file}{keys}")),
-    ];
-    commands.into_iter().filter_map(|(is_needed, command)| is_needed.then_some(command))
+    let mut commands = Vec::new();
+    if args.tailscale_operator {
+        commands.push(format!("connect tailscale -f {file}"));
+    }
+    for (party, workloads) in [("vault", &args.vault), ("grafana", &args.grafana)] {
+        if !workloads.is_empty() {
+            commands.push(format!("connect {party} -f {file} --url URL"));
+        }
+    }
+    if args.source == Source::Url {
+        commands.push(format!("connect key-source {} --url URL", args.name));
+    }
+    commands.push(format!("apply {file}{keys}"));
+    commands
 }
 
 /// The manifest, which is known to be valid.
@@ -169,10 +161,8 @@ fn render(args: &Args) -> Result<String> {
 }
 
 fn identities(args: &Args) -> Result<String> {
-    let operator = args
-        .tailscale_operator
-        .then(|| "tailscale-operator=tailscale/operator".parse().ok())
-        .flatten();
+    const OPERATOR: &str = "tailscale-operator=tailscale/operator";
+    let operator = if args.tailscale_operator { OPERATOR.parse().ok() } else { None };
     let grants = (operator.iter().map(|workload| (workload, TAILSCALE)))
         .chain(args.aws.iter().chain(&args.grafana).map(|workload| (workload, AWS)))
         .chain(args.vault.iter().map(|workload| (workload, VAULT)))
@@ -204,17 +194,11 @@ fn write(path: &Path, text: &str, replace: bool) -> io::Result<()> {
 fn unwritable(path: &Path, error: &io::Error) -> Error {
     let path = path.display();
     if error.kind() == ErrorKind::AlreadyExists {
-        return Error::failed(
-            Reason::Conflict,
-            format!("{path} already exists"),
-            "pass --force to replace it, or --output for another file",
-        );
+        let hint = "pass --force to replace it, or --output for another file";
+        return Error::failed(Reason::Conflict, format!("{path} already exists"), hint);
     }
-    Error::failed(
-        Reason::InvalidInput,
-        format!("cannot write {path}: {error}"),
-        "check the folder and its permissions",
-    )
+    let hint = "check the folder and its permissions";
+    Error::failed(Reason::InvalidInput, format!("cannot write {path}: {error}"), hint)
 }
 
 const UPLOAD: &str =
@@ -299,7 +283,7 @@ mod tests {
             "home --aws a/web --vault b/web",
             "ci --issuer https://token.actions.githubusercontent.com --aws all=repo:*",
         ] {
-            assert_eq!(init(line).unwrap_err().exit, Exit::Usage, "{line}");
+            assert_eq!(init(line).unwrap_err().kind, keywell::base::ErrorKind::Usage, "{line}");
         }
     }
 }

@@ -1,6 +1,7 @@
 //! One module for each command: its `Args`, and `run`.
 
 mod apply;
+mod common;
 mod completions;
 mod connect;
 mod destroy;
@@ -9,19 +10,41 @@ mod init;
 mod keys;
 mod outputs;
 mod plan;
+#[cfg(test)]
+mod reference;
 mod schema;
 mod snippet;
 mod status;
 mod token;
 mod validate;
 
-use clap::Subcommand;
+use clap::{CommandFactory, Parser, Subcommand};
+use keywell::base::{Error, ErrorKind, Result};
 
-use crate::context::Context;
-use crate::error::{Exit, Result};
+use self::common::{Context, Exit, Globals, secrets};
+use crate::ui::{Mode, Ui};
+
+const AFTER_HELP: &str = "\
+Examples:
+  keywell connect tailscale -f home.yaml   # once per tailnet
+  keywell apply home.yaml --context home   # the manifest, and that cluster's public keys
+  keywell snippet home kubeadm             # the API server's flags
+  keywell doctor home --context home       # a fresh token, checked end to end
+
+Exit codes: 0 fine, 1 failed, 2 wrong usage, 3 `plan` found changes, 4 not ready yet.";
+
+/// OIDC issuers in S3 and federated identities for workloads, with no long-lived secret
+#[derive(Debug, Parser)]
+#[command(name = "keywell", version, after_help = AFTER_HELP, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    globals: Globals,
+}
 
 #[derive(Debug, Subcommand)]
-pub(crate) enum Command {
+enum Command {
     Init(init::Args),
     Validate(validate::Args),
     Connect(connect::Args),
@@ -38,23 +61,60 @@ pub(crate) enum Command {
     Completions(completions::Args),
 }
 
-impl Command {
-    pub(crate) async fn run(self, context: &Context) -> Result<Exit> {
-        match self {
-            Self::Init(args) => init::run(context, &args),
-            Self::Validate(args) => validate::run(context, &args),
-            Self::Connect(args) => connect::run(context, &args).await,
-            Self::Plan(args) => plan::run(context, &args).await,
-            Self::Apply(args) => apply::run(context, &args).await,
-            Self::Status(args) => status::run(context, &args).await,
-            Self::Outputs(args) => outputs::run(context, &args).await,
-            Self::Keys(args) => keys::run(context, &args).await,
-            Self::Snippet(args) => snippet::run(context, &args).await,
-            Self::Doctor(args) => doctor::run(context, &args).await,
-            Self::Token(args) => token::run(context, &args).await,
-            Self::Destroy(args) => destroy::run(context, &args).await,
-            Self::Schema(args) => schema::run(context, &args),
-            Self::Completions(args) => completions::run(context, &args),
-        }
+pub(crate) async fn run() -> Exit {
+    // For an error that comes before the command line is understood.
+    let is_json = std::env::args_os().any(|argument| argument == "--json");
+    let ui = Ui::new(Mode { is_json, assumes_yes: false });
+    if let Err(error) = secrets::refuse_in(std::env::args_os().skip(1)) {
+        return fail(&ui, &error);
     }
+    let Cli { globals, command } = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return explain(&ui, &error),
+    };
+    let context = Context::new(globals);
+    dispatch(&context, &command).await.unwrap_or_else(|error| fail(&context.ui, &error))
+}
+
+async fn dispatch(context: &Context, command: &Command) -> Result<Exit> {
+    match command {
+        Command::Validate(args) => return validate::run(context, args),
+        Command::Plan(args) => return plan::run(context, args).await,
+        Command::Status(args) => return status::run(context, args).await,
+        Command::Doctor(args) => return doctor::run(context, args).await,
+        Command::Init(args) => init::run(context, args)?,
+        Command::Connect(args) => connect::run(context, args).await?,
+        Command::Apply(args) => apply::run(context, args).await?,
+        Command::Outputs(args) => outputs::run(context, args).await?,
+        Command::Keys(args) => keys::run(context, args).await?,
+        Command::Snippet(args) => snippet::run(context, args).await?,
+        Command::Token(args) => token::run(context, args).await?,
+        Command::Destroy(args) => destroy::run(context, args).await?,
+        Command::Schema(_) => schema::run(context)?,
+        Command::Completions(args) => completions::run(context, args, Cli::command())?,
+    }
+    Ok(Exit::Fine)
+}
+
+fn fail(ui: &Ui, error: &Error) -> Exit {
+    ui.report(error);
+    match error.kind {
+        ErrorKind::Failed => Exit::Failed,
+        ErrorKind::Usage => Exit::Usage,
+        ErrorKind::NotReady => Exit::NotReady,
+    }
+}
+
+/// Prints the help, the version, or why the command line is wrong.
+fn explain(ui: &Ui, error: &clap::Error) -> Exit {
+    // With the stream closed there is nobody left to tell.
+    let _ = error.print();
+    if !error.use_stderr() {
+        return Exit::Fine;
+    }
+    let text = error.to_string();
+    let paragraph = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+    let message = paragraph.split_whitespace().collect::<Vec<_>>().join(" ");
+    ui.answer_with(&Error::usage(message, "see `keywell --help`").problem);
+    Exit::Usage
 }

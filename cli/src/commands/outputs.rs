@@ -1,11 +1,10 @@
-use std::collections::BTreeMap;
-
+use keywell::base::{Error, Result, suggest};
 use keywell_shared::state::Status;
-use keywell_shared::{Name, Problem, Reason};
+use keywell_shared::{Name, Reason};
 
-use crate::context::Context;
-use crate::error::{Error, Exit, Result, suggest};
-use crate::ui::{Line, Text, bold, dim, spans};
+use super::common::Context;
+use crate::ui::Text;
+use crate::ui::outputs::{self, Values, by_path};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -27,76 +26,46 @@ pub(crate) struct Args {
     field: Option<String>,
 }
 
-/// One identity's values, by connection and field.
-type Values = BTreeMap<Name, BTreeMap<String, String>>;
-
-pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
-    let status = context.stack().await?.status(&args.issuer).await?;
-    match (&args.identity, &args.field) {
-        (None, _) => context.ui.show(&status.outputs, &render(&status))?,
-        (Some(identity), None) => {
-            let values = values_of(&status, identity)?;
-            let mut text = Text::default();
-            text.table(0, rows(values));
-            context.ui.show(values, &text)?;
+pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
+    let status = context.issuer(&args.issuer).await?.status().await?;
+    let Some(identity) = &args.identity else {
+        context.ui.show(&status.outputs, outputs::render(&status))?;
+        if !status.ready {
+            return Err(Error::pending(&status.name, "some outputs may be missing"));
         }
-        (Some(identity), Some(field)) => {
-            let value = pick(values_of(&status, identity)?, field)?;
-            context.ui.show(&value, &Text::from_iter([value]))?;
-        }
+        return Ok(());
+    };
+    let values = status.outputs.get(identity).ok_or_else(|| why_none(&status, identity))?;
+    if let Some(field) = &args.field {
+        let value = pick(values, field)?;
+        return context.ui.show(&value, value);
     }
-    if status.ready || args.identity.is_some() {
-        return Ok(Exit::Fine);
-    }
-    Err(incomplete(&status, "some outputs may be missing"))
-}
-
-/// Everything that the issuer has to show.
-pub(super) fn render(status: &Status) -> Text {
     let mut text = Text::default();
-    let own = [("url", status.url.as_ref()), ("provider-arn", status.provider_arn.as_ref())];
-    text.table(0, own.into_iter().filter_map(|(field, value)| Some(spans![dim(field), value?])));
-    for (identity, values) in &status.outputs {
-        text.gap();
-        text.push(bold(identity));
-        text.table(2, rows(values));
+    text.table(0, outputs::rows(values));
+    context.ui.show(values, text)
+}
+
+fn why_none(status: &Status, identity: &Name) -> Error {
+    if !status.subjects.contains_key(identity) {
+        let message = format!("{} has no identity `{identity}`", status.name);
+        let hint = suggest(identity.as_str(), status.subjects.keys());
+        Error::failed(Reason::NotFound, message, hint.unwrap_or_default())
+    } else if status.ready {
+        let hint = "a Grafana token is in SSM only";
+        Error::failed(Reason::NotFound, format!("`{identity}` has no outputs"), hint)
+    } else {
+        Error::pending(&status.name, format!("`{identity}` has no outputs yet"))
     }
-    text
-}
-
-pub(super) fn rows(values: &Values) -> impl Iterator<Item = Line> {
-    flatten(values).map(|(path, value)| spans![dim(path), value])
-}
-
-fn flatten(values: &Values) -> impl Iterator<Item = (String, &str)> {
-    values.iter().flat_map(|(connection, fields)| {
-        fields.iter().map(move |(field, value)| (format!("{connection}/{field}"), value.as_str()))
-    })
-}
-
-fn values_of<'a>(status: &'a Status, identity: &Name) -> Result<&'a Values> {
-    status.outputs.get(identity).ok_or_else(|| {
-        if !status.subjects.contains_key(identity) {
-            let message = format!("{} has no identity `{identity}`", status.name);
-            let hint = suggest(identity.as_str(), status.subjects.keys());
-            return Error::failed(Reason::NotFound, message, hint.unwrap_or_default());
-        }
-        if status.ready {
-            let hint = "a Grafana token is in SSM only";
-            return Error::failed(Reason::NotFound, format!("`{identity}` has no outputs"), hint);
-        }
-        incomplete(status, &format!("`{identity}` has no outputs yet"))
-    })
 }
 
 fn pick<'a>(values: &'a Values, wanted: &str) -> Result<&'a str> {
     let ending = format!("/{wanted}");
     let (paths, found): (Vec<_>, Vec<_>) =
-        flatten(values).filter(|(path, _)| path == wanted || path.ends_with(&ending)).unzip();
+        by_path(values).filter(|(path, _)| path == wanted || path.ends_with(&ending)).unzip();
     match found[..] {
         [value] => Ok(value),
         [] => {
-            let hint = suggest(wanted, flatten(values).map(|(path, _)| path)).unwrap_or_default();
+            let hint = suggest(wanted, by_path(values).map(|(path, _)| path)).unwrap_or_default();
             Err(Error::failed(Reason::NotFound, format!("there is no output `{wanted}`"), hint))
         }
         _ => Err(Error::usage(
@@ -106,20 +75,10 @@ fn pick<'a>(values: &'a Values, wanted: &str) -> Result<&'a str> {
     }
 }
 
-fn incomplete(Status { name, .. }: &Status, message: &str) -> Error {
-    let hint = format!("`keywell status {name}` says why");
-    Error::not_ready(Problem::new(Reason::Pending, message, hint))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::samples;
-
-    #[test]
-    fn all_outputs() {
-        insta::assert_snapshot!(render(&samples::ready()));
-    }
 
     #[test]
     fn a_field_needs_its_connection_only_when_two_have_it() {
@@ -128,6 +87,6 @@ mod tests {
         assert_eq!(pick(values, "aws/audience"), Ok("sts.amazonaws.com"));
         let ambiguous = pick(values, "audience").unwrap_err();
         assert_eq!(ambiguous.problem.hint, "ask for aws/audience or vault/audience");
-        assert_eq!(pick(values, "arn").unwrap_err().exit, Exit::Failed);
+        assert_eq!(pick(values, "arn").unwrap_err().kind, keywell::base::ErrorKind::Failed);
     }
 }

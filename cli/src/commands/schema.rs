@@ -1,7 +1,7 @@
+use keywell::base::Result;
 use keywell_shared::manifest;
 
-use crate::context::Context;
-use crate::error::{Exit, Result};
+use super::common::Context;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -15,7 +15,6 @@ Editors find it by this line at the top of a manifest:
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {}
 
-pub(crate) fn run(context: &Context, _: &Args) -> Result<Exit> {
-    context.ui.json(manifest::schema())?;
-    Ok(Exit::Fine)
+pub(crate) fn run(context: &Context) -> Result<()> {
+    context.ui.json(manifest::schema())
 }

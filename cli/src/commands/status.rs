@@ -1,21 +1,17 @@
-use futures_util::stream::{self, StreamExt};
 use jiff::Timestamp;
+use keywell::base::{Result, relative};
+use keywell::client::problem_of;
 use keywell_shared::state::{KeyState, Lifecycle, Status};
-use keywell_shared::{Name, Problem, Reason};
+use keywell_shared::{Name, Reason};
 
-use super::{keys, outputs};
-use crate::context::Context;
-use crate::error::{Exit, Result};
-use crate::ui::{Span, Text, accent, bad, bold, caution, dim, good, relative, spans};
-use crate::wait::problem_of;
+use super::common::{Context, Exit};
+use crate::ui::{Span, Text, accent, bad, bold, caution, dim, good, keys, outputs, spans};
 
 const EXAMPLES: &str = "\
 Examples:
   keywell status               # every issuer, one line each
   keywell status home          # its stages, keys and identities, and what to do next
   keywell status home --json   # status/home.json from the control bucket";
-
-const CONCURRENT_READS: usize = 16;
 
 /// Show all issuers at a glance, or one in depth
 ///
@@ -28,38 +24,27 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
-    let stack = context.stack().await?;
-    if let Some(issuer) = &args.issuer {
-        let status = stack.status_or_tombstone(issuer).await?;
-        context.ui.show(&status, &in_depth(&status, Timestamp::now()))?;
+    if let Some(name) = &args.issuer {
+        let status = context.issuer(name).await?.status_or_tombstone().await?;
+        context.ui.show(&status, in_depth(&status, Timestamp::now()))?;
         return Ok(if status.ready { Exit::Fine } else { Exit::NotReady });
     }
-
-    let issuers = stack.issuers().await?;
-    let reads = stream::iter(&issuers).map(|issuer| stack.status_if_any(issuer));
-    let (mut statuses, mut exit) = (Vec::new(), Exit::Fine);
-    for read in reads.buffered(CONCURRENT_READS).collect::<Vec<_>>().await {
-        match read {
-            Ok(status) => statuses.extend(status),
-            Err(problem) => {
-                context.ui.problem(bad("error"), &problem);
-                exit = Exit::Failed;
-            }
-        }
+    let (statuses, problems) = context.stack().await?.statuses().await?;
+    for problem in &problems {
+        context.ui.problem(bad("error"), problem);
     }
-    statuses.retain(|status| status.lifecycle != Lifecycle::Destroyed);
-    context.ui.show(&statuses, &at_a_glance(&statuses))?;
-    let is_waiting = exit == Exit::Fine && statuses.iter().any(|status| !status.ready);
-    Ok(if is_waiting { Exit::NotReady } else { exit })
+    context.ui.show(&statuses, at_a_glance(&statuses))?;
+    if !problems.is_empty() {
+        return Ok(Exit::Failed);
+    }
+    Ok(if statuses.iter().all(|status| status.ready) { Exit::Fine } else { Exit::NotReady })
 }
 
 fn at_a_glance(statuses: &[Status]) -> Text {
-    let mut text = Text::default();
     if statuses.is_empty() {
-        text.push("No issuer yet. Write a manifest with `keywell init`, and `keywell apply` it.");
-        return text;
+        return "No issuer yet. Write a manifest with `keywell init`, and `keywell apply` it."
+            .into();
     }
-    let header = ["NAME", "STATE", "KEYS", "IDENTITIES", "URL"].map(bold).into_iter().collect();
     let rows = statuses.iter().map(|status| {
         let keys = status.keys.iter().filter(|key| key.state != KeyState::Revoked).count();
         spans![
@@ -70,10 +55,10 @@ fn at_a_glance(statuses: &[Status]) -> Text {
             status.url.as_deref().unwrap_or("-"),
         ]
     });
-    text.table(0, std::iter::once(header).chain(rows));
+    let mut text = Text::listing(&["NAME", "STATE", "KEYS", "IDENTITIES", "URL"], rows);
     text.gap();
     for status in statuses {
-        if let Some(problem) = first_problem(status) {
+        if let Some(problem) = status.conditions.iter().find_map(problem_of) {
             text.push(spans![bold(&status.name), ": ", problem.message]);
         }
     }
@@ -81,23 +66,17 @@ fn at_a_glance(statuses: &[Status]) -> Text {
 }
 
 fn in_depth(status: &Status, now: Timestamp) -> Text {
-    let mut text = Text::default();
-    text.push(spans![bold(&status.name), " is ", state(status)]);
+    let mut text = Text::from(spans![bold(&status.name), " is ", state(status)]);
     if status.lifecycle == Lifecycle::Destroyed {
         text.section("Revoked for good", status.keys.iter().map(|key| keys::row(key, now)));
         return text;
     }
-    let facts = [("URL", status.url.as_ref()), ("IAM provider", status.provider_arn.as_ref())];
-    text.table(2, facts.into_iter().filter_map(|(label, value)| Some(spans![dim(label), value?])));
+    text.facts(2, &[("URL", status.url.clone()), ("IAM provider", status.provider_arn.clone())]);
 
     let stages = status.conditions.iter().map(|condition| {
-        let mark = match problem_of(condition) {
+        let mark = match problem_of(condition).map(|problem| problem.reason) {
             None => good("ok"),
-            Some(Problem { reason, .. })
-                if reason.is_transient() || reason == Reason::Destroying =>
-            {
-                caution("waiting")
-            }
+            Some(why) if why.is_transient() || why == Reason::Destroying => caution("waiting"),
             Some(_) => bad("failed"),
         };
         let since = dim(relative(condition.last_transition_time, now));
@@ -118,11 +97,8 @@ fn in_depth(status: &Status, now: Timestamp) -> Text {
         text.table(2, status.outputs.get(identity).into_iter().flat_map(outputs::rows));
     }
 
-    let repairs = status.repairs.iter();
-    text.section(
-        "Repairs",
-        repairs.map(|repair| spans![dim(relative(repair.at, now)), &repair.change]),
-    );
+    let repairs = status.repairs.iter().map(|it| spans![dim(relative(it.at, now)), &it.change]);
+    text.section("Repairs", repairs);
     text.section("Warnings", status.warnings.iter().map(|warning| spans![warning]));
 
     text.gap();
@@ -142,10 +118,6 @@ fn state(status: &Status) -> Span {
         Lifecycle::Destroying => caution("being destroyed"),
         Lifecycle::Destroyed => dim("destroyed"),
     }
-}
-
-fn first_problem(status: &Status) -> Option<Problem> {
-    status.conditions.iter().find_map(problem_of)
 }
 
 #[cfg(test)]

@@ -1,13 +1,11 @@
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use keywell_shared::Reason;
-use keywell_shared::manifest::{Finding, Manifest, Reading, Severity};
+use keywell::base::{Result, count};
+use keywell_shared::manifest::{Finding, Manifest, Reading};
 use serde::Serialize;
 
-use crate::context::Context;
-use crate::error::{Error, Exit, Result};
-use crate::files;
-use crate::ui::{Line, Text, Ui, bad, count, good, spans};
+use super::common::{Context, Exit, files};
+use crate::ui::{Line, Text, bad, good, spans};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -44,33 +42,16 @@ pub(crate) fn run(context: &Context, args: &Args) -> Result<Exit> {
     let (mut files, mut text) = (Vec::new(), Text::default());
     for (file, bytes) in contents.collect::<Result<Vec<_>>>()? {
         let reading = Manifest::read(&bytes);
-        if !context.ui.is_json() {
+        if !context.ui.mode.is_json {
             context.ui.findings(&file, &reading);
         }
         text.push(summary(&file, &reading));
-        files.push(FileReport {
-            file,
-            valid: reading.manifest.is_some(),
-            findings: reading.findings,
-        });
+        let valid = reading.manifest.is_some();
+        files.push(FileReport { file, valid, findings: reading.findings });
     }
     let valid = files.iter().all(|file| file.valid);
-    context.ui.show(&Report { valid, files }, &text)?;
+    context.ui.show(&Report { valid, files }, text)?;
     Ok(if valid { Exit::Fine } else { Exit::Failed })
-}
-
-/// Reads a manifest that a command needs, and shows what is wrong with it.
-pub(super) fn load(ui: &Ui, path: &Path) -> Result<(Manifest, Vec<u8>)> {
-    let (file, bytes) = (files::name(path), files::read(path)?);
-    if ui.is_json() {
-        // The one JSON document has to hold the mistakes themselves.
-        Manifest::parse(&bytes).map_err(|problem| problem.about(&file))?;
-    }
-    let reading = Manifest::read(&bytes);
-    ui.findings(&file, &reading);
-    let message = format!("{file} has {}", count(errors(&reading), "error"));
-    let invalid = || Error::failed(Reason::InvalidManifest, message, "");
-    Ok((reading.manifest.ok_or_else(invalid)?, bytes))
 }
 
 fn summary(file: &str, reading: &Reading) -> Line {
@@ -80,10 +61,6 @@ fn summary(file: &str, reading: &Reading) -> Line {
                 format!(": the issuer {name}, with {}", count(identities.len(), "identity"));
             spans![file, " is ", good("valid"), content]
         }
-        None => spans![file, " has ", bad(count(errors(reading), "error"))],
+        None => spans![file, " has ", bad(files::errors(reading))],
     }
-}
-
-fn errors(reading: &Reading) -> usize {
-    reading.findings.iter().filter(|finding| finding.severity == Severity::Error).count()
 }

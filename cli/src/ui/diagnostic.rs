@@ -3,20 +3,15 @@
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
 use keywell_shared::manifest::{Finding, Reading, Severity};
 
-use super::Ui;
 use super::text::escape;
 
-impl Ui {
-    pub(crate) fn findings(&self, file: &str, reading: &Reading) {
-        // The renderer replaces ASCII's control characters only. `¿` is as long as the others are,
-        // so the spans stay right.
-        let source = reading.text.replace(|c| matches!(c, '\u{80}'..='\u{9f}'), "¿");
-        let file = escape(file, &[]);
-        for finding in &reading.findings {
-            let report = [group(&file, &source, finding)];
-            self.stderr(&format!("{}\n\n", Renderer::styled().render(&report)));
-        }
-    }
+pub(super) fn render(file: &str, reading: &Reading) -> String {
+    // The renderer replaces ASCII's control characters only. `¿` is as long as the others are,
+    // so the spans stay right.
+    let source = reading.text.replace(|c| matches!(c, '\u{80}'..='\u{9f}'), "¿");
+    let file = escape(file, &[]);
+    let render = |finding| Renderer::styled().render(&[group(&file, &source, finding)]) + "\n\n";
+    reading.findings.iter().map(render).collect()
 }
 
 fn group<'a>(file: &'a str, source: &'a str, finding: &'a Finding) -> Group<'a> {

@@ -42,6 +42,20 @@ impl Text {
         }
     }
 
+    /// Adds a table of the labels that have a value.
+    pub(crate) fn facts(&mut self, indent: usize, facts: &[(&str, Option<String>)]) {
+        let rows =
+            facts.iter().filter_map(|(label, value)| Some(spans![dim(label), value.as_ref()?]));
+        self.table(indent, rows);
+    }
+
+    /// A table with a first row of headings.
+    pub(crate) fn listing(headings: &[&str], rows: impl Iterator<Item = Line>) -> Self {
+        let mut text = Self::default();
+        text.table(0, [headings.iter().map(bold).collect()].into_iter().chain(rows));
+        text
+    }
+
     /// Adds rows with their columns aligned.
     pub(crate) fn table(&mut self, indent: usize, rows: impl IntoIterator<Item = Line>) {
         let rows: Vec<_> = rows.into_iter().collect();
@@ -60,6 +74,12 @@ impl Text {
             }
             self.0.push(line);
         }
+    }
+}
+
+impl<L: Into<Line>> From<L> for Text {
+    fn from(line: L) -> Self {
+        Self(vec![line.into()])
     }
 }
 

@@ -1,9 +1,9 @@
+use keywell::base::Result;
 use keywell_shared::party;
 
-use super::{PartyArgs, STDIN, parse_url};
-use crate::context::Context;
-use crate::error::{Exit, Result};
-use crate::files;
+use super::draft::{PartyArgs, parse_url};
+use crate::commands::common::Context;
+use crate::commands::common::files::{STDIN, read_secret};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -24,13 +24,13 @@ pub(super) struct Args {
     party: PartyArgs,
 }
 
-pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
+pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
     let mut draft =
         args.party.draft(&context.ui, "grafana", &args.url, |identity| identity.grants.grafana)?;
     // A wrong stack should show before the user goes to find a token.
     context.stack().await?;
     draft.connection.token =
-        Some(files::read_secret(STDIN.as_ref(), "token of an Admin service account")?);
+        Some(read_secret(STDIN.as_ref(), "token of an Admin service account")?);
     party::check(context.http().await?, &draft.connection).await?;
     draft.store(context).await
 }

@@ -1,13 +1,12 @@
 use std::path::PathBuf;
 
+use keywell::base::{Result, count};
 use keywell_shared::connection::KeySourceConnection;
 use keywell_shared::{Name, layout};
 
-use super::{STDIN, parse_url, read_ca, store};
-use crate::context::Context;
-use crate::error::{Exit, Result};
-use crate::files;
-use crate::ui::count;
+use super::draft::{parse_url, read_ca, store};
+use crate::commands::common::Context;
+use crate::commands::common::files::{STDIN, read_secret};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -34,14 +33,14 @@ pub(super) struct Args {
     anonymous: bool,
 }
 
-pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
+pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
     let ca_pem = read_ca(args.ca.as_deref())?;
     let parameter = layout::key_source_parameter(&context.stack().await?.name, &args.name);
-    let token =
-        (!args.anonymous).then(|| files::read_secret(STDIN.as_ref(), "service account token"));
-    let connection =
-        KeySourceConnection { url: args.url.clone(), token: token.transpose()?, ca_pem };
+    let mut connection = KeySourceConnection { url: args.url.clone(), token: None, ca_pem };
+    if !args.anonymous {
+        connection.token = Some(read_secret(STDIN.as_ref(), "service account token")?);
+    }
     let keys = connection.fetch(context.http().await?).await?;
-    context.ui.note(format!("It serves {}.", count(keys.len(), "key")));
+    context.ui.tell(format!("It serves {}.", count(keys.len(), "key")));
     store(context, &parameter, &connection).await
 }

@@ -1,5 +1,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
+use keywell::base::{Error, Progress, Result};
+use keywell::client::OwnIdentity;
 use keywell_shared::connection::Access;
 use keywell_shared::party::{self, TailscaleSettings, has_tailscale_scope};
 use keywell_shared::preview::join;
@@ -7,12 +9,10 @@ use keywell_shared::{Problem, Reason};
 use serde::Serialize;
 use serde_json::json;
 
-use super::secretless::{self, OwnIdentity};
-use super::{PartyArgs, STDIN, parse_url};
-use crate::context::Context;
-use crate::error::{Error, Exit, Result};
-use crate::files;
-use crate::ui::{Text, dim, spans};
+use super::draft::{PartyArgs, parse_url};
+use crate::commands::common::Context;
+use crate::commands::common::files::{STDIN, read_secret};
+use crate::ui::{Text, spans};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -52,21 +52,21 @@ pub(super) struct Args {
     party: PartyArgs,
 }
 
-pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
+pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
     let ui = &context.ui;
     let mut draft =
         args.party.draft(ui, "tailscale", &args.url, |identity| identity.grants.tailscale)?;
-    let needs = Needs::of(&draft.uses, args.edit_policy);
-    context.stack().await?;
-    let own = if args.with_secret { None } else { Some(OwnIdentity::find(context).await?) };
+    let policy = if args.edit_policy { Policy::Edit } else { Policy::Report };
+    let needs = Needs::of(&draft.uses, policy);
+    let stack = context.stack().await?;
+    let own = if args.with_secret { None } else { Some(stack.own_identity().await?) };
     let setup = needs.setup(own, args.audience.clone());
     if args.print_setup {
-        ui.show(&setup, &setup.render())?;
-        return Ok(Exit::Fine);
+        return ui.show(&setup, setup.render());
     }
 
     let client_id = args.client_id.clone().or_else(|| {
-        ui.notes(&setup.render());
+        ui.tell(setup.render());
         ui.ask("Its client ID:")
     });
     let client_id = client_id.filter(|id| !id.is_empty()).ok_or_else(|| {
@@ -77,10 +77,10 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
     connection.edit_policy = args.edit_policy;
     connection.audience.clone_from(&args.audience);
     let access = if args.with_secret {
-        connection.client_secret = Some(files::read_secret(STDIN.as_ref(), "client secret")?);
+        connection.client_secret = Some(read_secret(STDIN.as_ref(), "client secret")?);
         party::check(context.http().await?, connection).await?
     } else {
-        secretless::check(context, connection).await?.map_err(|problem| match problem.reason {
+        stack.try_out(connection, ui).await?.map_err(|problem| match problem.reason {
             Reason::Denied | Reason::Refused => problem.with_hint(
                 "compare the credential with --print-setup; for an OAuth client, pass --with-secret",
             ),
@@ -88,7 +88,7 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
         })?
     };
     for warning in needs.check(&access)? {
-        ui.warn(warning);
+        ui.warn(&warning);
     }
     draft.store(context).await
 }
@@ -106,25 +106,34 @@ struct Needs {
 
 type TagOwners = BTreeMap<String, BTreeSet<String>>;
 
+/// What keywell does about `tagOwners` that the tailnet policy lacks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Policy {
+    Edit,
+    Report,
+}
+
 impl Needs {
-    fn of(uses: &[TailscaleSettings], edits_policy: bool) -> Self {
+    fn of(uses: &[TailscaleSettings], policy: Policy) -> Self {
         let owners = || uses.iter().flat_map(|each| &each.tag_owners);
-        let (policy, companions): (_, &[_]) = if edits_policy {
+        let (scope, companions): (_, &[_]) = if policy == Policy::Edit {
             (Some("policy_file"), &["devices:core:read", "devices:posture_attributes"])
         } else if owners().next().is_some() {
             (Some("policy_file:read"), &["devices:core:read", "devices:posture_attributes:read"])
         } else {
             (None, &[])
         };
-        let own = policy.into_iter().chain(["federated_keys"]).map(str::to_owned);
+        let own = scope.into_iter().chain(["federated_keys"]).map(str::to_owned);
         let scopes = uses.iter().flat_map(|each| each.scopes.iter().cloned()).chain(own).collect();
         let tags = uses.iter().flat_map(|each| &each.tags).map(|tag| {
             let listed = owners().filter(|(owned, _)| *owned == tag).flat_map(|(_, owners)| owners);
             (tag.clone(), listed.filter(|owner| owner.starts_with("tag:")).cloned().collect())
         });
         let mut entries = TagOwners::new();
-        for (tag, owners) in owners().filter(|_| !edits_policy) {
-            entries.entry(tag.clone()).or_default().extend(owners.iter().cloned());
+        if policy == Policy::Report {
+            for (tag, owners) in owners() {
+                entries.entry(tag.clone()).or_default().extend(owners.iter().cloned());
+            }
         }
         Self { scopes, companions, tags: tags.collect(), entries }
     }
@@ -147,8 +156,9 @@ impl Needs {
         let mut lacking: Vec<_> = scopes.map(|scope| format!("the scope {scope}")).collect();
         let mut warnings = Vec::new();
         let owns_every_tag = access.tags.is_empty() && has_tailscale_scope(&access.scopes, "all");
-        for (tag, owners) in self.tags.iter().filter(|_| !owns_every_tag) {
+        for (tag, owners) in &self.tags {
             match owners.first() {
+                _ if owns_every_tag => {}
                 _ if access.tags.iter().any(|held| held == tag || owners.contains(held)) => {}
                 Some(owner) => lacking.push(format!("{owner}, which owns {tag}")),
                 None if access.tags.is_empty() => lacking.push(tag.clone()),
@@ -161,15 +171,11 @@ impl Needs {
         if lacking.is_empty() {
             return Ok(warnings);
         }
-        let message = format!(
-            "the credential cannot grant what the manifests ask: it lacks {}",
-            lacking.join("; ")
-        );
-        Err(Problem::new(
-            Reason::Denied,
-            message,
-            format!("add that at {CONSOLE}, and run this again"),
-        ))
+        let lacking = lacking.join("; ");
+        let message =
+            format!("the credential cannot grant what the manifests ask: it lacks {lacking}");
+        let hint = format!("add that at {CONSOLE}, and run this again");
+        Err(Problem::new(Reason::Denied, message, hint))
     }
 }
 
@@ -197,13 +203,10 @@ impl Setup {
             ("Subject", subject.clone()),
             ("Audience", audience.clone()),
             ("Scopes", Some(join(scopes))),
-            ("Tags", (!tags.is_empty()).then(|| join(tags))),
+            ("Tags", if tags.is_empty() { None } else { Some(join(tags)) }),
         ];
-        let mut text = Text::from_iter([format!("Once, create this credential at {CONSOLE}")]);
-        text.table(
-            2,
-            fields.into_iter().filter_map(|(label, value)| Some(spans![dim(label), value?])),
-        );
+        let mut text = Text::from(format!("Once, create this credential at {CONSOLE}"));
+        text.facts(2, &fields);
         if !tag_owners.is_empty() {
             text.push("Before that, the tailnet policy needs these in its `tagOwners`:");
             let entry = |(tag, owners)| spans![format!("{}: {},", json!(tag), json!(owners))];
@@ -217,19 +220,18 @@ impl Setup {
 mod tests {
     use super::*;
 
-    fn needs(edits_policy: bool) -> Needs {
+    fn needs(policy: Policy) -> Needs {
         let uses = json!([
             {"scopes": ["auth_keys", "devices:core"], "tags": ["tag:k8s-operator"],
              "tagOwners": {"tag:k8s-operator": ["tag:keywell"], "tag:k8s": ["tag:k8s-operator"]}},
             {"scopes": ["auth_keys"], "tags": ["tag:ci"]},
         ]);
-        Needs::of(&serde_json::from_value::<Vec<_>>(uses).unwrap(), edits_policy)
+        Needs::of(&serde_json::from_value::<Vec<_>>(uses).unwrap(), policy)
     }
 
     fn access(scopes: &str, tags: &str) -> Access {
-        let [scopes, tags] =
-            [scopes, tags].map(|words| words.split_whitespace().map(Into::into).collect());
-        Access { scopes, tags, ..Access::default() }
+        let words = |text: &str| text.split_whitespace().map(Into::into).collect();
+        Access { scopes: words(scopes), tags: words(tags), ..Access::default() }
     }
 
     #[test]
@@ -238,17 +240,17 @@ mod tests {
             issuer: "https://a1b2.tokens.sts.global.api.aws".into(),
             subject: "arn:aws:iam::111122223333:role/keywell-register".into(),
         };
-        insta::assert_snapshot!(needs(false).setup(Some(own), None).render());
+        insta::assert_snapshot!(needs(Policy::Report).setup(Some(own), None).render());
     }
 
     #[test]
     fn the_setup_of_an_oauth_client_that_edits_the_policy() {
-        insta::assert_snapshot!(needs(true).setup(None, None).render());
+        insta::assert_snapshot!(needs(Policy::Edit).setup(None, None).render());
     }
 
     #[test]
     fn all_that_a_credential_lacks_is_listed() {
-        let problem = needs(false)
+        let problem = needs(Policy::Report)
             .check(&access("federated_keys policy_file auth_keys", "tag:ci"))
             .unwrap_err();
         let lacking = "it lacks the scope devices:core; tag:keywell, which owns tag:k8s-operator";
@@ -257,8 +259,8 @@ mod tests {
 
     #[test]
     fn a_tag_whose_owners_the_manifest_does_not_give_is_a_warning() {
-        assert_eq!(needs(true).check(&access("all", "")), Ok(Vec::new()));
-        let warnings = needs(true).check(&access("all", "tag:keywell")).unwrap();
+        assert_eq!(needs(Policy::Edit).check(&access("all", "")), Ok(Vec::new()));
+        let warnings = needs(Policy::Edit).check(&access("all", "tag:keywell")).unwrap();
         assert_eq!(
             warnings,
             ["the tailnet policy must list one of [tag:keywell] as an owner of tag:ci"]

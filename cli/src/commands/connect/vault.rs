@@ -1,14 +1,14 @@
 use std::path::PathBuf;
 
+use keywell::base::Result;
+use keywell::client::OwnIdentity;
 use keywell_shared::connection::Connection;
 use keywell_shared::{Reason, party};
 use serde_json::json;
 
-use super::secretless::{self, OwnIdentity};
-use super::{PartyArgs, STDIN, parse_url, read_ca};
-use crate::context::Context;
-use crate::error::{Exit, Result};
-use crate::files;
+use super::draft::{PartyArgs, parse_url, read_ca};
+use crate::commands::common::files::{STDIN, read_secret};
+use crate::commands::common::{Context, is_plain_word};
 use crate::ui::Text;
 
 const EXAMPLES: &str = "\
@@ -48,10 +48,10 @@ pub(super) struct Args {
     party: PartyArgs,
 }
 
-pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
+pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
     let ui = &context.ui;
     let mut draft = args.party.draft(ui, "vault", &args.url, |identity| identity.grants.vault)?;
-    let stack = &context.stack().await?.name;
+    let stack = context.stack().await?;
     let connection = &mut draft.connection;
     connection.namespace.clone_from(&args.namespace);
     connection.issuer_ca_pem = read_ca(args.issuer_ca.as_deref())?;
@@ -59,30 +59,28 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
         None
     } else {
         connection.mount = Some(args.mount.clone());
-        connection.role = Some(args.role.as_ref().unwrap_or(stack).clone());
-        Some(OwnIdentity::find(context).await?)
+        connection.role = Some(args.role.as_ref().unwrap_or(&stack.name).clone());
+        Some(stack.own_identity().await?)
     };
-    let script = setup(stack, connection, own.as_ref());
+    let script = setup(&stack.name, connection, own.as_ref());
     if args.print_setup {
-        ui.show(&json!({"script": script}), &script.lines().collect())?;
-        return Ok(Exit::Fine);
+        return ui.show(&json!({"script": script}), script.lines().collect::<Text>());
     }
 
     if args.with_secret {
-        connection.token = Some(files::read_secret(STDIN.as_ref(), "Vault token")?);
+        connection.token = Some(read_secret(STDIN.as_ref(), "Vault token")?);
         party::check(context.http().await?, connection).await?;
-    } else if let Err(problem) = secretless::check(context, connection).await? {
+    } else if let Err(problem) = stack.try_out(connection, ui).await? {
         if !matches!(problem.reason, Reason::Denied | Reason::Refused | Reason::NotFound) {
             return Err(problem.into());
         }
-        ui.note("Vault does not let keywell in yet. Once, have an administrator run:");
-        ui.notes(&[""].into_iter().chain(script.lines()).chain(["", ""]).collect::<Text>());
+        ui.tell("Vault does not let keywell in yet. Once, have an administrator run:");
+        ui.tell([""].into_iter().chain(script.lines()).chain(["", ""]).collect::<Text>());
         if ui.ask("Press Enter when that is done.").is_none() {
-            return Err(problem
-                .with_hint("run the commands above, and then this one again")
-                .into());
+            let hint = "run the commands above, and then this one again";
+            return Err(problem.with_hint(hint).into());
         }
-        secretless::check(context, connection).await??;
+        stack.try_out(connection, ui).await??;
     }
     draft.store(context).await
 }
@@ -95,7 +93,7 @@ fn setup(stack: &str, connection: &Connection, own: Option<&OwnIdentity>) -> Str
         namespace.as_ref().map(|name| format!(" VAULT_NAMESPACE={name}")).unwrap_or_default();
     let login = match (own, mount, role) {
         (Some(OwnIdentity { issuer, subject }), Some(mount), Some(role)) => {
-            let [issuer, subject] = [issuer, subject].map(|text| quote(text));
+            let (issuer, subject) = (quote(issuer), quote(subject));
             format!(
                 "\
 vault auth enable -path={mount} jwt
@@ -124,17 +122,12 @@ fn quote(text: &str) -> String {
     shlex::try_quote(text).unwrap_or_default().into_owned()
 }
 
-/// What passes is safe as it stands in a URL and in a shell.
 fn parse_path(text: &str) -> Result<String, &'static str> {
-    let is_segment = |segment: &str| {
-        segment.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && segment.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
     let path = text.trim_matches('/');
-    path.split('/')
-        .all(is_segment)
-        .then(|| path.to_owned())
-        .ok_or("use letters, digits, `-`, `_`, `.` and `/`")
+    if !path.split('/').all(is_plain_word) {
+        return Err("use letters, digits, `-`, `_`, `.` and `/`");
+    }
+    Ok(path.to_owned())
 }
 
 #[cfg(test)]

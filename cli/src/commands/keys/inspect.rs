@@ -1,9 +1,9 @@
 use std::path::PathBuf;
 
-use crate::context::Context;
-use crate::error::{Exit, Result};
-use crate::source::Keys;
-use crate::ui::{Text, bold, spans};
+use keywell::base::Result;
+
+use crate::commands::common::{Context, files};
+use crate::ui::{Text, spans};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -19,16 +19,12 @@ pub(super) struct Args {
     file: PathBuf,
 }
 
-pub(super) fn run(context: &Context, args: &Args) -> Result<Exit> {
-    let set = Keys::in_file(&context.ui, &args.file)?.set;
-    let header = spans![bold("FINGERPRINT"), bold("ALG"), bold("KEY ID")];
+pub(super) fn run(context: &Context, args: &Args) -> Result<()> {
+    let set = files::read_keys(&context.ui, &args.file)?.set;
     let rows = set.keys.iter().map(|key| {
         let fingerprint = key.fingerprint().as_str();
         let kid = if key.kid() == fingerprint { "(the fingerprint)" } else { key.kid() };
         spans![fingerprint, key.algorithm().as_str(), kid]
     });
-    let mut text = Text::default();
-    text.table(0, std::iter::once(header).chain(rows));
-    context.ui.show(&set, &text)?;
-    Ok(Exit::Fine)
+    context.ui.show(&set, Text::listing(&["FINGERPRINT", "ALG", "KEY ID"], rows))
 }

@@ -6,9 +6,9 @@ mod revoke;
 mod rotate;
 mod watch;
 
-pub(super) use self::list::row;
-use crate::context::Context;
-use crate::error::{Exit, Result};
+use keywell::base::Result;
+
+use crate::commands::common::Context;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -33,7 +33,7 @@ enum Command {
     Revoke(revoke::Args),
 }
 
-pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
+pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
     match &args.command {
         Command::Inspect(args) => inspect::run(context, args),
         Command::Push(args) => push::run(context, args).await,

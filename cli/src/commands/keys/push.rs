@@ -1,15 +1,9 @@
-use jiff::Timestamp;
-use keywell_shared::preview::PreviewRequest;
-use keywell_shared::state::{ConditionType, KeyState, KeyStatus, Status};
-use keywell_shared::{Name, Period, Reason};
+use keywell::base::{Error, Result};
+use keywell_shared::{Name, Period};
 
-use super::{list, watch};
-use crate::commands::plan;
-use crate::context::Context;
-use crate::error::{Error, Exit, Result};
-use crate::source::{Keys, SourceArgs, check_takes_uploads};
-use crate::ui::{count, moment};
-use crate::wait::{self, Timeout, Verdict};
+use super::watch;
+use crate::commands::common::{Context, SourceArgs, Timeout};
+use crate::ui;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -43,76 +37,23 @@ pub(super) struct Args {
     timeout: Timeout,
 }
 
-pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
-    if let Some(cluster) = args.source.context.as_ref().filter(|_| args.watch) {
-        let push = async |keys: &Keys| push(context, args, keys).await;
-        return watch::run(context, cluster, args.interval, push).await;
+pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
+    let ui = &context.ui;
+    if args.watch
+        && let Some(cluster) = &args.source.context
+    {
+        let push = async |keys| {
+            let issuer = context.issuer(&args.issuer).await?;
+            ui::keys::show(ui, &issuer.push(&args.source.with(keys), args.timeout.limit).await?)
+        };
+        return watch::run(ui, cluster, args.interval, push).await;
     }
-    let keys = args.source.fetch(&context.ui).await?;
-    let keys =
-        keys.ok_or_else(|| Error::usage("no keys were named", "pass --context or --keys"))?;
-    let status = push(context, args, &keys).await?;
-
-    let trusted_at = pushed(&status, &keys).filter_map(|key| key.trusted_at).max();
-    let delay = trusted_at.and_then(|at| at.duration_since(Timestamp::now()).try_into().ok());
-    if let Some((at, delay)) = trusted_at.zip(delay).filter(|_| args.wait) {
-        let _progress =
-            context.ui.progress(&format!("waiting for verifiers' caches, until {}", moment(at)));
-        tokio::time::sleep(delay).await;
+    let source = args.source.read(ui).await?;
+    let source = source.ok_or(Error::usage("no keys were named", "pass --context or --keys"))?;
+    let issuer = context.issuer(&args.issuer).await?;
+    let status = issuer.push(&source, args.timeout.limit).await?;
+    if args.wait {
+        issuer.wait_for_caches(&source, &status).await;
     }
-    list::show(context, &status)
-}
-
-/// Returns the first status in which the keys are served.
-async fn push(context: &Context, args: &Args, keys: &Keys) -> Result<Status> {
-    let Args { issuer, source: SourceArgs { source, replace, .. }, timeout, .. } = args;
-    let stack = context.stack().await?;
-    let status = stack.status(issuer).await?;
-    status.key_source.map_or(Ok(()), |kind| check_takes_uploads(issuer, kind))?;
-    let upload = keys.prepare(stack, issuer, Some(&status), source, *replace).await?;
-
-    if upload.is_needed() {
-        // A refused upload would leave the issuer not ready, so ask first, if this user may.
-        let files = [(source.clone(), keys.to_json())].into();
-        let request =
-            PreviewRequest::Uploads { issuer: issuer.clone(), manifest: None, keys: files };
-        match plan::accepted(stack, &request).await {
-            Err(problem) if problem.reason != Reason::Denied => return Err(problem.into()),
-            _ => {}
-        }
-    }
-    let verb = if upload.is_needed() { "now holds" } else { "already holds" };
-    let receipt = upload.send(stack, issuer).await?;
-    let news =
-        format!("The source `{source}` of {issuer} {verb} {}.", count(keys.set.keys.len(), "key"));
-    context.ui.note(news);
-
-    let judge = |status: &Status| {
-        let (revoked, wanted): (Vec<_>, Vec<_>) =
-            pushed(status, keys).partition(|key| key.state == KeyState::Revoked);
-        if wanted.is_empty() && !revoked.is_empty() {
-            let hint = "a revoked key is never published again; give the cluster a new one";
-            return Verdict::Stuck(Error::failed(
-                Reason::InvalidKeys,
-                "these keys are revoked",
-                hint,
-            ));
-        }
-        match Verdict::on(status, &[ConditionType::Published]) {
-            Verdict::Done if wanted.iter().any(|key| key.seen_at.is_none()) => {
-                Verdict::waiting_for("the public URL to serve the keys")
-            }
-            verdict => verdict,
-        }
-    };
-    let status = wait::until(context, issuer, &[receipt], *timeout, judge).await?;
-    for key in pushed(&status, keys).filter(|key| key.state == KeyState::Revoked) {
-        context.ui.warn(format!("{} is revoked, and stays unpublished", key.fingerprint));
-    }
-    Ok(status)
-}
-
-fn pushed<'a>(status: &'a Status, keys: &'a Keys) -> impl Iterator<Item = &'a KeyStatus> {
-    let known = status.keys.iter();
-    known.filter(|known| keys.set.keys.iter().any(|key| *key.fingerprint() == known.fingerprint))
+    ui::keys::show(ui, &status)
 }

@@ -1,15 +1,8 @@
-use jiff::Timestamp;
-use keywell_shared::layout::Input;
-use keywell_shared::manifest::KeySource;
-use keywell_shared::state::Status;
-use keywell_shared::{Name, Problem, Reason};
+use keywell::base::Result;
+use keywell_shared::Name;
 
-use super::list;
-use crate::context::Context;
-use crate::error::{Error, Exit, Result};
-use crate::ui::moment;
-use crate::upload::Upload;
-use crate::wait::{self, Timeout, Verdict, signer, standby_due};
+use crate::commands::common::{Context, Timeout};
+use crate::ui;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -28,27 +21,6 @@ pub(super) struct Args {
     timeout: Timeout,
 }
 
-pub(super) async fn run(context: &Context, Args { issuer, timeout }: &Args) -> Result<Exit> {
-    let stack = context.stack().await?;
-    let before = stack.status(issuer).await?;
-    if before.key_source != Some(KeySource::Kms) {
-        return Err(Error::failed(
-            Reason::InvalidInput,
-            format!("keywell does not hold the private keys of {issuer}, so it cannot rotate them"),
-            "give the cluster a new key, after `keywell keys push --source next --wait`",
-        ));
-    }
-    let request = Timestamp::now().as_millisecond().to_string();
-    let receipt = Upload::new(Input::Rotate(&request), []).send(stack, issuer).await?;
-
-    let judge = |status: &Status| match standby_due(status) {
-        _ if signer(status).is_some_and(|key| Some(key) != signer(&before)) => Verdict::Done,
-        Some(at) => {
-            let message = format!("the standby key takes over at {}", moment(at));
-            let hint = "the request stands; verifiers need that long to have the key";
-            Verdict::Until(at, Problem::new(Reason::Pending, message, hint))
-        }
-        None => Verdict::waiting_for("a standby key to be served"),
-    };
-    list::show(context, &wait::until(context, issuer, &[receipt], *timeout, judge).await?)
+pub(super) async fn run(context: &Context, Args { issuer, timeout }: &Args) -> Result<()> {
+    ui::keys::show(&context.ui, &context.issuer(issuer).await?.rotate(timeout.limit).await?)
 }

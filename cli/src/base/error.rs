@@ -1,0 +1,46 @@
+//! How a piece of work fails.
+
+use keywell_shared::{Name, Problem, Reason};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Error {
+    pub problem: Problem,
+    pub kind: ErrorKind,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ErrorKind {
+    Failed,
+    /// The request itself is wrong or incomplete.
+    Usage,
+    /// The same request may succeed later.
+    NotReady,
+}
+
+impl Error {
+    pub fn failed(reason: Reason, message: impl AsRef<str>, hint: impl AsRef<str>) -> Self {
+        Problem::new(reason, message, hint).into()
+    }
+
+    pub fn usage(message: impl AsRef<str>, hint: impl AsRef<str>) -> Self {
+        Self { problem: Problem::new(Reason::InvalidInput, message, hint), kind: ErrorKind::Usage }
+    }
+
+    pub fn not_ready(problem: Problem) -> Self {
+        Self { problem, kind: ErrorKind::NotReady }
+    }
+
+    /// For what an issuer's status lacks so far.
+    pub fn pending(issuer: &Name, message: impl AsRef<str>) -> Self {
+        let hint = format!("`keywell status {issuer}` says why");
+        Self::not_ready(Problem::new(Reason::Pending, message, hint))
+    }
+}
+
+impl From<Problem> for Error {
+    fn from(problem: Problem) -> Self {
+        Self { problem, kind: ErrorKind::Failed }
+    }
+}

@@ -1,0 +1,11 @@
+//! What the other folders share.
+
+mod error;
+mod kubernetes;
+mod progress;
+mod words;
+
+pub use self::error::{Error, ErrorKind, Result};
+pub use self::kubernetes::{ClusterId, Keys, ServiceAccount, ServiceAccounts};
+pub use self::progress::{Progress, Waiting};
+pub use self::words::{count, moment, relative, suggest};

@@ -1,0 +1,58 @@
+//! Tearing an issuer down.
+
+use keywell_shared::layout::Input;
+use keywell_shared::state::{ConditionType, Lifecycle, Status};
+use keywell_shared::{Name, Period, Problem, Reason};
+
+use super::stack::Issuer;
+use super::status::problem_of;
+use super::upload::Upload;
+use super::wait::{self, Verdict};
+use crate::base::{Error, Result};
+
+impl Issuer<'_> {
+    /// Destroys the issuer that has this `uid`, and no later one of its name. Returns the tombstone.
+    pub async fn destroy(&self, uid: &str, abandon: &[Name], timeout: Period) -> Result<Status> {
+        let mut receipts = Vec::new();
+        for connection in abandon {
+            receipts.push(Upload::new(Input::Abandon(connection.as_str()), []).send(self).await?);
+        }
+        receipts.push(Upload::new(Input::Destroy, uid).send(self).await?);
+
+        let judge = |status: &Status| match status.lifecycle {
+            Lifecycle::Destroyed => Verdict::Done,
+            // The state may have been lost on the way, so this is no proof of a teardown.
+            _ if status.uid != uid => Verdict::Stuck(Error::failed(
+                Reason::Conflict,
+                format!(
+                    "{} is now another issuer than the one that was to be destroyed",
+                    self.name
+                ),
+                "see what it has with `keywell status`",
+            )),
+            Lifecycle::Destroying if receipts.iter().all(|r| r.is_in(status)) => teardown(status),
+            _ => match receipts.iter().find_map(|receipt| receipt.refusal(status)) {
+                Some(refusal) => Verdict::Stuck(refusal.into()),
+                None => Verdict::waiting_for("the teardown to start"),
+            },
+        };
+        // A finished teardown has deleted its inputs, so the receipts may never show.
+        wait::until(self, &[], timeout, judge).await
+    }
+}
+
+fn teardown(status: &Status) -> Verdict {
+    let failures = status.conditions.iter().filter_map(|each| Some((each.kind, problem_of(each)?)));
+    let mut failures = failures.filter(|(kind, problem)| {
+        matches!(kind, ConditionType::Published | ConditionType::Registered)
+            && !matches!(problem.reason, Reason::Destroying | Reason::Pending | Reason::Conflict)
+    });
+    match failures.next_back() {
+        None => Verdict::waiting_for("the trust, then the documents, then the keys to go"),
+        Some((ConditionType::Registered, Problem { reason, message, hint })) => {
+            let hint = format!("{hint}; if the party is gone for good, pass --abandon CONNECTION");
+            Verdict::Stuck(Error::failed(reason, message, hint))
+        }
+        Some((_, problem)) => Verdict::Stuck(problem.into()),
+    }
+}

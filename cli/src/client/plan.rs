@@ -1,0 +1,80 @@
+//! Asking the functions what they would do. Nothing here writes.
+
+use keywell_shared::preview::{Change, Preview, PreviewRequest};
+use keywell_shared::{Name, Problem, Reason, Result};
+use serde::Serialize;
+use serde_json::json;
+
+use super::source::Source;
+use super::stack::{Issuer, Stage};
+
+#[derive(Debug, Serialize)]
+pub struct Plan {
+    pub issuer: Name,
+    pub changes: Vec<Change>,
+    /// What would not work, or not yet. The rest of the plan stands.
+    pub problems: Vec<Problem>,
+}
+
+impl Plan {
+    pub fn failure(&self) -> Option<&Problem> {
+        self.problems.iter().find(|problem| is_failure(problem))
+    }
+
+    pub fn held_removal(&self) -> Option<&Problem> {
+        self.problems.iter().find(|problem| problem.reason == Reason::RemovalHeld)
+    }
+}
+
+/// Whether a plan's problem is more than a note.
+pub fn is_failure(problem: &Problem) -> bool {
+    !matches!(problem.reason, Reason::RemovalHeld | Reason::NoKeys | Reason::Pending)
+}
+
+impl Issuer<'_> {
+    /// How the parties differ from the inputs as they stand, with the keyring that says so.
+    pub async fn drift(&self) -> Result<Preview> {
+        // What `rotate` would do is the passing of time, not drift.
+        let Some(keyring) = self.preview(None, None).await?.keyring else {
+            return Ok(Preview::default());
+        };
+        let event = json!({"plan": PreviewRequest::Keyring(keyring.clone())});
+        Ok(Preview { keyring: Some(keyring), ..self.stack.invoke(Stage::Register, event).await? })
+    }
+
+    /// Fails if the uploads themselves would be refused.
+    pub(super) async fn plan(&self, manifest: String, source: Option<&Source>) -> Result<Plan> {
+        let preview = accepted(self.preview(Some(manifest), source).await?)?;
+        let Preview { mut changes, mut problems, keyring, .. } = preview;
+        if let Some(keyring) = keyring {
+            let event = json!({"plan": PreviewRequest::Keyring(keyring)});
+            let ask = |stage| self.stack.invoke::<Preview>(stage, event.clone());
+            let (publish, register) = tokio::try_join!(ask(Stage::Publish), ask(Stage::Register))?;
+            changes.extend(publish.changes.into_iter().chain(register.changes));
+            for problem in publish.problems.into_iter().chain(register.problems) {
+                if !problems.contains(&problem) {
+                    problems.push(problem);
+                }
+            }
+        }
+        Ok(Plan { issuer: self.name.clone(), changes, problems })
+    }
+
+    /// What `rotate` would do if these were uploaded.
+    pub(super) async fn preview(
+        &self,
+        manifest: Option<String>,
+        source: Option<&Source>,
+    ) -> Result<Preview> {
+        let keys = source.iter().map(|source| (source.name.clone(), source.to_json())).collect();
+        let request = PreviewRequest::Uploads { issuer: self.name.clone(), manifest, keys };
+        self.stack.invoke(Stage::Rotate, json!({"plan": request})).await
+    }
+}
+
+pub(super) fn accepted(preview: Preview) -> Result<Preview> {
+    match preview.refusals.first() {
+        Some(refusal) => Err(refusal.clone()),
+        None => Ok(preview),
+    }
+}

@@ -1,0 +1,155 @@
+//! Withdrawing a key for good, and what that does not reach.
+
+use keywell_shared::keys::Fingerprint;
+use keywell_shared::layout::Input;
+use keywell_shared::manifest::KeySource;
+use keywell_shared::state::{ConditionType, KeyStatus, Status};
+use keywell_shared::{Period, Problem, Reason};
+use serde::Serialize;
+
+use super::stack::Issuer;
+use super::status::problem_of;
+use super::upload::Upload;
+use super::wait::{self, Verdict};
+use crate::base::{Error, Result, suggest};
+
+/// What outlives a revocation at each party, by the output that shows the party is in use.
+const SESSIONS: [(&str, &str); 3] = [
+    ("role-arn", "AWS role sessions last until they expire: use \"Revoke sessions\" on each role."),
+    (
+        "client-id",
+        "Tailscale API tokens last up to an hour; auth keys and devices made with them stay.",
+    ),
+    ("mount", "Vault tokens last for their TTL: run `vault lease revoke -prefix auth/MOUNT`."),
+];
+
+/// A revocation that has taken effect.
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Revocation {
+    pub revoked: Fingerprint,
+    pub keys: Vec<KeyStatus>,
+    pub still_exposed: Vec<String>,
+}
+
+/// What to do with a fingerprint that the issuer does not have.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Unseen {
+    Refuse,
+    Revoke,
+}
+
+impl Issuer<'_> {
+    /// Succeeds once the issuer's URL no longer serves the key.
+    pub async fn revoke(
+        &self,
+        before: &Status,
+        key: Fingerprint,
+        timeout: Period,
+    ) -> Result<Revocation> {
+        let receipt = Upload::new(Input::Revoke(key.as_str()), []).send(self).await?;
+        self.progress.note("The revocation is uploaded, and stands even if this is interrupted.");
+        let judge = |status: &Status| match Verdict::on(status, &[ConditionType::Published]) {
+            _ if status.revoked_keys().all(|revoked| revoked.fingerprint != key) => {
+                Verdict::waiting_for("the key to leave the key set")
+            }
+            // The key set is served as it should be, which is empty.
+            Verdict::Stuck(error) if error.problem.reason == Reason::NoKeys => Verdict::Done,
+            verdict => verdict,
+        };
+        let status = wait::until(self, &[receipt], timeout, judge).await?;
+
+        if status.url.is_some() && status.key_source.is_none() {
+            let message = format!(
+                "{key} is revoked and not served, but Vault keeps it until it is told, and keywell \
+                 has lost the manifest of {}",
+                self.name
+            );
+            let hint = "apply the manifest, which finishes the revocation";
+            return Err(Error::not_ready(Problem::new(Reason::NoManifest, message, hint)));
+        }
+        let mut still_exposed = exposure(before);
+        let registered = status.conditions.iter().find(|it| it.kind == ConditionType::Registered);
+        if let Some(Problem { reason, message, hint }) = registered.and_then(problem_of)
+            && reason != Reason::NoKeys
+        {
+            still_exposed.push(format!(
+                "A party may not have heard, and Vault keeps a key until it does: {message} ({hint})."
+            ));
+        }
+        Ok(Revocation { revoked: key, keys: status.keys, still_exposed })
+    }
+
+    /// Whether a manifest was uploaded, which shows that an issuer with no usable status exists.
+    pub async fn has_manifest(&self) -> bool {
+        matches!(self.stack.read(&Input::Manifest.key(self.name)).await, Ok(Some(_)))
+    }
+
+    /// With no status to check against or to wait for, a revocation is still uploaded and acted on.
+    /// `cause` is why there is none. The result is why the revocation cannot be confirmed.
+    pub async fn revoke_blindly(&self, key: &Fingerprint, cause: Problem) -> Problem {
+        if let Err(problem) = Upload::new(Input::Revoke(key.as_str()), []).send(self).await {
+            return problem;
+        }
+        let cause = self.reconcile().await.err().unwrap_or(cause);
+        cause.about("the revocation is uploaded and stands, but its effect cannot be confirmed")
+    }
+}
+
+/// The key with this fingerprint or key ID. A mistyped one must not pass for a revocation.
+pub fn key_to_revoke(status: &Status, wanted: &str, unseen: Unseen) -> Result<Fingerprint> {
+    let Status { name, keys, .. } = status;
+    if status.key_source == Some(KeySource::External) {
+        let message =
+            format!("someone else hosts the keys of {name}, so keywell cannot withdraw one");
+        let hint = "remove the identities that trust it";
+        return Err(Error::failed(Reason::InvalidInput, message, hint));
+    }
+    let by_fingerprint = keys.iter().find(|key| key.fingerprint.as_str() == wanted);
+    if let Some(key) = by_fingerprint.or_else(|| keys.iter().find(|key| key.kid == wanted)) {
+        return Ok(key.fingerprint.clone());
+    }
+    if unseen == Unseen::Revoke {
+        return Ok(wanted.parse()?);
+    }
+    let known = suggest(wanted, keys.iter().map(|key| &key.fingerprint));
+    let hint = format!("{} (or pass --unseen)", known.as_deref().unwrap_or("it has no keys"));
+    Err(Error::failed(Reason::NotFound, format!("{name} has no key `{wanted}`"), hint))
+}
+
+/// What a revocation does not reach.
+pub fn exposure(status: &Status) -> Vec<String> {
+    let caching =
+        status.keys.iter().filter_map(|key| Some(key.trusted_at?.duration_since(key.seen_at?)));
+    let caching = caching.max().map(|longest| Period::from_secs(longest.as_secs().unsigned_abs()));
+    let caching = caching.map_or("`cacheFor`".to_owned(), |period| period.to_string());
+    let mut exposure = vec![format!(
+        "Verifiers accept the key until they fetch the key set again: within {caching} if they \
+         honour Cache-Control. To cut one off now, remove its identities."
+    )];
+    let fields: Vec<_> = status.outputs.values().flat_map(|each| each.values()).collect();
+    let in_use =
+        SESSIONS.iter().filter(|(field, _)| fields.iter().any(|each| each.contains_key(*field)));
+    exposure.extend(in_use.map(|&(_, what)| what.to_owned()));
+    if matches!(status.key_source, Some(KeySource::Upload | KeySource::Url)) {
+        exposure.push(
+            "The cluster itself trusts the key until every API server is rid of it.".to_owned(),
+        );
+    }
+    exposure
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::samples;
+
+    #[test]
+    fn an_unknown_fingerprint_needs_a_flag() {
+        let (status, other) = (samples::ready(), samples::public_key(1).fingerprint().clone());
+        let refusal = key_to_revoke(&status, other.as_str(), Unseen::Refuse).unwrap_err();
+        assert_eq!(refusal.problem.reason, Reason::NotFound);
+        assert_eq!(key_to_revoke(&status, other.as_str(), Unseen::Revoke), Ok(other));
+        assert!(key_to_revoke(&status, "../destroy", Unseen::Revoke).is_err());
+    }
+}

@@ -1,0 +1,170 @@
+//! A deployed stack: its outputs, its control bucket and its functions.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use aws_config::timeout::TimeoutConfig;
+use aws_config::{Region, SdkConfig};
+use aws_sdk_cloudformation::error::SdkError;
+use aws_sdk_lambda::primitives::Blob;
+use keywell_shared::sdk::SdkResult;
+use keywell_shared::{Name, Problem, Reason, Result};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::base::Progress;
+
+/// A little over a stage's own time limit.
+const INVOKE_TIMEOUT: Duration = Duration::from_secs(310);
+
+pub struct Stack {
+    /// The `Name` parameter, which need not be the stack's name in CloudFormation.
+    pub name: String,
+    /// `None` unless the stack has `mint`.
+    pub mint_url: Option<String>,
+    pub(super) register_role_arn: String,
+    pub(super) control_bucket: String,
+    pub(super) aws: SdkConfig,
+    pub(super) s3: aws_sdk_s3::Client,
+    lambda: aws_sdk_lambda::Client,
+    /// By [`Stage`].
+    functions: [String; 3],
+}
+
+/// One issuer of a stack, which need not exist yet.
+pub struct Issuer<'a> {
+    pub stack: &'a Stack,
+    pub name: &'a Name,
+    pub progress: &'a dyn Progress,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    Rotate,
+    Publish,
+    Register,
+}
+
+/// The newest version of an object in the control bucket.
+pub(super) struct Object {
+    pub body: Vec<u8>,
+    pub version_id: String,
+    pub etag: String,
+    pub metadata: HashMap<String, String>,
+}
+
+impl Stack {
+    pub async fn find(aws: &SdkConfig, stack: &str, region: &Region) -> Result<Self> {
+        let outputs = outputs(aws, stack, region).await?;
+        let output = |key| {
+            let message = format!("the stack `{stack}` has no output {key}");
+            let hint = "let its deployment finish, or name a keywell stack with --stack";
+            outputs.get(key).cloned().ok_or(Problem::new(Reason::InvalidStack, message, hint))
+        };
+        let timeouts = TimeoutConfig::builder().read_timeout(INVOKE_TIMEOUT).build();
+        let lambda = aws_sdk_lambda::config::Builder::from(aws).timeout_config(timeouts).build();
+        Ok(Self {
+            control_bucket: output("ControlBucket")?,
+            name: output("Name")?,
+            register_role_arn: output("RegisterRoleArn")?,
+            mint_url: output("MintUrl").ok(),
+            functions: [
+                output("RotateFunction")?,
+                output("PublishFunction")?,
+                output("RegisterFunction")?,
+            ],
+            aws: aws.clone(),
+            s3: aws_sdk_s3::Client::new(aws),
+            lambda: aws_sdk_lambda::Client::from_conf(lambda),
+        })
+    }
+
+    pub(super) async fn read(&self, key: &str) -> Result<Option<Object>> {
+        let reply = self.s3.get_object().bucket(&self.control_bucket).key(key).send().await;
+        let Some(reply) = reply.unless(&["NoSuchKey"], format_args!("read {key}"))? else {
+            return Ok(None);
+        };
+        let body = reply.body.collect().await.map_err(|error| {
+            Problem::new(Reason::Unavailable, format!("cannot read {key}: {error}"), "try again")
+        })?;
+        Ok(Some(Object {
+            body: body.to_vec(),
+            version_id: reply.version_id.unwrap_or_default(),
+            etag: reply.e_tag.unwrap_or_default(),
+            metadata: reply.metadata.unwrap_or_default(),
+        }))
+    }
+
+    pub(super) async fn invoke<T: DeserializeOwned>(
+        &self,
+        stage: Stage,
+        event: Value,
+    ) -> Result<T> {
+        let function = &self.functions[stage as usize];
+        let invoke = self.lambda.invoke().function_name(function);
+        let reply = invoke.payload(Blob::new(event.to_string())).send().await;
+        let reply = reply.or_cannot(format_args!("invoke {function}"))?;
+        let payload = reply.payload.map(Blob::into_inner).unwrap_or_default();
+        if reply.function_error.is_some() {
+            let error: Value = serde_json::from_slice(&payload).unwrap_or_default();
+            let cause = error["errorMessage"].as_str().unwrap_or("it gave no cause");
+            let hint = "its log in CloudWatch has the details";
+            let is_passing =
+                Reason::deserialize(&error["errorType"]).is_ok_and(Reason::is_transient);
+            let reason = if is_passing { Reason::Unavailable } else { Reason::Refused };
+            return Err(Problem::new(reason, format!("{function} failed: {cause}"), hint));
+        }
+        serde_json::from_slice(&payload).map_err(|error| {
+            let message = format!("cannot understand the reply of {function}: {error}");
+            Problem::new(Reason::InvalidStack, message, "use the CLI of the stack's own release")
+        })
+    }
+}
+
+impl Issuer<'_> {
+    /// Runs the three stages, as sweeps would. A step that waits on a later stage takes another
+    /// round, and a teardown has two such steps. A stage that fails does not keep the next from
+    /// running, which may have a revocation to pass on.
+    pub(super) async fn reconcile(&self) -> Result<()> {
+        const ROUNDS: usize = 3;
+        for _ in 0..ROUNDS {
+            let mut replies = Vec::new();
+            for stage in [Stage::Rotate, Stage::Publish, Stage::Register] {
+                replies.push(self.stack.invoke(stage, json!({"issuer": self.name})).await);
+            }
+            let replies: Vec<Value> = replies.into_iter().collect::<Result<_>>()?;
+            if replies.iter().all(|reply| reply["changed"] == 0) {
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn outputs(aws: &SdkConfig, stack: &str, region: &Region) -> Result<HashMap<String, String>> {
+    let cloudformation = aws_sdk_cloudformation::Client::new(aws);
+    let reply = cloudformation.describe_stacks().stack_name(stack).send().await;
+    // This is a command's first call to AWS, so it is where wrong settings show.
+    let hint = match &reply {
+        Err(SdkError::DispatchFailure(failure)) if failure.is_io() || failure.is_timeout() => {
+            "check the network, the Region and AWS_ENDPOINT_URL"
+        }
+        _ => {
+            "check your AWS credentials: pass --profile, or sign in again; for a profile that needs \
+             MFA, first run `eval \"$(aws configure export-credentials --format env)\"`"
+        }
+    };
+    let found = reply.unless(&["ValidationError"], format_args!("look up the stack `{stack}`"));
+    let found = found.map_err(|Problem { reason, message, .. }| {
+        // The SDK goes on to list every place where it has looked.
+        let cause = message.split(" in chain. Attempted:").next().unwrap_or_default();
+        Problem::new(reason, cause, hint)
+    })?;
+    let found = found.and_then(|reply| reply.stacks?.pop()).ok_or_else(|| {
+        let hint = "deploy it with `sam deploy`, or check --stack, --region and --profile";
+        Problem::new(Reason::NotFound, format!("there is no stack `{stack}` in {region}"), hint)
+    })?;
+    let outputs = found.outputs.into_iter().flatten();
+    Ok(outputs.filter_map(|output| output.output_key.zip(output.output_value)).collect())
+}

@@ -1,0 +1,99 @@
+//! Reading what the functions report.
+
+use futures_util::stream::{self, StreamExt};
+use keywell_shared::layout::{self, Input, STATUS_PREFIX};
+use keywell_shared::manifest::Manifest;
+use keywell_shared::sdk::SdkResult;
+use keywell_shared::state::{self, Condition, Lifecycle, Status};
+use keywell_shared::{Name, Problem, Reason, Result};
+
+use super::stack::{Issuer, Stack};
+use crate::base::suggest;
+
+const CONCURRENT_READS: usize = 16;
+
+impl Stack {
+    /// The status of each issuer that is not destroyed, and why any could not be read.
+    pub async fn statuses(&self) -> Result<(Vec<Status>, Vec<Problem>)> {
+        let issuers = self.issuers().await?;
+        let reads = stream::iter(&issuers).map(|issuer| self.status(issuer));
+        let (mut statuses, mut problems) = (Vec::new(), Vec::new());
+        for read in reads.buffered(CONCURRENT_READS).collect::<Vec<_>>().await {
+            match read {
+                Ok(status) => statuses.extend(status),
+                Err(problem) => problems.push(problem),
+            }
+        }
+        statuses.retain(|status| status.lifecycle != Lifecycle::Destroyed);
+        Ok((statuses, problems))
+    }
+
+    pub(super) async fn status(&self, issuer: &Name) -> Result<Option<Status>> {
+        let key = layout::status_key(issuer);
+        self.read(&key).await?.map(|object| state::decode(&key, &object.body)).transpose()
+    }
+
+    /// The issuers that have a status, tombstones included.
+    async fn issuers(&self) -> Result<Vec<Name>> {
+        let list = self.s3.list_objects_v2().bucket(&self.control_bucket).prefix(STATUS_PREFIX);
+        let mut pages = list.into_paginator().send();
+        let mut issuers = Vec::new();
+        while let Some(page) = pages.try_next().await.or_cannot("list the issuers")? {
+            let keys = page.contents().iter().filter_map(|object| object.key());
+            issuers.extend(keys.filter_map(|key| layout::issuer_of(STATUS_PREFIX, key)));
+        }
+        issuers.sort();
+        Ok(issuers)
+    }
+}
+
+impl Issuer<'_> {
+    /// Fails unless the issuer exists.
+    pub async fn status(&self) -> Result<Status> {
+        let status = self.status_or_tombstone().await?;
+        if status.lifecycle == Lifecycle::Destroyed {
+            let hint = "`keywell apply` starts a new issuer of that name";
+            return Err(Problem::new(
+                Reason::Destroyed,
+                format!("{} was destroyed", self.name),
+                hint,
+            ));
+        }
+        Ok(status)
+    }
+
+    pub async fn status_or_tombstone(&self) -> Result<Status> {
+        if let Some(status) = self.stack.status(self.name).await? {
+            return Ok(status);
+        }
+        let hint = suggest(self.name.as_str(), self.stack.issuers().await.unwrap_or_default());
+        let hint = hint.as_deref().unwrap_or("create it with `keywell apply`");
+        Err(Problem::new(Reason::NotFound, format!("there is no issuer `{}`", self.name), hint))
+    }
+
+    /// An issuer whose status is missing or damaged may still be served and trusted. The functions
+    /// then write it again; if they cannot, reading it says what is wrong.
+    pub async fn restore_status(&self) {
+        if !matches!(self.stack.status(self.name).await, Ok(Some(_))) {
+            self.reconcile().await.ok();
+        }
+    }
+
+    /// The uploaded manifest, unless it was refused.
+    pub async fn manifest(&self, status: &Status) -> Result<Option<Manifest>> {
+        if !status.inputs.get(&Input::Manifest.to_string()).is_some_and(|input| input.accepted) {
+            return Ok(None);
+        }
+        let stored = self.stack.read(&Input::Manifest.key(self.name)).await?;
+        Ok(stored.and_then(|stored| Manifest::read(&stored.body).manifest))
+    }
+}
+
+/// Why a condition is false.
+pub fn problem_of(condition: &Condition) -> Option<Problem> {
+    if condition.status {
+        return None;
+    }
+    let reason = serde_json::from_value(condition.reason.as_str().into()).unwrap_or(Reason::Other);
+    Some(Problem::new(reason, &condition.message, condition.hint.as_deref().unwrap_or_default()))
+}

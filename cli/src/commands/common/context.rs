@@ -1,0 +1,53 @@
+//! What a command works with. Clients are built on first use, so an offline command needs none.
+
+use aws_config::SdkConfig;
+use keywell::base::{Error, Result};
+use keywell::client::{Issuer, Stack, aws_config};
+use keywell_shared::Name;
+use keywell_shared::http::Http;
+use tokio::sync::OnceCell;
+
+use super::args::Globals;
+use crate::ui::{Mode, Ui};
+
+pub(crate) struct Context {
+    pub ui: Ui,
+    pub globals: Globals,
+    http: OnceCell<Http>,
+    aws: OnceCell<SdkConfig>,
+    stack: OnceCell<Stack>,
+}
+
+impl Context {
+    pub(crate) fn new(globals: Globals) -> Self {
+        let ui = Ui::new(Mode { is_json: globals.json, assumes_yes: globals.yes });
+        Self { ui, globals, http: OnceCell::new(), aws: OnceCell::new(), stack: OnceCell::new() }
+    }
+
+    /// The HTTP client, which also trusts the system's CAs.
+    pub(crate) async fn http(&self) -> Result<&Http> {
+        let build = || async { Ok(Http::new(rustls_native_certs::load_native_certs().certs)?) };
+        self.http.get_or_try_init(build).await
+    }
+
+    pub(crate) async fn aws(&self) -> Result<&SdkConfig> {
+        let (http, Globals { profile, region, .. }) = (self.http().await?, &self.globals);
+        Ok(self.aws.get_or_init(|| aws_config(http, profile.as_deref(), region.as_deref())).await)
+    }
+
+    pub(crate) async fn stack(&self) -> Result<&Stack> {
+        let aws = self.aws().await?;
+        let Some(region) = aws.region() else {
+            let message = match &self.globals.profile {
+                Some(name) => format!("the AWS profile `{name}` is missing or has no Region"),
+                None => "no AWS Region is set".to_owned(),
+            };
+            return Err(Error::usage(message, "pass --region, or set AWS_REGION"));
+        };
+        Ok(self.stack.get_or_try_init(|| Stack::find(aws, &self.globals.stack, region)).await?)
+    }
+
+    pub(crate) async fn issuer<'a>(&'a self, name: &'a Name) -> Result<Issuer<'a>> {
+        Ok(Issuer { stack: self.stack().await?, name, progress: &self.ui })
+    }
+}

@@ -1,0 +1,113 @@
+//! What the user hands over in a file or on stdin.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Read};
+use std::path::Path;
+use std::sync::mpsc;
+use std::thread;
+use std::time::Duration;
+
+use keywell::base::{ClusterId, Error, Keys, Progress, count};
+use keywell_shared::keys::{KeyFile, KeySet};
+use keywell_shared::manifest::{Manifest, Reading, Severity};
+use keywell_shared::{Problem, Reason, Result, text};
+use secrecy::SecretString;
+
+use crate::ui::Ui;
+
+pub(crate) const STDIN: &str = "-";
+/// Above the limit of every kind of file, so that its reader is the one to refuse it.
+const MAX_BYTES: u64 = 4 << 20;
+
+/// Reads a file, or stdin for `-`.
+pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
+    let unreadable = |error: io::Error| {
+        let message = format!("cannot read {}: {error}", name(path));
+        Problem::new(Reason::InvalidInput, message, "check the path and its permissions")
+    };
+    let source: Box<dyn Read> = if is_stdin(path) {
+        Box::new(io::stdin())
+    } else {
+        Box::new(File::open(path).map_err(unreadable)?)
+    };
+    let mut bytes = Vec::new();
+    source.take(MAX_BYTES).read_to_end(&mut bytes).map_err(unreadable)?;
+    Ok(bytes)
+}
+
+/// Reads a stdin that nobody named, which ssh or a CI runner may hold open for ever.
+pub(crate) fn read_pipe() -> Result<Vec<u8>, Error> {
+    const PATIENCE: Duration = Duration::from_secs(20);
+    let (sender, receiver) = mpsc::channel();
+    thread::spawn(move || sender.send(read(Path::new(STDIN))));
+    let message = match receiver.recv_timeout(PATIENCE) {
+        Ok(Ok(bytes)) => return Ok(bytes),
+        Ok(Err(problem)) => problem.message,
+        Err(_) => format!("stdin is still open after {}s", PATIENCE.as_secs()),
+    };
+    Err(Error::usage(message, "pass `--token -` to wait, or redirect it from /dev/null"))
+}
+
+/// Reads a token or another secret. A terminal is asked for `what`, and does not show the answer.
+pub(crate) fn read_secret(path: &Path, what: &str) -> Result<SecretString> {
+    let secret = if is_stdin(path) && io::stdin().is_terminal() {
+        let answer = rpassword::prompt_password(format!("Paste the {what} (it is not shown): "));
+        answer.map_err(|error| {
+            let message = format!("cannot ask for the {what}: {error}");
+            Problem::new(Reason::InvalidInput, message, "pipe it to stdin")
+        })?
+    } else {
+        text::decode(&read(path)?)
+    };
+    let refuse = |flaw| {
+        let hint = format!("give the {what} and nothing else");
+        Err(Problem::new(Reason::InvalidInput, format!("{} {flaw}", name(path)), hint))
+    };
+    match secret.trim() {
+        "" => refuse("is empty"),
+        secret if !secret.chars().all(|c| c.is_ascii_graphic()) => {
+            refuse("holds spaces, several lines or unusual characters")
+        }
+        secret => Ok(secret.into()),
+    }
+}
+
+/// Reads a manifest that a command needs, and shows what is wrong with it.
+pub(crate) fn read_manifest(ui: &Ui, path: &Path) -> Result<(Manifest, Vec<u8>)> {
+    let (file, bytes) = (name(path), read(path)?);
+    if ui.mode.is_json {
+        // The one JSON document has to hold the mistakes themselves.
+        Manifest::parse(&bytes).map_err(|problem| problem.about(&file))?;
+    }
+    let reading = Manifest::read(&bytes);
+    ui.findings(&file, &reading);
+    let invalid =
+        Problem::new(Reason::InvalidManifest, format!("{file} has {}", errors(&reading)), "");
+    Ok((reading.manifest.ok_or(invalid)?, bytes))
+}
+
+/// How many errors a manifest has, in words.
+pub(crate) fn errors(reading: &Reading) -> String {
+    count(reading.findings.iter().filter(|it| it.severity == Severity::Error).count(), "error")
+}
+
+pub(crate) fn read_keys(ui: &Ui, path: &Path) -> Result<Keys> {
+    let name = name(path);
+    let file = KeyFile::read(&read(path)?).map_err(|problem| problem.about(&name))?;
+    for note in &file.notes {
+        ui.warn(&format!("{name}: {note}"));
+    }
+    if file.had_private {
+        ui.tell(format!("{name} holds private keys; only their public halves are used."));
+    }
+    Ok(Keys { set: KeySet { keys: file.keys }, cluster: ClusterId::default() })
+}
+
+/// What messages call the file.
+pub(crate) fn name(path: &Path) -> String {
+    if is_stdin(path) { "stdin".to_owned() } else { path.display().to_string() }
+}
+
+pub(crate) fn is_stdin(path: &Path) -> bool {
+    path == Path::new(STDIN)
+}

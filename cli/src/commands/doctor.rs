@@ -1,0 +1,187 @@
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use aws_config::SdkConfig;
+use keywell::base::{Error, Result, ServiceAccount, Waiting};
+use keywell::cluster::Cluster;
+use keywell::doctor::{Check, Examination, Observed, Outcome, Outside, Report, RoleArn};
+use keywell_shared::connection::Access;
+use keywell_shared::manifest::KeySource;
+use keywell_shared::{Name, Problem};
+use secrecy::ExposeSecret;
+
+use super::common::{Context, Exit, files};
+use crate::ui::{Text, accent, bad, bold, caution, good, spans};
+
+const EXAMPLES: &str = "\
+Examples:
+  keywell doctor home --context home            # every identity, with fresh tokens
+  keywell doctor home --token token.jwt         # the identity that this token is for
+  keywell doctor --token token.jwt              # any issuer; no stack, no AWS credentials
+  keywell doctor --token token.jwt --role-arn arn:aws:iam::111122223333:role/web";
+
+/// Find out why a token is refused
+///
+/// Checks the token, the issuer's documents, the key and the signature as a verifier would. For a
+/// keywell issuer or a role it goes on to the trust, and makes a real exchange. The token is never
+/// printed, and is sent only to the party that it is meant for.
+#[derive(Debug, clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Args {
+    /// A keywell issuer; leave it out to check a token of any issuer
+    // Not a `Name`, so that a token's file in this place gets a hint.
+    issuer: Option<String>,
+    /// Read the token from a file; - or a pipe for stdin
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["context", "service_account", "audience"])]
+    token: Option<PathBuf>,
+    /// Get fresh tokens from this kubeconfig context's cluster
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+    /// The service account to get a token for [default: each identity's own]
+    #[arg(long, value_name = "NAMESPACE/NAME", requires = "context")]
+    service_account: Option<ServiceAccount>,
+    /// That token's audience [default: the party's, or sts.amazonaws.com]
+    #[arg(long, requires = "service_account")]
+    audience: Option<String>,
+    /// Check only this identity
+    #[arg(long, value_name = "NAME", requires = "issuer")]
+    identity: Option<Name>,
+    /// Check only this connection, such as aws, tailscale or vault
+    #[arg(long, value_name = "NAME", requires = "issuer")]
+    connection: Option<Name>,
+    /// Check the token against this IAM role, whoever made it
+    #[arg(long, value_name = "ARN", conflicts_with_all = ["identity", "connection"])]
+    role_arn: Option<RoleArn>,
+}
+
+pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
+    let name = args.issuer.as_deref().map(str::parse::<Name>).transpose();
+    let name = name.map_err(|problem| {
+        Error::usage(problem.message, "name an issuer, or give a file with --token")
+    })?;
+    let token = given_token(args)?;
+    let observed = match &name {
+        Some(name) => Some(observe(context, args, name).await?),
+        None => None,
+    };
+    let examination = Examination {
+        http: context.http().await?,
+        outside: context,
+        progress: &context.ui,
+        issuer: observed.as_ref(),
+        role: args.role_arn.as_ref(),
+    };
+    let report = match (token, &args.context) {
+        (Some(token), _) => examination.of_token(&token).await?,
+        (None, Some(cluster)) => {
+            let (account, audience) = (args.service_account.as_ref(), args.audience.as_deref());
+            examination.of_cluster(&Cluster::open(cluster).await?, account, audience).await?
+        }
+        (None, None) => examination.without_token().await,
+    };
+    context.ui.show(&report, render(&report))?;
+    Ok(exit(&report))
+}
+
+/// The token from a file or stdin. `None` means that it is to come from a cluster, or that an
+/// issuer is checked without one.
+fn given_token(args: &Args) -> Result<Option<Vec<u8>>> {
+    if args.context.is_some() {
+        if args.role_arn.is_some() && args.service_account.is_none() {
+            let message = "whose token should be tried on the role?";
+            return Err(Error::usage(message, "pass --service-account"));
+        }
+        return Ok(None);
+    }
+    let input = match args.token.as_deref() {
+        Some(path) if files::is_stdin(path) && io::stdin().is_terminal() => {
+            files::read_secret(path, "token")?.expose_secret().into()
+        }
+        Some(path) => files::read(path)?,
+        None if io::stdin().is_terminal() => Vec::new(),
+        None => files::read_pipe()?,
+    };
+    if args.token.is_some() || !input.trim_ascii().is_empty() {
+        return Ok(Some(input));
+    }
+    if args.issuer.is_some() && args.role_arn.is_none() {
+        return Ok(None);
+    }
+    let hint = "pass --token FILE or --context NAME, or pipe a token in";
+    Err(Error::usage("there is no token to check", hint))
+}
+
+async fn observe(context: &Context, args: &Args, name: &Name) -> Result<Observed> {
+    let _waiting = Waiting::start(&context.ui, "reading the issuer and its parties");
+    let issuer = context.issuer(name).await?;
+    let status = issuer.status().await?;
+    if args.context.is_some() && status.key_source == Some(KeySource::Kms) {
+        let message = format!("KMS signs the tokens of {name}, not a cluster");
+        return Err(Error::usage(message, "pipe the output of `keywell token` in"));
+    }
+    Observed::new(status, issuer.drift().await, args.identity.as_ref(), args.connection.as_ref())
+}
+
+impl Outside for Context {
+    async fn aws_config(&self) -> Result<&SdkConfig> {
+        self.aws().await
+    }
+
+    async fn access(&self, connection: &Name) -> Result<Access, Problem> {
+        self.stack().await.map_err(|error| error.problem)?.check(connection).await?
+    }
+}
+
+fn exit(report: &Report) -> Exit {
+    match report.first_broken() {
+        Some(Check { outcome: Outcome::Wait, .. }) => Exit::NotReady,
+        Some(_) => Exit::Failed,
+        None => Exit::Fine,
+    }
+}
+
+fn render(report: &Report) -> Text {
+    let mut text = Text::default();
+    let width = report.checks.iter().map(|check| check.name.len()).max().unwrap_or(0);
+    for Check { name, outcome, message, hint } in &report.checks {
+        let mark = match outcome {
+            Outcome::Pass => good("ok  "),
+            Outcome::Warn => caution("warn"),
+            Outcome::Wait => caution("wait"),
+            Outcome::Fail => bad("FAIL"),
+        };
+        text.push(spans![mark, format!("  {name:width$}  "), message]);
+        if !hint.is_empty() {
+            text.push(spans![" ".repeat(width + 8), accent("hint"), ": ", hint]);
+        }
+    }
+    text.gap();
+    text.push(match report.first_broken() {
+        Some(Check { outcome: Outcome::Wait, name, .. }) => {
+            spans!["Not ready yet: waiting for ", bold(name), "."]
+        }
+        Some(Check { name, .. }) => spans!["The first broken link is ", bold(name), "."],
+        None => spans!["No broken link was found."],
+    });
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_names_the_first_broken_link() {
+        let mut report = Report::default();
+        report.add([Check::pass("token", "a JWT"), Check::warn("audience", "odd", "look")]);
+        report.add([Check::pass("token", "another JWT")]);
+        assert_eq!(exit(&report), Exit::Fine);
+        report.add([Check::new(Outcome::Wait, "Published", "soon", "wait")]);
+        assert_eq!(exit(&report), Exit::NotReady);
+        let failure = |name| Check::fail(name, "no\x1b", "fix").within("app/aws");
+        report.add([failure("subject"), failure("exchange")]);
+        assert_eq!(exit(&report), Exit::Failed);
+        let json = serde_json::to_string(&report).unwrap();
+        insta::assert_snapshot!(format!("{}{json}", render(&report)));
+    }
+}

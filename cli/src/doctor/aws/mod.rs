@@ -1,0 +1,297 @@
+//! A token at AWS: the provider, its audiences, the role's trust policy, and a real exchange.
+
+mod condition;
+mod exchange;
+mod policy;
+
+use std::fmt;
+use std::str::FromStr;
+
+use aws_config::{Region, SdkConfig};
+use jiff::Timestamp;
+use keywell_shared::Result;
+use keywell_shared::sdk::SdkResult;
+use percent_encoding::percent_decode_str;
+
+use self::policy::{Attempt, TrustPolicy};
+use super::check::{Check, Outcome};
+use super::difference::{aside, nearest, quote, quote_all};
+use super::token::Token;
+
+const NO_SUCH_ENTITY: &[&str] = &["NoSuchEntity"];
+
+pub(super) async fn examine(aws: &SdkConfig, role: &RoleArn, token: &Token) -> Vec<Check> {
+    // IAM is global, and the STS of any Region in the partition gives the same verdict.
+    let any_region = match role.partition.as_str() {
+        "aws-cn" => "cn-north-1",
+        "aws-us-gov" => "us-gov-west-1",
+        "aws-eusc" => "eusc-de-east-1",
+        _ => "us-east-1",
+    };
+    let region = aws.region().cloned().unwrap_or(Region::from_static(any_region));
+    let aws = aws.to_builder().region(region).build();
+    let issuer = token.text("iss").unwrap_or_default();
+    let account = Account::observe(&aws, role, issuer).await;
+    let mut checks = match &account {
+        Ok(account) => account.judge(role, token),
+        Err(problem) => vec![Check::warn(
+            "iam",
+            format!("the provider and the trust policy were not read: {problem}"),
+            format!("run this with credentials that may read IAM in account {}", role.account),
+        )],
+    };
+    // A new role explains a refusal only when nothing else does.
+    let is_sound = checks.iter().all(Check::is_ok);
+    let created = match account {
+        Ok(Account { role: Ok(Some(role)), .. }) if is_sound => Some(role.created),
+        _ => None,
+    };
+    checks.push(exchange::attempt(&aws, role, token, created).await);
+    checks
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RoleArn {
+    partition: String,
+    account: String,
+    /// The path and the name, with no leading slash.
+    path: String,
+}
+
+impl RoleArn {
+    fn name(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or_default()
+    }
+
+    fn provider_arn(&self, issuer: &str) -> String {
+        let Self { partition, account, .. } = self;
+        format!("arn:{partition}:iam::{account}:oidc-provider/{}", provider_name(issuer))
+    }
+}
+
+impl FromStr for RoleArn {
+    type Err = &'static str;
+
+    fn from_str(arn: &str) -> Result<Self, Self::Err> {
+        const FORM: &str =
+            "a role's ARN is arn:aws:iam::ACCOUNT:role/NAME, with a 12-digit account";
+        let ["arn", partition, "iam", "", account, resource] =
+            arn.splitn(6, ':').collect::<Vec<_>>()[..]
+        else {
+            return Err(FORM);
+        };
+        let is_account = account.len() == 12 && account.bytes().all(|byte| byte.is_ascii_digit());
+        let path = resource.strip_prefix("role/").unwrap_or_default();
+        if !is_account || path.is_empty() {
+            return Err(FORM);
+        }
+        Ok(Self { partition: partition.into(), account: account.into(), path: path.into() })
+    }
+}
+
+impl fmt::Display for RoleArn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "arn:{}:iam::{}:role/{}", self.partition, self.account, self.path)
+    }
+}
+
+/// What the user's credentials show of the role's account.
+struct Account {
+    caller_arn: String,
+    provider: Result<Provider>,
+    role: Result<Option<Role>>,
+}
+
+enum Provider {
+    /// With its client IDs.
+    Present(Vec<String>),
+    /// With the issuers that do have one.
+    Absent(Vec<String>),
+    BuiltIn,
+}
+
+struct Role {
+    arn: String,
+    trust_policy: String,
+    created: Timestamp,
+}
+
+impl Account {
+    async fn observe(aws: &SdkConfig, role: &RoleArn, issuer: &str) -> Result<Self, String> {
+        let caller = aws_sdk_sts::Client::new(aws).get_caller_identity().send().await;
+        let caller =
+            caller.or_cannot("use your AWS credentials").map_err(|problem| problem.message)?;
+        // IAM would answer for the caller's own account, where a role may have the same name.
+        let account = caller.account().unwrap_or_default();
+        if account != role.account {
+            return Err(format!("your credentials are for account {account}"));
+        }
+        let iam = aws_sdk_iam::Client::new(aws);
+        let (provider, role) =
+            tokio::join!(Provider::read(&iam, role, issuer), Role::read(&iam, role));
+        Ok(Self { caller_arn: caller.arn.unwrap_or_default(), provider, role })
+    }
+
+    fn judge(&self, arn: &RoleArn, token: &Token) -> Vec<Check> {
+        let issuer = token.text("iss").unwrap_or_default();
+        let mut checks = match &self.provider {
+            Ok(provider) => provider.judge(issuer, token),
+            Err(problem) => vec![Check::of_problem(Outcome::Warn, "provider", problem)],
+        };
+        let mut trusts_itself = false;
+        match self.role.as_ref().map(|role| trust_policy(role.as_ref(), arn)) {
+            Ok(Ok(policy)) => {
+                let (provider, provider_arn) = (provider_name(issuer), &arn.provider_arn(issuer));
+                checks.extend(policy.judge(&Attempt { token, provider, provider_arn }));
+                trusts_itself = policy.trusts_itself(&arn.to_string(), &arn.account);
+            }
+            Ok(Err(check)) => checks.push(check),
+            Err(problem) => checks.push(Check::of_problem(Outcome::Warn, "trust-policy", problem)),
+        }
+        if self.caller_arn.contains(&format!(":assumed-role/{}/", arn.name())) && !trusts_itself {
+            checks.push(Check::warn(
+                "assume-role",
+                "these credentials already hold this role, and a role does not trust itself: \
+                 a further sts:AssumeRole on it is denied",
+                "drop the extra `assume_role` (or `role_arn`) from the workload's own configuration",
+            ));
+        }
+        checks
+    }
+}
+
+impl Provider {
+    async fn read(iam: &aws_sdk_iam::Client, role: &RoleArn, issuer: &str) -> Result<Self> {
+        if is_built_in(provider_name(issuer)) {
+            return Ok(Self::BuiltIn);
+        }
+        let (get, arn) = (iam.get_open_id_connect_provider(), role.provider_arn(issuer));
+        let reply = get.open_id_connect_provider_arn(arn).send().await;
+        if let Some(found) = reply.unless(NO_SUCH_ENTITY, "read the IAM OIDC provider")? {
+            return Ok(Self::Present(found.client_id_list.unwrap_or_default()));
+        }
+        // The list only makes the message better.
+        let list = iam.list_open_id_connect_providers().send().await.ok();
+        let entries = list.iter().flat_map(|list| list.open_id_connect_provider_list());
+        let names = entries.filter_map(|entry| entry.arn()?.split_once(":oidc-provider/"));
+        Ok(Self::Absent(names.map(|(_, name)| format!("https://{name}")).collect()))
+    }
+
+    fn judge(&self, issuer: &str, token: &Token) -> Vec<Check> {
+        match self {
+            Self::BuiltIn => Vec::new(),
+            Self::Present(client_ids) => {
+                let found = Check::pass("provider", "IAM has a provider for the issuer");
+                vec![found, client_id(client_ids, token)]
+            }
+            Self::Absent(others) => {
+                let mut message =
+                    format!("the account has no IAM OIDC provider for {}", quote(issuer));
+                if let Some(other) = nearest(issuer, others) {
+                    message +=
+                        &format!("; the nearest is for {}{}", quote(other), aside(issuer, other));
+                }
+                let hint = "create one whose URL is the token's issuer, byte for byte";
+                vec![Check::fail("provider", message, hint)]
+            }
+        }
+    }
+}
+
+impl Role {
+    async fn read(iam: &aws_sdk_iam::Client, arn: &RoleArn) -> Result<Option<Self>> {
+        let reply = iam.get_role().role_name(arn.name()).send().await;
+        let role = reply.unless(NO_SUCH_ENTITY, "read the role")?.and_then(|reply| reply.role);
+        Ok(role.map(|role| {
+            let encoded = role.assume_role_policy_document().unwrap_or_default();
+            Self {
+                trust_policy: percent_decode_str(encoded).decode_utf8_lossy().into_owned(),
+                created: Timestamp::from_second(role.create_date.secs()).unwrap_or_default(),
+                arn: role.arn,
+            }
+        }))
+    }
+}
+
+fn trust_policy(role: Option<&Role>, arn: &RoleArn) -> Result<TrustPolicy, Check> {
+    let Some(role) = role else {
+        let message = format!("account {} has no role {}", arn.account, quote(arn.name()));
+        let hint = "correct the ARN: STS says `Not authorized` for a missing role too";
+        return Err(Check::fail("role", message, hint));
+    };
+    if role.arn != arn.to_string() {
+        let message =
+            format!("the role's ARN is {}{}", quote(&role.arn), aside(&role.arn, &arn.to_string()));
+        return Err(Check::fail("role", message, "give the workload that ARN, with its path"));
+    }
+    TrustPolicy::parse(&role.trust_policy).map_err(|error| {
+        let message = format!("the trust policy was not understood: {error}");
+        Check::warn("trust-policy", message, "check it by hand")
+    })
+}
+
+fn client_id(client_ids: &[String], token: &Token) -> Check {
+    const NAME: &str = "client-id";
+    let (claim, values) = match token.text("azp") {
+        Some(azp) => ("`azp`, which STS takes for its audience,", vec![azp]),
+        None => ("audience", token.texts("aud")),
+    };
+    let [value] = values[..] else {
+        let message =
+            format!("STS needs one audience, or an `azp`, and the token has {}", quote_all(values));
+        return Check::fail(NAME, message, "give the workload a token with one audience");
+    };
+    if client_ids.iter().any(|id| id == value) {
+        return Check::pass(NAME, format!("the provider lists {}", quote(value)));
+    }
+    let how = nearest(value, client_ids).map(|id| aside(value, id)).unwrap_or_default();
+    let (has, ids) = (quote(value), quote_all(client_ids));
+    let message =
+        format!("the token's {claim} is {has}, but the provider's client IDs are {ids}{how}");
+    let hint = "add it to the provider (`aws iam add-client-id-to-open-id-connect-provider`), or \
+                give the token an audience that the provider lists";
+    Check::fail(NAME, message, hint)
+}
+
+fn provider_name(issuer: &str) -> &str {
+    issuer.strip_prefix("https://").unwrap_or(issuer)
+}
+
+/// Issuers that a trust policy names directly, with no IAM provider.
+fn is_built_in(provider: &str) -> bool {
+    matches!(provider, "accounts.google.com" | "cognito-identity.amazonaws.com")
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::super::fixtures::{ISSUER, findings, token};
+    use super::*;
+
+    #[test]
+    fn only_a_roles_arn_is_one() {
+        let arn = "arn:aws-cn:iam::111122223333:role/keywell/workloads/app";
+        let role: RoleArn = arn.parse().unwrap();
+        assert_eq!((role.name(), role.to_string().as_str()), ("app", arn));
+        for bad in
+            ["app", "arn:aws:iam::1111:role/app", "arn:aws:sts::111122223333:assumed-role/app/s"]
+        {
+            assert!(bad.parse::<RoleArn>().is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn the_provider_and_the_token_must_agree() {
+        let present = |id: &str| Provider::Present(vec![id.to_owned()]);
+        let verdicts = [
+            (Provider::Absent(vec![]), json!({})),
+            (Provider::Absent(vec!["https://a.example".into(), format!("{ISSUER}/")]), json!({})),
+            (present("sts.amazon.com"), json!({})),
+            (present("a"), json!({"aud": ["a", "b"]})),
+            (present("sts.amazonaws.com"), json!({"azp": "console"})),
+        ]
+        .map(|(provider, claims)| findings(provider.judge(ISSUER, &token(claims))));
+        insta::assert_snapshot!(verdicts.join("\n"));
+    }
+}

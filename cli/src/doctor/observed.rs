@@ -1,0 +1,109 @@
+//! What the stack knows of an issuer: its status, and what its functions would change.
+
+use keywell_shared::preview::{Action, Change, Preview};
+use keywell_shared::state::{Condition, Keyring, Status};
+use keywell_shared::{Name, Problem, Reason};
+
+use super::check::{Check, Outcome};
+use super::difference::quote;
+use super::grant::Grant;
+use crate::base::{Error, Result, suggest};
+
+pub struct Observed {
+    pub(super) status: Status,
+    pub(super) grants: Vec<Grant>,
+    /// The functions read each party's objects back to work this out.
+    plan: Result<Preview, Problem>,
+}
+
+impl Observed {
+    /// With an `identity` or a `connection`, the others are left out.
+    pub fn new(
+        status: Status,
+        mut plan: Result<Preview, Problem>,
+        identity: Option<&Name>,
+        connection: Option<&Name>,
+    ) -> Result<Self> {
+        let unknown = |what: &str, name: &Name, known: Vec<&Name>| {
+            let hint = suggest(name.as_str(), known).unwrap_or("see `keywell status`".into());
+            Error::usage(format!("{} has no {what} `{name}`", status.name), hint)
+        };
+        let keyring = plan.as_ref().ok().and_then(|plan| plan.keyring.as_deref());
+        let mut grants = Grant::list(&status, keyring.and_then(Keyring::manifest));
+        if let Some(only) = identity {
+            if !status.subjects.contains_key(only) {
+                return Err(unknown("identity", only, status.subjects.keys().collect()));
+            }
+            grants.retain(|grant| grant.identity == *only);
+            if let Ok(plan) = &mut plan {
+                plan.changes.retain(|change| change.identity.as_ref().is_none_or(|it| it == only));
+            }
+        }
+        if let Some(only) = connection {
+            let known: Vec<_> = grants.iter().map(|grant| &grant.connection).collect();
+            if !known.contains(&only) {
+                return Err(unknown("token exchange registered at", only, known));
+            }
+            grants.retain(|grant| grant.connection == *only);
+        }
+        Ok(Self { status, grants, plan })
+    }
+
+    /// How one identity's objects, or with `None` all objects, differ from the manifest.
+    pub(super) fn drift(&self, identity: Option<&Name>) -> Vec<Check> {
+        let changes = self.plan.iter().flat_map(|plan| &plan.changes);
+        let changes =
+            changes.filter(|change| identity.is_none() || change.identity.as_ref() == identity);
+        changes.map(drift).collect()
+    }
+
+    /// The checks that concern the issuer as a whole.
+    pub(super) fn judge(&self) -> Vec<Check> {
+        let Status { name, ready, conditions, .. } = &self.status;
+        let is_new = |problem: &&Problem| {
+            !conditions.iter().any(|condition| condition.message.contains(&problem.message))
+        };
+        let problems = match &self.plan {
+            Ok(plan) => plan.problems.iter().filter(is_new).collect(),
+            Err(problem) => vec![problem],
+        };
+        let mut checks = self.drift(None);
+        checks.extend(problems.iter().map(|it| Check::of_problem(Outcome::Warn, "drift", it)));
+        if checks.is_empty() && *ready {
+            checks.push(Check::pass("drift", "nothing differs from the manifest"));
+        }
+        checks.extend(conditions.iter().filter(|it| !it.status).map(false_condition));
+        if *ready {
+            checks.push(Check::pass("status", format!("{name} is ready")));
+        }
+        checks
+    }
+}
+
+fn drift(change: &Change) -> Check {
+    let value = |value: &Option<String>| value.as_deref().map_or("nothing".to_owned(), quote);
+    let fields = change.fields.iter().map(|field| {
+        format!("{} is {}, not {}", field.field, value(&field.from), value(&field.to))
+    });
+    let (outcome, what) = match change.action {
+        Action::Create => (Outcome::Fail, "is missing".to_owned()),
+        Action::Update => (
+            Outcome::Fail,
+            format!("differs from the manifest: {}", fields.collect::<Vec<_>>().join("; ")),
+        ),
+        Action::Delete | Action::Release => (Outcome::Warn, "is no longer wanted".to_owned()),
+    };
+    let hint = "the next sweep mends this if it can, and `keywell apply` does so now";
+    let check = Check::new(outcome, "drift", format!("{} {what}", change.object), hint);
+    match &change.identity {
+        Some(identity) => check.within(identity),
+        None => check,
+    }
+}
+
+fn false_condition(condition: &Condition) -> Check {
+    let is_pending = condition.reason == Reason::Pending.to_string();
+    let outcome = if is_pending { Outcome::Wait } else { Outcome::Fail };
+    let message = format!("{:?} is false: {}", condition.kind, condition.message);
+    Check::new(outcome, "status", message, condition.hint.clone().unwrap_or_default())
+}

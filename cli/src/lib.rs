@@ -1,0 +1,12 @@
+//! What the `keywell` command does, with no terminal: plain values go in and come out.
+//!
+//! `client`, `cluster`, `doctor` and `snippet` do not import each other. What they share is in `base`.
+
+pub mod base;
+pub mod client;
+pub mod cluster;
+pub mod doctor;
+#[cfg(test)]
+#[path = "../tests/samples/mod.rs"]
+mod samples;
+pub mod snippet;

@@ -1,0 +1,107 @@
+//! The view of a plan.
+
+use keywell::client::{Plan, is_failure};
+use keywell_shared::preview::{Action, Change, FieldChange};
+
+use super::text::{Line, Span, Text, accent, bad, bold, caution, dim, good, spans};
+
+pub(crate) fn render(plan: &Plan) -> Text {
+    let mut text = Text::default();
+    for Change { action, object, identity, fields, note } in &plan.changes {
+        let owner = identity.as_ref().map(|name| format!(" (for {name})")).unwrap_or_default();
+        text.push(spans![heading(*action), " ", object, dim(owner)]);
+        text.table(4, fields.iter().flat_map(|field| field_rows(*action, field)));
+        if let Some(note) = note {
+            text.push(spans!["    ", caution("note"), ": ", note]);
+        }
+    }
+    for problem in &plan.problems {
+        text.gap();
+        let label = if is_failure(problem) { bad("problem") } else { caution("note") };
+        text.push(spans![label, ": ", &problem.message]);
+        text.push(spans![accent("hint"), ": ", &problem.hint]);
+    }
+    text.gap();
+    text.push(spans![bold(&plan.issuer), ": ", summary(&plan.changes)]);
+    text
+}
+
+fn summary(changes: &[Change]) -> String {
+    let mut counts = Vec::new();
+    for action in [Action::Create, Action::Update, Action::Delete, Action::Release] {
+        let count = changes.iter().filter(|change| change.action == action).count();
+        if count > 0 {
+            counts.push(format!("{count} to {}", verb(action)));
+        }
+    }
+    if counts.is_empty() { "no changes".to_owned() } else { counts.join(", ") }
+}
+
+fn heading(action: Action) -> Span {
+    let verb = verb(action);
+    match action {
+        Action::Create => good(format_args!("+ {verb}")),
+        Action::Update => caution(format_args!("~ {verb}")),
+        Action::Delete => bad(format_args!("- {verb}")),
+        Action::Release => accent(format_args!("< {verb}")),
+    }
+}
+
+fn verb(action: Action) -> &'static str {
+    match action {
+        Action::Create => "create",
+        Action::Update => "update",
+        Action::Delete => "delete",
+        Action::Release => "release",
+    }
+}
+
+/// Only an update needs to tell the old value from the new.
+fn field_rows(action: Action, FieldChange { field, from, to }: &FieldChange) -> Vec<Line> {
+    let values = [(bad("-"), from), (good("+"), to)].into_iter();
+    let values = values.filter_map(|(sign, value)| Some((sign, value.as_ref()?)));
+    let labels = [field.as_str(), ""].into_iter();
+    let rows = labels.zip(values).map(|(label, (sign, value))| match action {
+        Action::Update => spans![dim(label), sign, value],
+        _ => spans![dim(label), value],
+    });
+    rows.collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use keywell_shared::{Problem, Reason};
+    use serde_json::json;
+
+    use super::*;
+
+    fn plan(changes: serde_json::Value, problems: Vec<Problem>) -> Text {
+        let changes = serde_json::from_value(changes).unwrap();
+        render(&Plan { issuer: "home".parse().unwrap(), changes, problems })
+    }
+
+    #[test]
+    fn every_kind_of_change() {
+        let changes = json!([
+            {"action": "create", "object": "Tailscale identity", "identity": "operator", "fields": [
+                {"field": "subject", "to": "system:serviceaccount:tailscale:operator"},
+                {"field": "scopes", "to": "auth_keys, devices:core"}]},
+            {"action": "update", "object": "IAM role keywell-home-backup", "identity": "backup", "fields": [
+                {"field": "subject", "from": "system:serviceaccount:a:b", "to": "system:\u{1b}[2J"},
+                {"field": "policies", "from": "arn:aws:iam::aws:policy/AmazonS3ReadOnlyAccess"}]},
+            {"action": "delete", "object": "Vault mount keywell-home", "fields": [],
+             "note": "this revokes every token that was issued through it"},
+            {"action": "release", "object": "IAM role kept", "identity": "old", "fields": []},
+        ]);
+        let problems = vec![
+            Problem::new(Reason::RemovalHeld, "it removes 6 identities", "pass --allow-removal"),
+            Problem::new(Reason::Unavailable, "grafana: no answer in time", "check the address"),
+        ];
+        insta::assert_snapshot!(plan(changes, problems));
+    }
+
+    #[test]
+    fn an_empty_plan_says_so() {
+        assert_eq!(plan(json!([]), Vec::new()).to_string(), "home: no changes\n");
+    }
+}
