@@ -7,8 +7,8 @@ use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use http::Request;
 use http::header::{ACCEPT, CONTENT_TYPE};
-use keywell_shared::issuer::KEY_SET_PATH;
-use keywell_shared::{Problem, Reason, Result};
+use keywell_model::keys::discovery::KEY_SET_PATH;
+use keywell_model::{Problem, Reason, Result};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -140,7 +140,7 @@ impl Cluster {
             Ok(Ok(body)) => Ok(Ok(body)),
             Ok(Err(kube::Error::Api(status))) => Ok(Err(status)),
             Ok(Err(error @ kube::Error::Auth(_))) => Err(unreachable(&headline(&error))),
-            Ok(Err(error)) => Err(unreachable(&keywell_shared::http::root_cause(&error))),
+            Ok(Err(error)) => Err(unreachable(&keywell_shared::io::http::root_cause(&error))),
             Err(_) => Err(unreachable("no answer in time")),
         }
     }

@@ -4,8 +4,8 @@ use aws_config::profile::ProfileFileCredentialsProvider;
 use aws_config::provider_config::ProviderConfig;
 use aws_config::{Region, SdkConfig};
 use aws_sdk_sts::config::SharedCredentialsProvider;
-use keywell_shared::http::Http;
-use keywell_shared::sdk;
+use keywell_shared::io::http::Http;
+use keywell_shared::io::sdk;
 use tokio::sync::OnceCell;
 
 use crate::args::Globals;

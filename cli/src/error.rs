@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use keywell_shared::{Problem, Reason};
+use keywell_model::{Problem, Reason};
 
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 

@@ -7,7 +7,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use keywell_shared::{Problem, Reason, Result, text};
+use keywell_model::{Problem, Reason, Result, text};
 use secrecy::SecretString;
 
 /// Above the limit of every kind of file, so that its reader is the one to refuse it.

@@ -1,8 +1,8 @@
 //! Plain values for tests to render.
 
 use jiff::Timestamp;
-use keywell_shared::keys::PublicKey;
-use keywell_shared::state::Status;
+use keywell_model::keys::PublicKey;
+use keywell_model::state::Status;
 use serde_json::{Value, json};
 
 const POINTS: [(&str, &str); 4] = [

@@ -3,11 +3,11 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
-use keywell_shared::keys::{Fingerprint, KeyFile, KeySet};
-use keywell_shared::layout::Input;
-use keywell_shared::manifest::KeySource;
-use keywell_shared::state::{KeyState, Status};
-use keywell_shared::{Name, Problem, Reason, Result};
+use keywell_model::keys::{Fingerprint, KeyFile, KeySet};
+use keywell_model::manifest::KeySource;
+use keywell_model::stack::layout::Input;
+use keywell_model::state::{KeyState, Status};
+use keywell_model::{Name, Problem, Reason, Result};
 
 use crate::cluster::{Cluster, ClusterId};
 use crate::files;

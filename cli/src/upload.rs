@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use keywell_shared::layout::{Input, input_prefix};
-use keywell_shared::state::Status;
-use keywell_shared::{Name, Problem, Reason, Result};
+use keywell_model::stack::layout::{Input, input_prefix};
+use keywell_model::state::Status;
+use keywell_model::{Name, Problem, Reason, Result};
 
 use crate::stack::{Object, Replaces, Stack};
 

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use keywell_shared::keys::Fingerprint;
-use keywell_shared::state::{Condition, ConditionType, KeyState, Status};
-use keywell_shared::{Name, Period, Problem, Reason};
+use keywell_model::keys::Fingerprint;
+use keywell_model::state::{Condition, ConditionType, KeyState, Status};
+use keywell_model::{Name, Period, Problem, Reason};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::context::Context;

@@ -1,8 +1,8 @@
 use std::collections::BTreeMap;
 
-use keywell_shared::layout::Input;
-use keywell_shared::state::ConditionType::{Accepted, KeysReady, Published, Registered};
-use keywell_shared::state::Status;
+use keywell_model::stack::layout::Input;
+use keywell_model::state::ConditionType::{Accepted, KeysReady, Published, Registered};
+use keywell_model::state::Status;
 use serde_json::json;
 
 use super::outputs;

@@ -1,6 +1,6 @@
-use keywell_shared::layout::Input;
-use keywell_shared::state::{ConditionType, Lifecycle, Status};
-use keywell_shared::{Name, Problem, Reason};
+use keywell_model::stack::layout::Input;
+use keywell_model::state::{ConditionType, Lifecycle, Status};
+use keywell_model::{Name, Problem, Reason};
 
 use crate::context::Context;
 use crate::error::{Error, Exit, Result};

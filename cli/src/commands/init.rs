@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use clap::ValueEnum;
-use keywell_shared::manifest::{self, Manifest};
-use keywell_shared::{Name, Reason};
+use keywell_model::{Name, Reason};
 use serde_json::json;
 
 use super::snippet::quote::yaml;
@@ -115,7 +114,7 @@ pub(crate) fn run(context: &Context, args: &Args) -> Result<Exit> {
     }
     write(&path, &text, args.force).map_err(|error| unwritable(&path, &error))?;
     let schema = path.with_file_name(SCHEMA_FILE);
-    match write(&schema, &format!("{:#}\n", manifest::schema()), args.force) {
+    match write(&schema, &format!("{:#}\n", keywell_shared::party::reader().schema()), args.force) {
         Err(error) if error.kind() != ErrorKind::AlreadyExists => {
             context.ui.warn(unwritable(&schema, &error).problem.message)
         }
@@ -162,7 +161,7 @@ fn render(args: &Args) -> Result<String> {
         yaml(args.name.as_str()),
         identities(args)?,
     );
-    Manifest::parse(text.as_bytes()).map_err(|problem| {
+    keywell_shared::party::reader().parse(text.as_bytes()).map_err(|problem| {
         Error::usage(format!("these options do not make a valid manifest: {problem}"), problem.hint)
     })?;
     Ok(text)
@@ -290,7 +289,10 @@ mod tests {
     fn the_commented_example_is_valid_too() {
         let example = NO_IDENTITIES.lines().skip(1).map(|line| format!("{}\n", &line[2..]));
         let text = init("home").unwrap() + &example.collect::<String>();
-        assert_eq!(Manifest::parse(text.as_bytes()).unwrap().0.identities.len(), 1);
+        assert_eq!(
+            keywell_shared::party::reader().parse(text.as_bytes()).unwrap().0.identities.len(),
+            1
+        );
     }
 
     #[test]

@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
-use keywell_shared::state::Status;
-use keywell_shared::{Name, Problem, Reason};
+use keywell_model::state::Status;
+use keywell_model::{Name, Problem, Reason};
 
 use crate::context::Context;
 use crate::error::{Error, Exit, Result, suggest};

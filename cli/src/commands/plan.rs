@@ -1,10 +1,11 @@
 use std::path::PathBuf;
 
-use keywell_shared::layout::Input;
-use keywell_shared::manifest::KeySource;
-use keywell_shared::preview::{Action, Change, FieldChange, Preview, PreviewRequest};
-use keywell_shared::state::Status;
-use keywell_shared::{Name, Problem, Reason, text};
+use keywell_model::change::{Action, Change, FieldChange};
+use keywell_model::event::{Preview, PreviewRequest};
+use keywell_model::manifest::KeySource;
+use keywell_model::stack::layout::Input;
+use keywell_model::state::Status;
+use keywell_model::{Name, Problem, Reason, text};
 use serde::Serialize;
 use serde_json::json;
 
@@ -240,7 +241,7 @@ impl Plan {
 pub(super) async fn accepted(
     stack: &Stack,
     request: &PreviewRequest,
-) -> keywell_shared::Result<Preview> {
+) -> keywell_model::Result<Preview> {
     let preview: Preview = stack.invoke(Stage::Rotate, &json!({"plan": request})).await?;
     match preview.refusals.first() {
         Some(refusal) => Err(refusal.clone()),

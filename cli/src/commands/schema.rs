@@ -1,5 +1,3 @@
-use keywell_shared::manifest;
-
 use crate::context::Context;
 use crate::error::{Exit, Result};
 
@@ -16,6 +14,6 @@ Editors find it by this line at the top of a manifest:
 pub(crate) struct Args {}
 
 pub(crate) fn run(context: &Context, _: &Args) -> Result<Exit> {
-    context.ui.json(manifest::schema())?;
+    context.ui.json(keywell_shared::party::reader().schema())?;
     Ok(Exit::Fine)
 }

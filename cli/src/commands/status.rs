@@ -1,7 +1,7 @@
 use futures_util::stream::{self, StreamExt};
 use jiff::Timestamp;
-use keywell_shared::state::{KeyState, Lifecycle, Status};
-use keywell_shared::{Name, Problem, Reason};
+use keywell_model::state::{KeyState, Lifecycle, Status};
+use keywell_model::{Name, Problem, Reason};
 
 use super::{keys, outputs};
 use crate::context::Context;

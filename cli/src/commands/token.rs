@@ -1,8 +1,8 @@
 use std::path::PathBuf;
 
 use clap::ArgGroup;
-use keywell_shared::http::{Method, Repeat, check_private_channel};
-use keywell_shared::{Name, Problem, Reason};
+use keywell_model::{Name, Problem, Reason};
+use keywell_shared::io::http::{Method, Repeat, check_private_channel};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 

@@ -1,7 +1,7 @@
 use std::path::{Path, PathBuf};
 
-use keywell_shared::Reason;
-use keywell_shared::manifest::{Finding, Manifest, Reading, Severity};
+use keywell_model::Reason;
+use keywell_model::manifest::{Finding, Manifest, Reading, Severity};
 use serde::Serialize;
 
 use crate::context::Context;
@@ -43,7 +43,7 @@ pub(crate) fn run(context: &Context, args: &Args) -> Result<Exit> {
     let contents = args.files.iter().map(|path| Ok((files::name(path), files::read(path)?)));
     let (mut files, mut text) = (Vec::new(), Text::default());
     for (file, bytes) in contents.collect::<Result<Vec<_>>>()? {
-        let reading = Manifest::read(&bytes);
+        let reading = keywell_shared::party::reader().read(&bytes);
         if !context.ui.is_json() {
             context.ui.findings(&file, &reading);
         }
@@ -64,9 +64,9 @@ pub(super) fn load(ui: &Ui, path: &Path) -> Result<(Manifest, Vec<u8>)> {
     let (file, bytes) = (files::name(path), files::read(path)?);
     if ui.is_json() {
         // The one JSON document has to hold the mistakes themselves.
-        Manifest::parse(&bytes).map_err(|problem| problem.about(&file))?;
+        keywell_shared::party::reader().parse(&bytes).map_err(|problem| problem.about(&file))?;
     }
-    let reading = Manifest::read(&bytes);
+    let reading = keywell_shared::party::reader().read(&bytes);
     ui.findings(&file, &reading);
     let message = format!("{file} has {}", count(errors(&reading), "error"));
     let invalid = || Error::failed(Reason::InvalidManifest, message, "");

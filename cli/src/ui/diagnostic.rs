@@ -1,7 +1,7 @@
 //! Findings in a manifest, each under its source line.
 
 use annotate_snippets::{AnnotationKind, Group, Level, Renderer, Snippet};
-use keywell_shared::manifest::{Finding, Reading, Severity};
+use keywell_model::manifest::{Finding, Reading, Severity};
 
 use super::Ui;
 use super::text::escape;

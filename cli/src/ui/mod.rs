@@ -9,7 +9,7 @@ use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use keywell_shared::{Problem, Reason};
+use keywell_model::{Problem, Reason};
 use serde::Serialize;
 use serde_json::json;
 

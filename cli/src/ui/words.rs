@@ -1,7 +1,7 @@
 //! Counts and times, as people read them.
 
 use jiff::Timestamp;
-use keywell_shared::Period;
+use keywell_model::Period;
 
 /// `1 key`, `2 keys`, `0 identities`.
 pub(crate) fn count(number: usize, noun: &str) -> String {

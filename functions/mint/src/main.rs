@@ -1,8 +1,6 @@
-use keywell_shared::lambda::{self, Environment};
-use keywell_shared::mint;
+use keywell_shared::lambda;
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), lambda::Error> {
-    lambda::start_logging();
-    mint::serve(Environment::load().await?).await
+    lambda::mint().await
 }

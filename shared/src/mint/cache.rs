@@ -4,8 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-
-use crate::Period;
+use keywell_model::Period;
 
 /// Callers choose the issuer's name, so they could otherwise fill the memory.
 const CAPACITY: usize = 128;

@@ -19,7 +19,14 @@ use aws_lambda_events::lambda_function_urls::{
 };
 use futures_util::future::join_all;
 use jiff::Timestamp;
-use lambda_runtime::{LambdaEvent, service_fn};
+use keywell_model::hash::random_id;
+use keywell_model::keys::PublicKey;
+use keywell_model::keys::discovery::{self, DISCOVERY_PATH};
+use keywell_model::manifest::MintRule;
+use keywell_model::stack::StageName;
+use keywell_model::state::{Claim, Keyring, Lifecycle, SIGNER_CACHE};
+use keywell_model::text::one_line;
+use keywell_model::{Name, Problem, Reason, Result};
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
@@ -28,30 +35,13 @@ use self::request::{Exchange, Refusal};
 use self::rules::{Decision, Verified};
 use self::token::Presented;
 use self::upstream::Upstreams;
-use crate::issuer::{self, DISCOVERY_PATH};
-use crate::keys::PublicKey;
-use crate::lambda::{self, Environment};
-use crate::manifest::MintRule;
-use crate::name::random_id;
-use crate::problem::one_line;
-use crate::stage::rotate;
-use crate::state::{Keyring, Lifecycle, SIGNER_CACHE};
-use crate::store::{Claim, Claims, Control};
-use crate::{Name, Problem, Reason, Result};
+use crate::io::Environment;
+use crate::io::store::{Claims, Control};
 
 /// Within the function's timeout, so that the caller gets a 503 and not Lambda's own error.
 const DEADLINE: Duration = Duration::from_secs(12);
 
-/// Answers requests until the process ends.
-pub async fn serve(env: Environment) -> Result<(), lambda::Error> {
-    let mint = &Mint::new(&env);
-    let answer = |event: LambdaEvent<Value>| async move {
-        Ok::<_, Problem>(mint.handle(event.payload).await)
-    };
-    lambda_runtime::run(service_fn(answer)).await
-}
-
-struct Mint {
+pub(crate) struct Mint {
     control: Control,
     public_bucket: String,
     kms: aws_sdk_kms::Client,
@@ -62,7 +52,7 @@ struct Mint {
 }
 
 impl Mint {
-    fn new(env: &Environment) -> Self {
+    pub(crate) fn new(env: &Environment) -> Self {
         Self {
             control: Control::new(env),
             public_bucket: env.stack.public_bucket.clone(),
@@ -74,7 +64,7 @@ impl Mint {
     }
 
     /// Answers one function URL event. Every failure is an OAuth error reply.
-    async fn handle(&self, event: Value) -> LambdaFunctionUrlResponse {
+    pub(crate) async fn handle(&self, event: Value) -> LambdaFunctionUrlResponse {
         let exchange = serde_json::from_value::<LambdaFunctionUrlRequest>(event)
             .map_err(|_| Refusal::Malformed("the event is not a function URL request"))
             .and_then(|event| Exchange::parse(&event));
@@ -213,10 +203,11 @@ impl Mint {
         if let Some(known) = self.hosted.get(url, now) {
             return Ok(known);
         }
-        let claims = Claims { control: &self.control, stage: rotate::NAME };
+        let claims = Claims { control: &self.control, stage: StageName::Rotate };
         let mut found = None;
-        for path in issuer::possible_paths(url) {
-            let claim = Claim::path(&self.public_bucket, &issuer::object_key(path, DISCOVERY_PATH));
+        for path in discovery::possible_paths(url) {
+            let claim =
+                Claim::path(&self.public_bucket, &discovery::object_key(path, DISCOVERY_PATH));
             if let Some(name) = claims.owner(&claim).await?
                 && let Some(keyring) = self.control.copies(&name).await.in_force(now)?
                 && keyring.url.as_ref() == Some(url)

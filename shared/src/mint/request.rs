@@ -7,9 +7,8 @@ use aws_lambda_events::lambda_function_urls::{
 };
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, HeaderValue, RETRY_AFTER};
+use keywell_model::{Name, Period, Problem};
 use serde_json::{Value, json};
-
-use crate::{Name, Period, Problem};
 
 const TOKEN_EXCHANGE: &str = "urn:ietf:params:oauth:grant-type:token-exchange";
 const TOKEN_TYPE: &str = "urn:ietf:params:oauth:token-type:";
@@ -166,11 +165,11 @@ fn form(event: &LambdaFunctionUrlRequest) -> Result<BTreeMap<String, String>, Re
 
 #[cfg(test)]
 mod tests {
+    use keywell_model::testing::{mangled, seeded};
     use proptest::prelude::*;
 
     use super::*;
     use crate::mint::token::Presented;
-    use crate::text::testing::{mangled, seeded};
 
     fn body() -> String {
         let token = "eyJhbGciOiJSUzI1NiJ9.eyJpc3MiOiJ4In0.AA";

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use keywell_model::manifest::{MintRule, Template, claim_text};
+use keywell_model::text::one_line;
+use keywell_model::{Name, Period, pattern};
 use serde_json::Value;
 
 use super::request::Refusal;
-use crate::manifest::{MintRule, Template, claim_text};
-use crate::problem::one_line;
-use crate::{Name, Period, pattern};
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Decision<'a> {
@@ -80,7 +80,6 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::manifest::Manifest;
 
     const MANIFEST: &str = r#"
         version: 1
@@ -105,7 +104,7 @@ mod tests {
     "#;
 
     fn outcome(from: &str, claims: Value, audience: Option<&str>) -> String {
-        let (manifest, _) = Manifest::parse(MANIFEST.as_bytes()).unwrap();
+        let (manifest, _) = crate::party::reader().parse(MANIFEST.as_bytes()).unwrap();
         match decide(&manifest.mint, &Verified { claims, by: vec![from] }, audience) {
             Ok(decision) => format!("{} for {}", decision.subject, decision.audience),
             Err(refusal) => refusal.to_string(),

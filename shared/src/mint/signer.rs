@@ -6,12 +6,12 @@ use aws_sdk_kms::types::{MessageType, SigningAlgorithmSpec};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use der::asn1::UintRef;
 use der::{Decode, Sequence};
+use keywell_model::keys::Algorithm;
+use keywell_model::state::Keyring;
+use keywell_model::{Problem, Reason, Result};
 use serde_json::{Value, json};
 
-use crate::keys::Algorithm;
-use crate::sdk::SdkResult;
-use crate::state::Keyring;
-use crate::{Problem, Reason, Result};
+use crate::io::sdk::SdkResult;
 
 /// The length of each half of an ES256 signature.
 const P256_BYTES: usize = 32;

@@ -2,14 +2,13 @@
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use jiff::Timestamp;
+use keywell_model::keys::{Algorithm, PublicKey};
+use keywell_model::text::one_line;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::request::Refusal;
-use crate::iam_policy::one_or_many;
-use crate::keys::{Algorithm, PublicKey};
-use crate::problem::one_line;
 
 /// A fresh token from a cluster whose clock runs ahead has its `nbf` in the future.
 const CLOCK_SKEW_SECONDS: f64 = 30.0;
@@ -83,7 +82,7 @@ impl<'a> Presented<'a> {
             "it has expired".to_owned()
         } else if !claims.get("nbf").is_none_or(has_begun) {
             "its `nbf` is in the future".to_owned()
-        } else if one_or_many(&claims["aud"]).iter().all(|named| named != audience) {
+        } else if !names(&claims["aud"], audience) {
             format!("its audience is not {audience}")
         } else {
             return Ok(claims.clone());
@@ -96,12 +95,17 @@ fn json_part<T: DeserializeOwned>(part: &str) -> Option<T> {
     serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(part).ok()?).ok()
 }
 
+/// `aud` is one audience, or a list.
+fn names(aud: &Value, audience: &str) -> bool {
+    aud == audience || aud.as_array().is_some_and(|all| all.iter().any(|one| one == audience))
+}
+
 #[cfg(test)]
 mod tests {
+    use keywell_model::keys::testing::TestKey;
     use serde_json::json;
 
     use super::*;
-    use crate::keys::testing::TestKey;
 
     /// Why a token with these claims, besides sound ones, is refused at second 1000.
     fn refusal(key: &TestKey, signer: &TestKey, changes: Value) -> Option<String> {

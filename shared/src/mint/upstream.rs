@@ -3,13 +3,13 @@
 use std::rc::Rc;
 
 use jiff::Timestamp;
+use keywell_model::Period;
+use keywell_model::keys::{KeySet, PublicKey};
 
 use super::cache::{Cache, is_within};
 use super::request::Refusal;
 use super::token::Presented;
-use crate::http::Http;
-use crate::keys::{KeySet, PublicKey};
-use crate::{Period, issuer};
+use crate::io::http::Http;
 
 /// Whatever callers send, an issuer is asked at most once in this time.
 const PAUSE: Period = Period::from_secs(10);
@@ -50,7 +50,8 @@ impl Upstreams {
     }
 
     async fn refresh(&self, url: &str) {
-        let outcome = tokio::time::timeout(PATIENCE.into(), issuer::fetch(&self.http, url)).await;
+        let outcome =
+            tokio::time::timeout(PATIENCE.into(), crate::io::issuer::fetch(&self.http, url)).await;
         let now = Timestamp::now();
         self.attempts.put(url.to_owned(), (), now);
         match outcome {

@@ -1,148 +1,124 @@
-//! Relying parties. Each is one module that implements [`Party`], and one line in the list below.
+//! Relying parties. Each is one folder that fulfils the `contract`, and one line in the list below.
 
-mod aws;
-mod grafana;
-mod grant;
-mod marker;
-mod plan;
-mod rest;
-mod session;
-mod tailscale;
-#[cfg(test)]
-mod testing;
-mod vault;
+mod client;
+pub(crate) mod contract;
+mod rules;
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use keywell_model::manifest::Grant;
+use keywell_model::state::Status;
+use keywell_model::{Name, Problem, Reason, Result};
+use secrecy::SecretString;
+use serde::de::DeserializeOwned;
+use strum::VariantArray;
 
-pub use self::aws::{AwsSettings, DEFAULT_AUDIENCE as AWS_AUDIENCE};
-pub(crate) use self::aws::{
-    MAX_AUDIENCES, connection_name as aws_connection, manifest_warnings as warnings,
-};
-pub use self::grafana::{GrafanaRole, GrafanaSettings};
-pub use self::grant::{DeletionPolicy, Grant};
-pub(crate) use self::grant::{GrantView, Settings, flaws};
-pub(crate) use self::marker::Tenure;
-pub(crate) use self::plan::{Assignment, Brief, Departure, Effect, Plan, Step, Track, Wanted};
-pub(crate) use self::session::{Deferred, Services, Session, Sessions};
-pub use self::tailscale::{TailscaleSettings, has_scope as has_tailscale_scope};
-pub use self::vault::VaultSettings;
-use crate::connection::{Access, Connection};
-use crate::http::Http;
-use crate::manifest::Manifest;
-use crate::memo::Recency;
-use crate::state::Holding;
-use crate::{Name, Problem, Reason, Result};
-
-/// How many calls one issuer has under way at one service.
-pub(crate) const OVERLAP: usize = 4;
-
-/// A service that is told to trust an issuer's tokens. A value is a logged-in client that serves
-/// one run.
-///
-/// The stage does the rest: it holds back steps that widen trust until the issuer is served,
-/// claims names, writes outputs to SSM, reports drift, and keeps one failure from spreading.
-pub(crate) trait Party: Sized + 'static {
-    /// The party's block in an identity.
-    type Settings: Settings;
-    type Observed;
-    /// One write, in so much detail that [`apply`](Self::apply) has no choice left.
-    type Action: 'static;
-
-    /// Logs in, and so checks the credential.
-    async fn connect(services: &Services, connection: &Connection) -> Result<Self>;
-
-    fn access(&self) -> Access;
-
-    /// Reads, and never writes. It must find every object that carries the issuer's marker,
-    /// recorded or not, and must fail rather than call absent what it could not see.
-    async fn observe(
-        &self,
-        assignment: &Assignment<'_, Self::Settings>,
-        recency: Recency,
-    ) -> Result<Self::Observed>;
-
-    /// Pure. Once its steps are applied, planning again gives none.
-    fn plan(
-        assignment: &Assignment<'_, Self::Settings>,
-        observed: &Self::Observed,
-    ) -> Plan<Self::Action>;
-
-    /// Returns the holding if the action created the object. A create carries the marker, and is
-    /// never repeated blindly; deleting what is already gone succeeds.
-    async fn apply(&self, action: &Self::Action) -> Result<Option<Holding>>;
-}
+pub(crate) use self::client::{Call, Client, Clients, Observation};
+pub use self::client::{Connection, check};
+pub use self::contract::{Caller, ClaimRule, Info, Verdict};
+use self::contract::{Party, Services};
+use self::rules::Rules;
+pub use self::rules::reader;
 
 macro_rules! parties {
-    ($($(#[$doc:meta])* $name:ident: $party:ident($settings:ty),)*) => {
-        /// What an identity may do at each party.
-        #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-        pub struct Grants {
-            $($(#[$doc])*
-            #[serde(skip_serializing_if = "Option::is_none")]
-            pub $name: Option<Grant<$settings>>,)*
+    ($($folder:ident::$party:ident,)*) => {
+        $(pub mod $folder;)*
+
+        /// The parties that keywell knows. Each is written as its block in a manifest is named.
+        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+        #[derive(strum::Display, strum::EnumString, strum::IntoStaticStr, VariantArray)]
+        #[strum(serialize_all = "lowercase")]
+        pub enum Kind {
+            $($party,)*
         }
 
-        impl Grants {
-            pub(crate) fn iter(&self) -> impl Iterator<Item = GrantView<'_>> {
-                [$(self.$name.as_ref().map(Grant::view)),*].into_iter().flatten()
+        impl Kind {
+            pub fn info(self) -> Info {
+                match self {
+                    $(Self::$party => $folder::$party::INFO,)*
+                }
             }
-        }
 
-        $(impl grant::Listed for $settings {
-            const PARTY: &'static str = stringify!($name);
-
-            fn of(grants: &Grants) -> Option<&Grant<Self>> {
-                grants.$name.as_ref()
+            /// Trades a token for an identity's access, as its workload would. `outputs` are from
+            /// the status. An error means that it could not be tried.
+            pub async fn exchange(
+                self,
+                caller: &Caller<'_>,
+                outputs: &BTreeMap<String, String>,
+                token: &SecretString,
+            ) -> Result<Verdict> {
+                match self {
+                    $(Self::$party => $folder::$party::exchange(caller, typed(outputs)?, token).await,)*
+                }
             }
-        })*
 
-        async fn connect(services: &Services, connection: &Connection) -> Result<Rc<dyn Session>> {
-            match connection.party.as_str() {
-                $(stringify!($name) => session::open::<$name::$party>(services, connection).await,)*
-                other => Err(Problem::new(
-                    Reason::InvalidConnection,
-                    format!("`{other}` is not a party"),
-                    format!("set `party` to one of {}", [$(stringify!($name)),*].join(", ")),
-                )),
+            fn rules(self) -> Rules {
+                match self {
+                    $(Self::$party => Rules::of::<$folder::$party>(),)*
+                }
+            }
+
+            async fn connect(self, services: &Services, json: &str) -> Result<Rc<dyn Client>> {
+                match self {
+                    $(Self::$party => client::open::<$folder::$party>(self, services, json).await,)*
+                }
             }
         }
     };
 }
 
 parties! {
-    /// A Tailscale federated identity.
-    tailscale: Tailscale(TailscaleSettings),
-    /// An IAM role.
-    aws: Aws(AwsSettings),
-    /// A role on a Vault or OpenBao JWT auth mount.
-    vault: Vault(VaultSettings),
-    /// A Grafana service account, with an expiring token in SSM.
-    grafana: Grafana(GrafanaSettings),
+    aws::Aws,
+    grafana::Grafana,
+    tailscale::Tailscale,
+    vault::Vault,
 }
 
-impl Grants {
-    /// Whether any of these parties checks the identity's tokens, and so needs its subject.
-    pub(crate) fn trusts_tokens(&self) -> bool {
-        self.iter().any(|grant| grant.federates)
+impl Kind {
+    /// The party of one of an issuer's connections. Where the status does not say, a connection
+    /// that has a party's name is to that party.
+    pub fn of(status: &Status, connection: &Name) -> Option<Self> {
+        status.parties.get(connection).unwrap_or(connection).as_str().parse().ok()
+    }
+
+    /// The party that this connection reaches without being stored, if it is such a one.
+    pub fn built_in(connection: &Name) -> Option<Self> {
+        connection.as_str().parse().ok().filter(|kind: &Self| kind.info().is_built_in)
+    }
+
+    /// Also that of its default connection.
+    pub fn name(self) -> Name {
+        Name::literal(self.into())
+    }
+
+    /// An identity's outputs at each of its connections to this party, as that party's type.
+    pub fn outputs<O: DeserializeOwned>(self, status: &Status, identity: &Name) -> Vec<(Name, O)> {
+        let all = status.outputs.get(identity).into_iter().flatten();
+        all.filter(|(connection, _)| Self::of(status, connection) == Some(self))
+            .filter_map(|(connection, fields)| Some((connection.clone(), typed(fields).ok()?)))
+            .collect()
+    }
+
+    /// What a token must claim for this grant, besides its subject and audience.
+    pub fn claim_rules(self, grant: &Grant) -> Vec<ClaimRule> {
+        (self.rules().claim_rules)(grant)
     }
 }
 
-/// Logs in with a connection that holds a secret. One that holds none needs `register`'s own AWS
-/// identity, so only that function can check it.
-pub async fn check(http: &Http, connection: &Connection) -> Result<Access> {
-    let services = Services { http: http.clone(), aws: None };
-    Ok(connect(&services, connection).await?.access())
+/// The connections that exist without being stored.
+pub(crate) fn built_in_connections() -> impl Iterator<Item = Name> {
+    Kind::VARIANTS.iter().filter(|kind| kind.info().is_built_in).map(|kind| kind.name())
 }
 
-/// The connections at which a manifest wants something.
-pub(crate) fn connections(manifest: &Manifest) -> impl Iterator<Item = Name> {
-    let grants = manifest.identities.values().flat_map(|identity| identity.grants.iter());
-    let provider = manifest.aws.as_ref().map(|_| aws::connection_name());
-    grants.map(|grant| grant.connection).chain(provider)
+/// What is known of the party with this name. A later release's party has no outputs here.
+pub(crate) fn info(party: &Name) -> Info {
+    party.as_str().parse().map(Kind::info).unwrap_or_default()
 }
 
-/// The one output that belongs to an issuer as a whole.
-pub(crate) const PROVIDER_ARN: &str = "provider-arn";
+fn typed<O: DeserializeOwned>(outputs: &BTreeMap<String, String>) -> Result<O> {
+    serde_json::from_value(serde_json::json!(outputs)).map_err(|error| {
+        let message = format!("the status lacks an output: {error}");
+        Problem::new(Reason::NotFound, message, "`keywell status` says why")
+    })
+}

@@ -3,26 +3,27 @@
 //! An event only names issuers. A stage reads the present state, so events may come twice, late
 //! or out of order.
 
-mod event;
-pub mod publish;
-pub mod register;
-pub mod rotate;
+mod publish;
+mod register;
+mod rotate;
 mod sweep;
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use lambda_runtime::{LambdaEvent, service_fn};
+use keywell_model::event::{self, CheckReply, Event, Preview, PreviewRequest};
+use keywell_model::stack::StageName;
+use keywell_model::{Name, Problem, Reason, Result};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use self::event::Event;
+pub(crate) use self::publish::Publish;
+pub(crate) use self::register::Register;
+pub(crate) use self::rotate::Rotate;
 use self::sweep::Sweep;
-use crate::lambda::{self, Environment};
-use crate::preview::{CheckReply, Preview, PreviewRequest};
-use crate::store::{Control, Lease};
-use crate::{Name, Problem, Reason, Result};
+use crate::io::Environment;
+use crate::io::store::{Control, Lease};
 
 /// How often a run that carries a revocation asks for a lease that another has.
 const LEASE_POLL: Duration = Duration::from_millis(500);
@@ -30,8 +31,8 @@ const LEASE_POLL: Duration = Duration::from_millis(500);
 const SECOND_TRY_AFTER: Duration = Duration::from_secs(2);
 
 /// One step from the uploads to the outputs. A value serves one invocation.
-trait Stage {
-    const NAME: &'static str;
+pub(crate) trait Stage {
+    const NAME: StageName;
     /// The part of the control bucket whose changes this stage follows.
     const FOLLOWS: &'static str;
 
@@ -94,7 +95,7 @@ trait Stage {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Health {
+pub(crate) enum Health {
     Fine,
     NotReady,
     /// Not ready, by a fault that another try may not meet.
@@ -127,20 +128,11 @@ enum Outcome {
     Busy,
 }
 
-async fn serve<S: Stage>(env: Environment) -> Result<(), lambda::Error> {
-    /// Kept back for the sweep record and the reply.
-    const MARGIN: Duration = Duration::from_secs(2);
-    let env = &Rc::new(env);
-    lambda_runtime::run(service_fn(|event: LambdaEvent<Value>| async move {
-        let time_left =
-            event.context.deadline().duration_since(SystemTime::now()).unwrap_or_default();
-        let deadline = Instant::now() + time_left - MARGIN.min(time_left / 4);
-        handle::<S>(env, event.payload, deadline).await
-    }))
-    .await
-}
-
-async fn handle<S: Stage>(env: &Rc<Environment>, event: Value, deadline: Instant) -> Result<Value> {
+pub(crate) async fn handle<S: Stage>(
+    env: &Rc<Environment>,
+    event: Value,
+    deadline: Instant,
+) -> Result<Value> {
     let stage = &S::new(env);
     match Event::parse(event, S::FOLLOWS)? {
         Event::Sweep(id) => sweep::run(stage, id, deadline).await?.into_reply(),

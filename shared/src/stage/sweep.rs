@@ -5,15 +5,16 @@ use std::pin::pin;
 
 use futures_util::{StreamExt, future, stream};
 use jiff::Timestamp;
+use keywell_model::stack::StageName;
+use keywell_model::state::Versioned;
+use keywell_model::{Name, Problem, Reason, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 use tracing::Instrument;
 
 use super::{Health, Occasion, Outcome, Stage, attend, out_of_time};
-use crate::state::Versioned;
-use crate::store::{Control, Position, Stored};
-use crate::{Name, Problem, Reason, Result};
+use crate::io::store::{Control, Position, Stored};
 
 /// Bounds memory, and the rate at which a sweep calls any one service.
 const ISSUERS_AT_ONCE: usize = 8;
@@ -21,7 +22,7 @@ const ISSUERS_AT_ONCE: usize = 8;
 /// A function's reply.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Summary {
+pub(crate) struct Summary {
     pub issuers: usize,
     pub changed: usize,
     pub busy: usize,
@@ -40,7 +41,7 @@ pub(super) struct Summary {
 }
 
 /// A sweep that has been through its issuers.
-pub(super) struct Sweep {
+pub(crate) struct Sweep {
     pub summary: Summary,
     /// Whether Lambda is retrying the event of the last one.
     pub is_retry: bool,
@@ -50,7 +51,7 @@ pub(super) struct Sweep {
 /// How far a pass over object versions has come, which may take several sweeps.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub(super) struct Bookmark {
+pub(crate) struct Bookmark {
     /// Older versions are done.
     pub since: Timestamp,
     /// What `since` becomes at the end of the pass under way.
@@ -151,7 +152,7 @@ pub(super) async fn visit<S: Stage>(
     undone.extend((summary.skipped > 0).then_some(issuers.len() - summary.skipped));
     summary.first_undone = undone.into_iter().min();
     tracing::info!(
-        stage = S::NAME,
+        stage = %S::NAME,
         summary.issuers,
         summary.changed,
         summary.failed,
@@ -162,7 +163,7 @@ pub(super) async fn visit<S: Stage>(
 }
 
 /// When `stage` last finished a sweep.
-pub(super) async fn last_finished(control: &Control, stage: &str) -> Option<Timestamp> {
+pub(super) async fn last_finished(control: &Control, stage: StageName) -> Option<Timestamp> {
     let record: Stored<SweepRecord> = control.read_at(&record_key(stage)).await.ok()??;
     Some(record.value.finished_at)
 }
@@ -191,7 +192,7 @@ impl Summary {
     }
 }
 
-fn record_key(stage: &str) -> String {
+fn record_key(stage: StageName) -> String {
     format!("state/sweeps/{stage}.json")
 }
 
@@ -199,8 +200,7 @@ fn record_key(stage: &str) -> String {
 mod tests {
     #[test]
     fn a_format_1_record_opens_whole() {
-        crate::state::compatibility::assert_opens_whole::<super::SweepRecord>(
-            "format-1/sweep.json",
-        );
+        let stored = include_bytes!("../../tests/format-1/sweep.json");
+        keywell_model::testing::assert_opens_whole::<super::SweepRecord>(stored);
     }
 }

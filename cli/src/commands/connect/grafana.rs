@@ -25,11 +25,15 @@ pub(super) struct Args {
 }
 
 pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
-    let mut draft =
-        args.party.draft(&context.ui, "grafana", &args.url, |identity| identity.grants.grafana)?;
+    let mut draft = args.party.draft::<party::grafana::GrafanaSettings, _>(
+        &context.ui,
+        "grafana",
+        &args.url,
+        |url, ca_pem| party::grafana::GrafanaConnection { url, ca_pem, ..Default::default() },
+    )?;
     // A wrong stack should show before the user goes to find a token.
     context.stack().await?;
-    draft.connection.token =
+    draft.connection.settings.token =
         Some(files::read_secret(STDIN.as_ref(), "token of an Admin service account")?);
     party::check(context.http().await?, &draft.connection).await?;
     draft.store(context).await

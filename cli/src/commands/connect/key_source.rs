@@ -1,7 +1,8 @@
 use std::path::PathBuf;
 
-use keywell_shared::connection::KeySourceConnection;
-use keywell_shared::{Name, layout};
+use keywell_model::Name;
+use keywell_model::stack::layout;
+use keywell_shared::io::key_source::KeySourceConnection;
 
 use super::{STDIN, parse_url, read_ca, store};
 use crate::context::Context;

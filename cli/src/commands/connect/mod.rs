@@ -7,13 +7,13 @@ mod vault;
 use std::path::{Path, PathBuf};
 
 use aws_sdk_ssm::types::{ParameterTier, ParameterType};
-use keywell_shared::connection::{Connection, holds_secret};
-use keywell_shared::http::check_private_channel;
-use keywell_shared::keys::{Algorithm, holds_private_material};
-use keywell_shared::manifest::Identity;
-use keywell_shared::party::Grant;
-use keywell_shared::sdk::SdkResult;
-use keywell_shared::{Name, Problem, Reason, layout, text};
+use keywell_model::keys::{Algorithm, holds_private_material};
+use keywell_model::stack::layout;
+use keywell_model::{Name, Problem, Reason, text};
+use keywell_shared::io::connection::holds_secret;
+use keywell_shared::io::http::check_private_channel;
+use keywell_shared::io::sdk::SdkResult;
+use keywell_shared::party::Connection;
 use serde::Serialize;
 use serde_json::json;
 
@@ -75,27 +75,27 @@ struct PartyArgs {
 }
 
 /// A connection that lacks only its credential, and what the manifests ask of it.
-struct Draft<S> {
+struct Draft<S, C> {
     name: Name,
-    connection: Connection,
+    connection: Connection<C>,
     uses: Vec<S>,
 }
 
 impl PartyArgs {
-    fn draft<S>(
+    fn draft<S: serde::de::DeserializeOwned, C>(
         &self,
         ui: &Ui,
         party: &str,
         url: &str,
-        grant_of: fn(Identity) -> Option<Grant<S>>,
-    ) -> Result<Draft<S>> {
+        settings: fn(String, Option<String>) -> C,
+    ) -> Result<Draft<S, C>> {
         let default: Name = party.parse()?;
         let mut grants = Vec::new();
         for path in &self.files {
-            let identities = validate::load(ui, path)?.0.identities.into_values();
-            let named =
-                |grant: Grant<S>| (grant.connection.unwrap_or(default.clone()), grant.settings);
-            grants.extend(identities.filter_map(grant_of).map(named));
+            let manifest = validate::load(ui, path)?.0;
+            for (_, grant) in manifest.grants().filter(|(_, grant)| grant.party == default) {
+                grants.push((grant.connection().clone(), grant.parse::<S>()?.settings));
+            }
         }
         let name =
             self.name.as_ref().or(grants.first().map(|(name, _)| name)).unwrap_or(&default).clone();
@@ -118,16 +118,14 @@ impl PartyArgs {
         }
         let connection = Connection {
             party: party.to_owned(),
-            url: url.to_owned(),
-            ca_pem: read_ca(self.ca.as_deref())?,
+            settings: settings(url.to_owned(), read_ca(self.ca.as_deref())?),
             algorithms: Some(self.algorithms.clone()).filter(|listed| !listed.is_empty()),
-            ..Connection::default()
         };
         Ok(Draft { name, connection, uses })
     }
 }
 
-impl<S> Draft<S> {
+impl<S, C: Serialize> Draft<S, C> {
     async fn store(&self, context: &Context) -> Result<Exit> {
         let parameter = layout::connection_parameter(&context.stack().await?.name, &self.name);
         store(context, &parameter, &self.connection).await

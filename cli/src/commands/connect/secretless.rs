@@ -1,10 +1,11 @@
 //! Connections in which `register` proves itself with its own AWS identity.
 
 use jiff::Timestamp;
-use keywell_shared::connection::Connection;
-use keywell_shared::preview::CheckReply;
-use keywell_shared::sdk::SdkResult;
-use keywell_shared::{Name, Reason, layout};
+use keywell_model::event::CheckReply;
+use keywell_model::stack::layout;
+use keywell_model::{Name, Reason};
+use keywell_shared::io::sdk::SdkResult;
+use keywell_shared::party::Connection;
 use serde_json::json;
 
 use crate::context::Context;
@@ -39,7 +40,10 @@ impl OwnIdentity {
 
 /// Has `register` log in. It uses stored connections only, since an event must not be able to send
 /// its token anywhere; a passing name keeps a connection that works from being replaced on trust.
-pub(super) async fn check(context: &Context, connection: &Connection) -> Result<CheckReply> {
+pub(super) async fn check(
+    context: &Context,
+    connection: &Connection<impl serde::Serialize>,
+) -> Result<CheckReply> {
     let stack = context.stack().await?;
     let name: Name = format!("trial-{}", Timestamp::now().as_microsecond()).parse()?;
     let parameter = layout::connection_parameter(&stack.name, &name);

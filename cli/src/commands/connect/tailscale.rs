@@ -1,9 +1,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
-use keywell_shared::connection::Access;
-use keywell_shared::party::{self, TailscaleSettings, has_tailscale_scope};
-use keywell_shared::preview::join;
-use keywell_shared::{Problem, Reason};
+use keywell_model::event::Access;
+use keywell_model::text::join;
+use keywell_model::{Problem, Reason};
+use keywell_shared::party;
+use keywell_shared::party::tailscale::{TailscaleSettings, has_scope};
 use serde::Serialize;
 use serde_json::json;
 
@@ -54,8 +55,9 @@ pub(super) struct Args {
 
 pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
     let ui = &context.ui;
-    let mut draft =
-        args.party.draft(ui, "tailscale", &args.url, |identity| identity.grants.tailscale)?;
+    let mut draft = args.party.draft(ui, "tailscale", &args.url, |url, ca_pem| {
+        party::tailscale::TailscaleConnection { url, ca_pem, ..Default::default() }
+    })?;
     let needs = Needs::of(&draft.uses, args.edit_policy);
     context.stack().await?;
     let own = if args.with_secret { None } else { Some(OwnIdentity::find(context).await?) };
@@ -73,11 +75,12 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
         Error::usage("no client ID was given", "create that credential, and pass --client-id")
     })?;
     let connection = &mut draft.connection;
-    connection.client_id = Some(client_id);
-    connection.edit_policy = args.edit_policy;
-    connection.audience.clone_from(&args.audience);
+    connection.settings.client_id = Some(client_id);
+    connection.settings.edit_policy = args.edit_policy;
+    connection.settings.audience.clone_from(&args.audience);
     let access = if args.with_secret {
-        connection.client_secret = Some(files::read_secret(STDIN.as_ref(), "client secret")?);
+        connection.settings.client_secret =
+            Some(files::read_secret(STDIN.as_ref(), "client secret")?);
         party::check(context.http().await?, connection).await?
     } else {
         secretless::check(context, connection).await?.map_err(|problem| match problem.reason {
@@ -143,10 +146,10 @@ impl Needs {
 
     /// Fails on what `access` certainly lacks, and returns warnings about the rest.
     fn check(&self, access: &Access) -> Result<Vec<String>, Problem> {
-        let scopes = self.scopes.iter().filter(|scope| !has_tailscale_scope(&access.scopes, scope));
+        let scopes = self.scopes.iter().filter(|scope| !has_scope(&access.scopes, scope));
         let mut lacking: Vec<_> = scopes.map(|scope| format!("the scope {scope}")).collect();
         let mut warnings = Vec::new();
-        let owns_every_tag = access.tags.is_empty() && has_tailscale_scope(&access.scopes, "all");
+        let owns_every_tag = access.tags.is_empty() && has_scope(&access.scopes, "all");
         for (tag, owners) in self.tags.iter().filter(|_| !owns_every_tag) {
             match owners.first() {
                 _ if access.tags.iter().any(|held| held == tag || owners.contains(held)) => {}

@@ -1,7 +1,8 @@
 use std::path::PathBuf;
 
-use keywell_shared::connection::Connection;
-use keywell_shared::{Reason, party};
+use keywell_model::Reason;
+use keywell_shared::party;
+use keywell_shared::party::vault::VaultConnection;
 use serde_json::json;
 
 use super::secretless::{self, OwnIdentity};
@@ -50,26 +51,31 @@ pub(super) struct Args {
 
 pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
     let ui = &context.ui;
-    let mut draft = args.party.draft(ui, "vault", &args.url, |identity| identity.grants.vault)?;
+    let mut draft = args.party.draft::<party::vault::VaultSettings, _>(
+        ui,
+        "vault",
+        &args.url,
+        |url, ca_pem| party::vault::VaultConnection { url, ca_pem, ..Default::default() },
+    )?;
     let stack = &context.stack().await?.name;
     let connection = &mut draft.connection;
-    connection.namespace.clone_from(&args.namespace);
-    connection.issuer_ca_pem = read_ca(args.issuer_ca.as_deref())?;
+    connection.settings.namespace.clone_from(&args.namespace);
+    connection.settings.issuer_ca_pem = read_ca(args.issuer_ca.as_deref())?;
     let own = if args.with_secret {
         None
     } else {
-        connection.mount = Some(args.mount.clone());
-        connection.role = Some(args.role.as_ref().unwrap_or(stack).clone());
+        connection.settings.mount = Some(args.mount.clone());
+        connection.settings.role = Some(args.role.as_ref().unwrap_or(stack).clone());
         Some(OwnIdentity::find(context).await?)
     };
-    let script = setup(stack, connection, own.as_ref());
+    let script = setup(stack, &connection.settings, own.as_ref());
     if args.print_setup {
         ui.show(&json!({"script": script}), &script.lines().collect())?;
         return Ok(Exit::Fine);
     }
 
     if args.with_secret {
-        connection.token = Some(files::read_secret(STDIN.as_ref(), "Vault token")?);
+        connection.settings.token = Some(files::read_secret(STDIN.as_ref(), "Vault token")?);
         party::check(context.http().await?, connection).await?;
     } else if let Err(problem) = secretless::check(context, connection).await? {
         if !matches!(problem.reason, Reason::Denied | Reason::Refused | Reason::NotFound) {
@@ -88,8 +94,8 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
 }
 
 /// The commands that give keywell its own mounts and no others.
-fn setup(stack: &str, connection: &Connection, own: Option<&OwnIdentity>) -> String {
-    let Connection { url, namespace, mount, role, .. } = connection;
+fn setup(stack: &str, connection: &VaultConnection, own: Option<&OwnIdentity>) -> String {
+    let VaultConnection { url, namespace, mount, role, .. } = connection;
     let url = quote(url);
     let namespace =
         namespace.as_ref().map(|name| format!(" VAULT_NAMESPACE={name}")).unwrap_or_default();
@@ -143,12 +149,12 @@ mod tests {
 
     #[test]
     fn the_setup_without_a_secret() {
-        let connection = Connection {
+        let connection = VaultConnection {
             url: "https://vault.example/$(id)".into(),
             namespace: Some("team/a".into()),
             mount: Some("aws-identity".into()),
             role: Some("keywell".into()),
-            ..Connection::default()
+            ..VaultConnection::default()
         };
         let own = OwnIdentity {
             issuer: "https://a1b2.tokens.sts.global.api.aws".into(),

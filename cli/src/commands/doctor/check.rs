@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use keywell_shared::Problem;
+use keywell_model::Problem;
 use serde::ser::SerializeStruct;
 use serde::{Serialize, Serializer};
 

@@ -1,7 +1,7 @@
 //! What a token shows by itself: its algorithm, claims, times and issuer.
 
 use jiff::Timestamp;
-use keywell_shared::party::AWS_AUDIENCE;
+use keywell_shared::party::aws::DEFAULT_AUDIENCE as AWS_AUDIENCE;
 use serde_json::Value;
 use url::Url;
 

@@ -1,7 +1,7 @@
 //! Says how two strings that should be equal differ, since the eye slides over a near miss.
 
-use keywell_shared::issuer::DISCOVERY_PATH;
-use keywell_shared::pattern;
+use keywell_model::keys::discovery::DISCOVERY_PATH;
+use keywell_model::pattern;
 use url::Url;
 
 /// Puts outside text in backticks, with anything invisible or look-alike spelled out.

@@ -1,8 +1,8 @@
 //! An issuer's discovery document, and the way from it to the key set.
 
 use jiff::Timestamp;
-use keywell_shared::http::Http;
-use keywell_shared::issuer::discovery_url;
+use keywell_model::keys::discovery::discovery_url;
+use keywell_shared::io::http::Http;
 use serde_json::Value;
 use url::Url;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use keywell_shared::manifest::KeySource;
+use keywell_model::manifest::KeySource;
 
 use super::aws::{self, RoleArn};
 use super::check::{Check, Outcome, Report};

@@ -1,8 +1,8 @@
 //! One anonymous GET of a JSON document, and what its answer means.
 
 use jiff::Timestamp;
-use keywell_shared::http::{Http, Method, Repeat, Reply};
-use keywell_shared::{Result, text};
+use keywell_model::{Result, text};
+use keywell_shared::io::http::{Http, Method, Repeat, Reply};
 use serde_json::Value;
 use url::Url;
 
@@ -154,7 +154,7 @@ impl Fetched {
 
 #[cfg(test)]
 mod tests {
-    use keywell_shared::{Problem, Reason};
+    use keywell_model::{Problem, Reason};
 
     use super::super::fixtures::findings;
     use super::*;

@@ -1,6 +1,6 @@
 //! Fresh tokens from a cluster.
 
-use keywell_shared::{Problem, Reason, pattern};
+use keywell_model::{Problem, Reason, pattern};
 use secrecy::ExposeSecret;
 
 use super::check::{Check, Outcome};

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use keywell_shared::manifest::Manifest;
-use keywell_shared::state::Status;
-use keywell_shared::{Name, pattern};
+use keywell_model::manifest::Manifest;
+use keywell_model::state::Status;
+use keywell_model::{Name, pattern};
 use serde_json::Value;
 
 use super::aws::RoleArn;
@@ -42,7 +42,14 @@ impl Grant {
                 Party::Aws(arn.parse().ok()?)
             } else if let Some(client_id) = field("client-id") {
                 let block = manifest.and_then(|manifest| {
-                    manifest.identities.get(identity)?.grants.tailscale.as_ref()
+                    manifest
+                        .identities
+                        .get(identity)?
+                        .grants
+                        .iter()
+                        .find(|it| it.party.as_str() == "tailscale")?
+                        .parse::<keywell_shared::party::tailscale::TailscaleSettings>()
+                        .ok()
                 });
                 claims.extend(block.into_iter().flat_map(|block| block.settings.claims.clone()));
                 Party::Tailscale { client_id }

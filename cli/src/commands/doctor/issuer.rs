@@ -1,8 +1,9 @@
 //! What the stack knows of an issuer: its status, and what its functions would change.
 
-use keywell_shared::preview::{Action, Change, Preview, PreviewRequest};
-use keywell_shared::state::{Condition, Keyring, Status};
-use keywell_shared::{Name, Reason, Result};
+use keywell_model::change::{Action, Change};
+use keywell_model::event::{Preview, PreviewRequest};
+use keywell_model::state::{Condition, Keyring, Status};
+use keywell_model::{Name, Reason, Result};
 use serde::Deserialize;
 use serde_json::json;
 

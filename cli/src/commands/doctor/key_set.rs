@@ -3,7 +3,7 @@
 use aws_lc_rs::signature::{
     RSA_PKCS1_2048_8192_SHA384, RSA_PKCS1_2048_8192_SHA512, RsaPublicKeyComponents,
 };
-use keywell_shared::keys::PublicKey;
+use keywell_model::keys::PublicKey;
 use serde::Deserialize;
 use serde_json::{Value, json};
 

@@ -1,9 +1,10 @@
 //! Real exchanges at Tailscale and Vault. What they give back is never shown.
 
-use keywell_shared::connection::Access;
-use keywell_shared::http::{Http, Method, Repeat, Reply, RequestBuilder, check_private_channel};
-use keywell_shared::preview::CheckReply;
-use keywell_shared::{Name, Result};
+use keywell_model::event::{Access, CheckReply};
+use keywell_model::{Name, Result};
+use keywell_shared::io::http::{
+    Http, Method, Repeat, Reply, RequestBuilder, check_private_channel,
+};
 use serde_json::{Value, json};
 
 use super::check::Check;

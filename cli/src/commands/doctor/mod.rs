@@ -21,9 +21,9 @@ mod token;
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
-use keywell_shared::Name;
-use keywell_shared::manifest::KeySource;
-use keywell_shared::party::AWS_AUDIENCE;
+use keywell_model::Name;
+use keywell_model::manifest::KeySource;
+use keywell_shared::party::aws::DEFAULT_AUDIENCE as AWS_AUDIENCE;
 use secrecy::ExposeSecret;
 
 use self::aws::RoleArn;

@@ -121,7 +121,7 @@ impl Token {
 
 /// Peels off one wrapping at a time, since they nest in any order.
 fn unwrap(input: &[u8]) -> (String, Vec<&'static str>) {
-    let mut text = keywell_shared::text::decode(input).trim().to_owned();
+    let mut text = keywell_model::text::decode(input).trim().to_owned();
     let mut wrappings = match input {
         [0xef, 0xbb, 0xbf, ..] => vec!["a byte order mark"],
         [0xff | 0xfe | 0, ..] | [_, 0, ..] => vec!["a UTF-16 or UTF-32 encoding"],

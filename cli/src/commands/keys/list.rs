@@ -1,7 +1,7 @@
 use jiff::Timestamp;
-use keywell_shared::Name;
-use keywell_shared::keys::Algorithm;
-use keywell_shared::state::{KeyState, KeyStatus, Status};
+use keywell_model::Name;
+use keywell_model::keys::Algorithm;
+use keywell_model::state::{KeyState, KeyStatus, Status};
 use serde_json::json;
 
 use crate::context::Context;

@@ -1,7 +1,7 @@
 use jiff::Timestamp;
-use keywell_shared::preview::PreviewRequest;
-use keywell_shared::state::{ConditionType, KeyState, KeyStatus, Status};
-use keywell_shared::{Name, Period, Reason};
+use keywell_model::event::PreviewRequest;
+use keywell_model::state::{ConditionType, KeyState, KeyStatus, Status};
+use keywell_model::{Name, Period, Reason};
 
 use super::{list, watch};
 use crate::commands::plan;

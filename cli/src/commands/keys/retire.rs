@@ -1,8 +1,8 @@
 use std::collections::BTreeSet;
 
-use keywell_shared::layout::Input;
-use keywell_shared::state::{IMPORTED, KeyState, Status};
-use keywell_shared::{Name, Reason};
+use keywell_model::stack::layout::Input;
+use keywell_model::state::{IMPORTED, KeyState, Status};
+use keywell_model::{Name, Reason};
 
 use super::list;
 use crate::context::Context;

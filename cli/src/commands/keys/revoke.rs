@@ -1,8 +1,8 @@
-use keywell_shared::keys::Fingerprint;
-use keywell_shared::layout::Input;
-use keywell_shared::manifest::KeySource;
-use keywell_shared::state::{ConditionType, KeyState, Status};
-use keywell_shared::{Name, Period, Problem, Reason};
+use keywell_model::keys::Fingerprint;
+use keywell_model::manifest::KeySource;
+use keywell_model::stack::layout::Input;
+use keywell_model::state::{ConditionType, KeyState, Status};
+use keywell_model::{Name, Period, Problem, Reason};
 use serde_json::json;
 
 use crate::context::Context;

@@ -1,8 +1,8 @@
 use jiff::Timestamp;
-use keywell_shared::layout::Input;
-use keywell_shared::manifest::KeySource;
-use keywell_shared::state::Status;
-use keywell_shared::{Name, Problem, Reason};
+use keywell_model::manifest::KeySource;
+use keywell_model::stack::layout::Input;
+use keywell_model::state::Status;
+use keywell_model::{Name, Problem, Reason};
 
 use super::list;
 use crate::context::Context;

@@ -3,9 +3,9 @@
 use std::io;
 use std::time::Duration;
 
-use keywell_shared::keys::{KeySet, PublicKey};
-use keywell_shared::state::Status;
-use keywell_shared::{Period, Reason};
+use keywell_model::keys::{KeySet, PublicKey};
+use keywell_model::state::Status;
+use keywell_model::{Period, Reason};
 use tokio::signal;
 
 use super::list;

@@ -5,11 +5,11 @@ pub(super) mod quote;
 mod workload;
 
 use clap::ValueEnum;
-use keywell_shared::layout::Input;
-use keywell_shared::manifest::{KeySource, Manifest};
-use keywell_shared::preview::join;
-use keywell_shared::state::{ConditionType, Lifecycle, Status};
-use keywell_shared::{Name, Problem, Reason, pattern};
+use keywell_model::manifest::KeySource;
+use keywell_model::stack::layout::Input;
+use keywell_model::state::{ConditionType, Lifecycle, Status};
+use keywell_model::text::join;
+use keywell_model::{Name, Problem, Reason, pattern};
 use serde_json::json;
 
 use self::api_server::{Distribution, Phase};
@@ -163,11 +163,19 @@ async fn tailscale_operator(context: &Context, args: &Args, status: &Status) -> 
     let stored = context.stack().await?.read(&Input::Manifest.key(&status.name)).await?;
     let is_in_force =
         status.inputs.get(&Input::Manifest.to_string()).is_some_and(|input| input.accepted);
-    let manifest =
-        stored.filter(|_| is_in_force).and_then(|stored| Manifest::read(&stored.body).manifest);
-    let block = manifest
-        .as_ref()
-        .and_then(|manifest| manifest.identities.get(identity)?.grants.tailscale.as_ref());
+    let manifest = stored
+        .filter(|_| is_in_force)
+        .and_then(|stored| keywell_shared::party::reader().read(&stored.body).manifest);
+    let block = manifest.as_ref().and_then(|manifest| {
+        manifest
+            .identities
+            .get(identity)?
+            .grants
+            .iter()
+            .find(|it| it.party.as_str() == "tailscale")?
+            .parse::<keywell_shared::party::tailscale::TailscaleSettings>()
+            .ok()
+    });
     let tags: Vec<_> =
         block.iter().flat_map(|block| &block.settings.tags).map(String::as_str).collect();
     Ok(workload::tailscale_operator(subject(status, identity), client_id, audience, &tags))

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use keywell_shared::Name;
+use keywell_model::Name;
 
 use super::quote::{systemd, yaml};
 

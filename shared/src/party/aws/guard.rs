@@ -5,14 +5,11 @@
 
 use std::collections::BTreeSet;
 
+use keywell_model::iam::Policy;
+use keywell_model::keys::discovery::{DISCOVERY_PATH, KEY_SET_PATH};
+use keywell_model::stack::{PARAMETER_CONTEXT, SECRETS_TAG, STACK_TAG, Stack};
 use serde_json::{Value, json};
 use url::Url;
-
-use crate::iam_policy::Policy;
-use crate::issuer::{DISCOVERY_PATH, KEY_SET_PATH};
-use crate::layout;
-use crate::stack::{SECRETS_TAG, STACK_TAG, Stack};
-use crate::store::PARAMETER_CONTEXT;
 
 const CHANGE_DNS: &str = "route53:ChangeResourceRecordSets";
 
@@ -29,14 +26,12 @@ pub(super) fn policy(stack: &Stack, issuer_url: &str, own_secrets: &[String]) ->
         .map(|folder| format!("*-control-{}-*/{folder}/*", stack.account));
     let objects = own_buckets.iter().chain(&control_buckets).map(|name| stack.s3_arn(name));
     let documents = [DISCOVERY_PATH, KEY_SET_PATH].map(|path| stack.s3_arn(&format!("*/{path}")));
-    let connections = [layout::connections_path, layout::key_sources_path]
-        .map(|path| stack.parameter_arn(&format!("{}/*", path(&stack.name))));
     let statements = [
         deny_if("*", is_tagged(STACK_TAG)),
         deny_if("kms:*", others_secrets),
         json!({"Effect": "Deny", "Action": "s3:*", "Resource": Vec::from_iter(objects)}),
         json!({"Effect": "Deny", "Action": ["s3:Put*", "s3:Delete*"], "Resource": documents}),
-        json!({"Effect": "Deny", "Action": "ssm:*", "Resource": connections}),
+        json!({"Effect": "Deny", "Action": "ssm:*", "Resource": stack.connection_arns()}),
     ];
     Policy::of(statements.into_iter().chain(dns(&[&stack.base_url, issuer_url])))
 }
@@ -54,8 +49,11 @@ fn dns(urls: &[&str]) -> Vec<Value> {
         ["NormalizedRecordNames", "RecordTypes"].map(|key| format!("{CHANGE_DNS}{key}"));
     let records = json!({"ForAnyValue:StringLike": {&name_key: Vec::from_iter(names)}});
     let delegations = json!({"ForAnyValue:StringEquals": {&name_key: parents, type_key: "NS"}});
-    let conditions = [records].into_iter().chain((!parents.is_empty()).then_some(delegations));
-    conditions.map(|condition| deny_if(CHANGE_DNS, condition)).collect()
+    let mut statements = vec![deny_if(CHANGE_DNS, records)];
+    if !parents.is_empty() {
+        statements.push(deny_if(CHANGE_DNS, delegations));
+    }
+    statements
 }
 
 fn deny_if(action: &str, condition: Value) -> Value {
@@ -69,7 +67,7 @@ mod tests {
     #[test]
     fn dns_is_guarded_for_the_host_and_the_zones_above_it() {
         let guard = policy(&Stack::example(), "https://ID.eu.example.com:8443/home", &[]);
-        let names = Vec::from_iter(guard.condition_values("RecordNames"));
+        let names = guard.condition_values("RecordNames");
         let hosts = ["id.eu.example.com", "*.id.eu.example.com", "id.example", "*.id.example"];
         assert_eq!(names, [&hosts[..], &["eu.example.com", "example.com"]].concat());
     }

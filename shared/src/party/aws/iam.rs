@@ -1,28 +1,34 @@
 //! The calls to IAM.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
+use std::error::Error;
 use std::time::Duration;
 
 use aws_config::SdkConfig;
 use aws_sdk_iam::Client;
+use aws_sdk_iam::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_iam::types::Tag;
 use backon::{ExponentialBuilder, Retryable};
-use percent_encoding::percent_decode_str;
+use jiff::Timestamp;
+use keywell_model::iam::Policy;
+use keywell_model::stack::MARKER_TAG;
+use keywell_model::{Problem, Reason, Result};
 
-use super::plan::{Edit, Provider, Role};
-use crate::iam_policy::{Policy, one_or_many};
-use crate::sdk::{SdkResult, unbuildable};
-use crate::stack::MARKER_TAG;
-use crate::{Problem, Reason, Result};
+use super::plan::Provider;
+use super::role::{Edit, Role};
+use crate::io::sdk::{self, SdkResult, unbuildable};
 
 const ABSENT: &[&str] = &["NoSuchEntity"];
 const TAKEN: &[&str] = &["EntityAlreadyExists"];
+/// How long some of IAM's servers may not know of a provider. IAM states no bound.
+const NEW_FOR_SECONDS: i64 = 600;
 
 pub(super) struct Iam {
     client: Client,
     /// The roles that this run has created.
     new_roles: RefCell<BTreeSet<String>>,
+    has_new_provider: Cell<bool>,
 }
 
 /// Role names by the ARN of a provider that they trust.
@@ -30,12 +36,20 @@ pub(super) type Trusting = BTreeMap<String, BTreeSet<String>>;
 
 impl Iam {
     pub(super) fn new(sdk: &SdkConfig) -> Self {
-        Self { client: Client::new(sdk), new_roles: RefCell::default() }
+        Self {
+            client: Client::new(sdk),
+            new_roles: RefCell::default(),
+            has_new_provider: Cell::default(),
+        }
     }
 
     pub(super) async fn provider(&self, arn: &str) -> Result<Option<Provider>> {
         let request = self.client.get_open_id_connect_provider().open_id_connect_provider_arn(arn);
         let reply = Box::pin(request.send()).await.unless(ABSENT, "read the OIDC provider")?;
+        let created = reply.as_ref().and_then(|reply| reply.create_date);
+        if created.is_some_and(|at| Timestamp::now().as_second() - at.secs() < NEW_FOR_SECONDS) {
+            self.has_new_provider.set(true);
+        }
         Ok(reply.map(|reply| Provider {
             marker: marker(reply.tags()),
             audiences: reply.client_id_list.into_iter().flatten().collect(),
@@ -51,6 +65,7 @@ impl Iam {
     ) -> Result<bool> {
         let request = self.client.create_open_id_connect_provider().url(url).tags(tag(marker)?);
         let request = request.set_client_id_list(Some(audiences.iter().cloned().collect()));
+        self.has_new_provider.set(true);
         Ok(Box::pin(request.send()).await.unless(TAKEN, "create the OIDC provider")?.is_some())
     }
 
@@ -87,12 +102,8 @@ impl Iam {
         while let Some(page) = pages.next().await {
             for role in page.or_cannot("list roles")?.roles {
                 let trust = decode(role.assume_role_policy_document());
-                let principals = trust
-                    .statements()
-                    .iter()
-                    .flat_map(|s| one_or_many(&s["Principal"]["Federated"]));
-                for provider in principals.filter_map(|principal| principal.as_str()) {
-                    trusting.entry(provider.to_owned()).or_default().insert(role.role_name.clone());
+                for provider in trust.statements().flat_map(|it| it.principals("Federated")) {
+                    trusting.entry(provider).or_default().insert(role.role_name.clone());
                 }
             }
         }
@@ -132,15 +143,22 @@ impl Iam {
         Ok(reply.unless(ABSENT, format!("read the role {name}"))?.and_then(|reply| reply.role))
     }
 
-    /// `None` if a call was denied because IAM does not see the role. IAM authorises first, and
-    /// such a role has no path to match. Only `GetRole` is allowed on any, and so can tell.
+    /// `None` if a call failed because IAM does not see the role. IAM authorises first, and such a
+    /// role has no path to match; and a missing policy has the same code as a missing role. Only
+    /// `GetRole` is allowed on any role, and so can tell.
     async fn unless_unseen<T>(&self, role: &str, outcome: Result<T>) -> Result<Option<T>> {
         match outcome {
-            Err(problem) if problem.reason == Reason::Denied => {
-                self.get_role(role).await?.map_or(Ok(None), |_| Err(problem))
+            Err(problem) if matches!(problem.reason, Reason::Denied | Reason::Refused) => {
+                if self.get_role(role).await?.is_some() { Err(problem) } else { Ok(None) }
             }
             other => other.map(Some),
         }
+    }
+
+    /// How IAM refuses a trust policy that names a provider which it does not see yet. With no new
+    /// provider, that code is a real refusal.
+    fn unknown_provider(&self) -> &'static [&'static str] {
+        if self.has_new_provider.get() { &["MalformedPolicyDocument"] } else { &[] }
     }
 
     async fn attached(&self, role: &str) -> Result<BTreeSet<String>> {
@@ -173,15 +191,22 @@ impl Iam {
             .permissions_boundary(&role.boundary)
             .tags(tag(&role.marker)?);
         let action = format!("create the role {}", role.name);
-        let created =
-            propagating(|| async { request.clone().send().await.unless(TAKEN, &action) }).await?;
+        let attempt = || async {
+            match request.clone().send().await {
+                Err(error) if error.code().is_some_and(|code| TAKEN.contains(&code)) => Ok(None),
+                reply => {
+                    or_too_new(reply, self.unknown_provider(), &action).map(|reply| reply.role)
+                }
+            }
+        };
+        let created = propagating(attempt).await?;
         self.new_roles.borrow_mut().insert(role.name.clone());
-        if let Some(created) = created.and_then(|reply| reply.role) {
+        if let Some(created) = created {
             return Ok(created.role_id);
         }
         // A retried create can meet its own first attempt.
-        match self.role(&role.name, "").await? {
-            Some(found) if found.marker == role.marker => Ok(found.id),
+        match self.get_role(&role.name).await? {
+            Some(found) if marker(found.tags()) == role.marker => Ok(found.role_id),
             _ => {
                 let message = format!("cannot {action}: the name has just been taken");
                 Err(Problem::new(Reason::Conflict, message, "the next run looks again"))
@@ -220,12 +245,12 @@ impl Iam {
     }
 
     async fn edit_once(&self, role: &str, edit: &Edit) -> Result<()> {
-        let action = format!("change the role {role}");
+        let action = &format!("change the role {role}");
         let iam = &self.client;
         match edit {
             Edit::Mark(marker) => {
                 let request = iam.tag_role().role_name(role).tags(tag(marker)?);
-                request.send().await.or_cannot(action).map(drop)
+                or_too_new(request.send().await, ABSENT, action).map(drop)
             }
             Edit::Unmark => {
                 let request = iam.untag_role().role_name(role).tag_keys(MARKER_TAG);
@@ -237,7 +262,8 @@ impl Iam {
             }
             Edit::Trust(policy) => {
                 let request = iam.update_assume_role_policy().role_name(role);
-                request.policy_document(policy.to_string()).send().await.or_cannot(action).map(drop)
+                let reply = request.policy_document(policy.to_string()).send().await;
+                or_too_new(reply, &[ABSENT, self.unknown_provider()].concat(), action).map(drop)
             }
             Edit::Attach(arn) => {
                 let request = iam.attach_role_policy().role_name(role).policy_arn(arn);
@@ -249,7 +275,8 @@ impl Iam {
             }
             Edit::PutInline(name, policy) => {
                 let request = iam.put_role_policy().role_name(role).policy_name(name);
-                request.policy_document(policy.to_string()).send().await.or_cannot(action).map(drop)
+                let reply = request.policy_document(policy.to_string()).send().await;
+                or_too_new(reply, ABSENT, action).map(drop)
             }
             Edit::DeleteInline(name) => {
                 let request = iam.delete_role_policy().role_name(role).policy_name(name);
@@ -261,16 +288,21 @@ impl Iam {
 
 /// Waits some seconds for IAM to learn of a provider or role that was just created.
 async fn propagating<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
-    // The codes alone also cover a bad policy and a missing managed one, which will not heal.
-    let is_too_new = |problem: &Problem| {
-        let text = &problem.message;
-        problem.reason == Reason::Pending
-            || text.contains("Invalid principal")
-            || (text.contains("NoSuchEntity") && !text.contains("arn:"))
-    };
     let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(400));
-    let outcome = (|| Box::pin(attempt())).retry(backoff.with_max_times(5)).when(is_too_new).await;
-    outcome.map_err(|problem| if is_too_new(&problem) { too_new(problem.message) } else { problem })
+    let is_too_new = |problem: &Problem| problem.reason == Reason::Pending;
+    (|| Box::pin(attempt())).retry(backoff.with_max_times(5)).when(is_too_new).await
+}
+
+/// Takes an error with one of `codes` to mean that IAM has not caught up.
+fn or_too_new<T, E>(reply: Result<T, SdkError<E>>, codes: &[&str], action: &str) -> Result<T>
+where
+    E: ProvideErrorMetadata + Error + 'static,
+{
+    reply.map_err(|error| {
+        let problem = sdk::problem(action, &error);
+        let is_too_new = error.code().is_some_and(|code| codes.contains(&code));
+        if is_too_new { too_new(problem.message) } else { problem }
+    })
 }
 
 fn too_new(message: String) -> Problem {
@@ -285,8 +317,7 @@ fn marker(tags: &[Tag]) -> String {
     tags.iter().find(|tag| tag.key == MARKER_TAG).map(|tag| tag.value.clone()).unwrap_or_default()
 }
 
-/// IAM returns documents percent-encoded. One that does not parse equals none that keywell wants.
+/// One that does not parse equals none that keywell wants.
 fn decode(document: Option<&str>) -> Policy {
-    let json = percent_decode_str(document.unwrap_or_default()).decode_utf8_lossy();
-    Policy::parse(&json).unwrap_or_default()
+    document.and_then(Policy::decode).unwrap_or_default()
 }

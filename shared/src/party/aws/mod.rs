@@ -4,131 +4,229 @@ mod guard;
 mod iam;
 mod plan;
 mod policy;
+mod role;
+mod rules;
 mod settings;
+mod sts;
+#[cfg(test)]
+mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use keywell_model::Result;
+use keywell_model::change::Change;
+use keywell_model::event::Access;
+use keywell_model::manifest::{Flaw, Grant, Manifest};
+use keywell_model::stack::layout::PROVIDER_ARN;
+use keywell_model::state::{Keyring, Lifecycle, Published, Record, Resource};
+use schemars::{Schema, SchemaGenerator};
+use secrecy::SecretString;
+use serde::de::IgnoredAny;
 
 use self::iam::{Iam, Trusting};
-use self::plan::{Action, Assignment, Leaving, Observed, RELEASED};
-pub(super) use self::settings::manifest_flaws;
-pub use self::settings::{AwsSettings, DEFAULT_AUDIENCE};
-pub(crate) use self::settings::{MAX_AUDIENCES, manifest_warnings};
-use super::grant::Listed;
-use super::{OVERLAP, Party, Plan, Services};
-use crate::connection::{Access, Connection};
-use crate::lambda::Environment;
-use crate::memo::{Memo, Recency};
-use crate::stack::Stack;
-use crate::state::{Holding, Keyring, Lifecycle, Published, Record};
-use crate::store::Control;
-use crate::{Name, Result};
+use self::plan::{Account, RELEASED, Users, Write};
+use self::role::Role;
+pub use self::settings::{AwsOutputs, AwsSettings, DEFAULT_AUDIENCE};
+use self::settings::{ProviderSettings, ROLE_ARN};
+use crate::io::Environment;
+use crate::io::cache::{Cache, Freshness};
+use crate::io::store::Control;
+use crate::party::contract::{
+    Caller, Desired, Found, Info, OVERLAP, ObjectPlan, Observed, Pair, Pairing, Party, Removal,
+    Scope, Services, Verdict,
+};
 
-/// AWS needs no stored connection, but its outputs are filed under this one.
-pub(crate) fn connection_name() -> Name {
-    Name::literal(AwsSettings::PARTY)
-}
-
-pub(super) struct Aws {
+pub(crate) struct Aws {
     env: Rc<Environment>,
     iam: Iam,
-    workload_roles: Memo<Trusting>,
+    workload_roles: Cache<Trusting>,
 }
 
 impl Party for Aws {
-    type Settings = AwsSettings;
-    type Observed = Observed;
-    type Action = Action;
+    const INFO: Info = Info {
+        description: "An IAM role.",
+        outputs: &[ROLE_ARN, "audience"],
+        secret_output: None,
+        shared_outputs: &[PROVIDER_ARN],
+        federates: true,
+        is_built_in: true,
+    };
 
-    async fn connect(services: &Services, _: &Connection) -> Result<Self> {
-        let env = Rc::clone(&services.aws()?.0);
-        let iam = Iam::new(&env.sdk);
-        Ok(Self { env, iam, workload_roles: Memo::default() })
+    type Settings = AwsSettings;
+    /// The function's own credentials reach the stack's account.
+    type Connection = IgnoredAny;
+    type Outputs = AwsOutputs;
+    type Shared = Account;
+    type Object = Role;
+    type Write = Write;
+
+    fn check(grant: &Grant<AwsSettings>) -> Vec<Flaw> {
+        rules::check(grant)
+    }
+
+    fn check_manifest(manifest: &Manifest) -> Vec<Flaw> {
+        rules::check_manifest(manifest)
+    }
+
+    fn shared_schema(generator: &mut SchemaGenerator) -> Option<Schema> {
+        let description = "Ask for the IAM OIDC provider even if no identity has an `aws` block.";
+        let mut schema = generator.subschema_for::<Option<ProviderSettings>>();
+        schema.insert("description".to_owned(), description.into());
+        Some(schema)
+    }
+
+    async fn connect(services: &Services, _: IgnoredAny) -> Result<Self> {
+        let env = Rc::clone(&services.cloud()?.env);
+        Ok(Self { iam: Iam::new(&env.sdk), env, workload_roles: Cache::default() })
     }
 
     fn access(&self) -> Access {
         Access::default()
     }
 
-    async fn observe(&self, assignment: &Assignment<'_>, recency: Recency) -> Result<Observed> {
-        let arn = policy::provider_arn(assignment.stack, assignment.url);
-        let path = &workload_path(assignment.stack);
-        let roles = async {
-            let listed = self.workload_roles.get(recency, self.iam.roles_by_provider(path)).await?;
-            let listed = listed.get(&arn).into_iter().flatten().cloned();
-            let held = assignment.held.identities.values().filter_map(plan::held_name);
-            let wanted =
-                assignment.wanted.values().map(|wanted| plan::role_name(assignment, wanted));
-            let names: BTreeMap<_, _> =
-                held.chain(listed).chain(wanted).map(|name| (name.to_lowercase(), name)).collect();
-            let read =
-                async |(key, name): (String, String)| (key, self.iam.role(&name, path).await);
-            Result::<_>::Ok(stream::iter(names).map(read).buffered(OVERLAP).collect().await)
+    fn address(scope: &Scope<'_>, desired: &Desired<AwsSettings>) -> Option<String> {
+        Some(role::address(&settings::role_name(scope, desired)))
+    }
+
+    async fn observe(
+        &self,
+        scope: &Scope<'_>,
+        desired: &[Desired<AwsSettings>],
+        freshness: Freshness,
+    ) -> Result<Observed<Self>> {
+        let arn = policy::provider_arn(scope.stack, scope.url);
+        let (provider, roles) =
+            tokio::join!(self.iam.provider(&arn), self.roles(scope, desired, &arn, freshness));
+        let roles = roles?;
+        let is_spare = provider.iter().flatten().any(|provider| provider.is_spare(scope));
+        // If the documents go too, no one can use the provider, and it must not outlive them.
+        let url_ends = scope.manifest.is_none() && scope.owns_url;
+        let users = if is_spare && !url_ends {
+            Box::pin(self.users(scope, &arn, &roles)).await
+        } else {
+            Ok(Users::default())
         };
-        let (provider, roles) = tokio::join!(self.iam.provider(&arn), roles);
-        Ok(Observed { provider, roles: roles? })
+        let found = roles.into_values().flatten().collect();
+        Ok(Observed { shared: Account { provider, users }, found })
     }
 
-    fn plan(assignment: &Assignment<'_>, observed: &Observed) -> Plan<Action> {
-        plan::plan(assignment, observed)
+    fn plan_shared(
+        plan: &mut ObjectPlan<Write>,
+        scope: &Scope<'_>,
+        account: &Account,
+        _: &Pairing<'_, AwsSettings, Role>,
+    ) -> Result<()> {
+        plan::provider(plan, scope, account)
     }
 
-    async fn apply(&self, action: &Action) -> Result<Option<Holding>> {
-        let stack = &self.env.stack;
-        match action {
-            Action::CreateProvider { url, audiences } => {
-                if !self.iam.create_provider(url, audiences, &stack.marker()).await? {
-                    self.iam.add_audiences(&policy::provider_arn(stack, url), audiences).await?;
+    fn plan_object(
+        plan: &mut ObjectPlan<Write>,
+        scope: &Scope<'_>,
+        _: &Account,
+        pair: &Pair<'_, AwsSettings, Role>,
+    ) -> Result<()> {
+        plan::role(plan, scope, pair)
+    }
+
+    fn remove(_: &Scope<'_>, removal: &Removal<'_, Role>) -> (Change, Write) {
+        plan::remove_role(removal)
+    }
+
+    fn remove_shared(
+        scope: &Scope<'_>,
+        account: &Account,
+        pairing: &Pairing<'_, AwsSettings, Role>,
+    ) -> Option<ObjectPlan<Write>> {
+        plan::remove_provider(scope, account, pairing)
+    }
+
+    async fn apply(&self, write: &Write) -> Result<Option<Resource>> {
+        let (iam, stack) = (&self.iam, &self.env.stack);
+        match write {
+            Write::CreateProvider { url, audiences } => {
+                if !iam.create_provider(url, audiences, &stack.marker()).await? {
+                    iam.add_audiences(&policy::provider_arn(stack, url), audiences).await?;
                 }
             }
-            Action::AddAudiences { arn, audiences } => {
-                self.iam.add_audiences(arn, audiences).await?
+            Write::AddAudiences { arn, audiences } => iam.add_audiences(arn, audiences).await?,
+            Write::ReleaseProvider { arn } => iam.mark_provider(arn, RELEASED).await?,
+            Write::DeleteProvider { arn } => iam.delete_provider(arn).await?,
+            Write::CreateRole { role, ownership, audience } => {
+                let id = iam.create_role(role).await?;
+                return Ok(Some(Resource { id, ..role.resource(*ownership, audience) }));
             }
-            Action::DeleteProvider(leaving) => self.leave(leaving).await?,
-            Action::CreateRole { role, tenure, audience } => {
-                let id = self.iam.create_role(role).await?;
-                return Ok(Some(Holding { id, ..role.holding(*tenure, audience) }));
-            }
-            Action::DeleteRole(role) => self.iam.delete_role(role).await?,
-            Action::Edit(role, edit) => self.iam.edit(role, edit).await?,
+            Write::DeleteRole(role) => iam.delete_role(role).await?,
+            Write::Edit(role, edit) => iam.edit(role, edit).await?,
         }
         Ok(None)
     }
+
+    async fn exchange(
+        caller: &Caller<'_>,
+        outputs: AwsOutputs,
+        token: &SecretString,
+    ) -> Result<Verdict> {
+        Ok(sts::assume(caller.sdk, &outputs.role_arn, token).await)
+    }
 }
 
+/// By address. `None` for a role that was looked for, and is not there.
+type Roles = BTreeMap<String, Option<Found<Role>>>;
+
 impl Aws {
-    async fn leave(&self, leaving: &Leaving) -> Result<()> {
-        if leaving.url_ends {
-            return self.iam.delete_provider(&leaving.arn).await;
-        }
-        if self.is_asked_for(leaving).await? {
-            return Ok(());
-        }
-        let roles = self.iam.roles_by_provider("/").await?;
-        if roles.get(&leaving.arn).is_some_and(|roles| !roles.is_subset(&leaving.deleted_roles)) {
-            return self.iam.mark_provider(&leaving.arn, RELEASED).await;
-        }
-        self.iam.delete_provider(&leaving.arn).await
+    /// Those that are recorded or desired, and the workloads' roles that trust `provider`.
+    async fn roles(
+        &self,
+        scope: &Scope<'_>,
+        desired: &[Desired<AwsSettings>],
+        provider: &str,
+        freshness: Freshness,
+    ) -> Result<Roles> {
+        let path = &role::workload_path(scope.stack);
+        let recorded = BTreeMap::from_iter(scope.recorded.identities.values().filter_map(|it| {
+            Some((role::address(settings::name_in(it.outputs.get(ROLE_ARN)?)), &it.id))
+        }));
+        let listed = self.workload_roles.get(freshness, self.iam.roles_by_provider(path)).await?;
+        let names = (recorded.keys().cloned())
+            .chain(listed.get(provider).into_iter().flatten().cloned())
+            .chain(desired.iter().map(|desired| settings::role_name(scope, desired)));
+        let names: BTreeMap<_, _> = names.map(|name| (role::address(&name), name)).collect();
+        let read = async |(address, name): (String, String)| {
+            let found = match self.iam.role(&name, path).await {
+                Ok(role) => role.map(Role::found),
+                Err(problem) => Some(Found {
+                    address: address.clone(),
+                    id: recorded.get(&address).map(ToString::to_string).unwrap_or_default(),
+                    marker: String::new(),
+                    title: role::describe(&name),
+                    object: Err(problem),
+                }),
+            };
+            (address, found)
+        };
+        Ok(stream::iter(names).map(read).buffered(OVERLAP).collect().await)
     }
 
-    /// Whether another issuer of this stack wants the provider.
-    async fn is_asked_for(&self, leaving: &Leaving) -> Result<bool> {
+    async fn users(&self, scope: &Scope<'_>, provider: &str, known: &Roles) -> Result<Users> {
         let control = &Control::new(&self.env);
         let asks_for_it = |keyring: &Keyring| {
             keyring.lifecycle == Lifecycle::Active
-                && keyring.url.as_ref() == Some(&leaving.url)
-                && keyring.manifest().is_some_and(|manifest| !plan::audiences(manifest).is_empty())
+                && keyring.url.as_deref() == Some(scope.url)
+                && keyring.manifest().is_some_and(|it| !settings::audiences(it).is_empty())
         };
-        stream::iter(control.issuers(Published::PREFIX).await?)
+        let mut others = control.issuers(Published::PREFIX).await?;
+        others.remove(scope.issuer);
+        let has_issuer = stream::iter(others)
             .map(async |issuer| control.read::<Published>(&issuer).await)
             .buffer_unordered(4 * OVERLAP)
             .try_any(async |record| record.is_some_and(|record| asks_for_it(&record.value.keyring)))
-            .await
+            .await?;
+        let listed = self.iam.roles_by_provider("/").await?.remove(provider).unwrap_or_default();
+        let mut roles: BTreeSet<_> = listed.iter().map(|name| role::address(name)).collect();
+        // IAM lists a deleted role for a while yet.
+        roles.retain(|address| !matches!(known.get(address), Some(None)));
+        Ok(Users { has_issuer, roles })
     }
-}
-
-fn workload_path(stack: &Stack) -> String {
-    format!("/{}/workloads/", stack.name)
 }

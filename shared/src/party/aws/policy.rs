@@ -1,11 +1,14 @@
 //! The policies that keywell writes for a workload's role.
 
+use keywell_model::iam::Policy;
+use keywell_model::pattern;
+use keywell_model::stack::{PARAMETER_CONTEXT, Stack};
 use serde_json::{Map, Value, json};
 
-use crate::iam_policy::Policy;
-use crate::pattern;
-use crate::stack::Stack;
-use crate::store::PARAMETER_CONTEXT;
+/// The names of a role's inline policies.
+pub(super) const STATED_POLICY: &str = "keywell";
+pub(super) const SECRETS_POLICY: &str = "keywell-secrets";
+pub(super) const GUARD_POLICY: &str = "keywell-guard";
 
 /// IAM's name for an issuer, in its provider's ARN and in condition keys.
 fn provider_name(url: &str) -> &str {
@@ -38,8 +41,8 @@ pub(super) fn trust_covers(
     trust: impl Fn(&str) -> Policy,
     subject: &str,
 ) -> bool {
-    let mut subjects = current.condition_values(":sub").filter(|old| pattern::covers(old, subject));
-    subjects.any(|old| current.includes(&trust(old)))
+    let subjects = current.condition_values(":sub");
+    subjects.iter().any(|old| pattern::covers(old, subject) && current.includes(&trust(old)))
 }
 
 pub(super) fn inline(document: &Map<String, Value>) -> Policy {

@@ -1,5 +1,6 @@
 //! Grafana, which cannot federate: a service account for each identity, with a token in SSM.
 
+mod account;
 mod plan;
 mod rotation;
 mod settings;
@@ -7,118 +8,151 @@ mod settings;
 use std::collections::BTreeMap;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use keywell_model::change::Change;
+use keywell_model::event::Access;
+use keywell_model::manifest::{Flaw, Grant};
+use keywell_model::state::Resource;
+use keywell_model::{Name, Problem, Reason, Result};
 use secrecy::SecretString;
 use serde::Deserialize;
 use serde_json::json;
 
-use self::plan::{Account, Action, Assignment, Observed, Wanted};
+use self::account::Account;
+use self::plan::{StoredTokens, Write};
 use self::rotation::{NewToken, StoredToken};
-pub use self::settings::{GrafanaRole, GrafanaSettings};
-use super::rest::{Rest, nullable, required};
-use super::{OVERLAP, Party, Plan, Services};
-use crate::connection::{Access, Connection};
-use crate::http::{Method, Repeat};
-use crate::memo::{Memo, Recency};
-use crate::state::Holding;
-use crate::store::Labels;
-use crate::{Name, Problem, Reason, Result};
+pub use self::settings::{GrafanaConnection, GrafanaRole, GrafanaSettings};
+use self::settings::{TOKEN, token_parameter};
+use crate::io::cache::{Cache, Freshness};
+use crate::io::http::{Method, Repeat};
+use crate::io::store::Labels;
+use crate::party::contract::rest::{Rest, nullable, required};
+use crate::party::contract::{
+    Caller, Desired, Found, Info, OVERLAP, ObjectPlan, Observed, Pair, Party, Removal, Scope,
+    Services, Verdict,
+};
 
 const ACCOUNTS: &str = "serviceaccounts";
 const MAX_PAGES: usize = 1000;
 
-pub(super) struct Grafana {
+pub(crate) struct Grafana {
     api: Rest,
-    access: Access,
     services: Services,
     /// By ID.
-    accounts: Memo<BTreeMap<String, Account>>,
-}
-
-#[derive(Deserialize)]
-struct Listed {
-    id: u64,
-    #[serde(flatten)]
-    account: Account,
+    accounts: Cache<BTreeMap<u64, Account>>,
 }
 
 impl Party for Grafana {
-    type Settings = GrafanaSettings;
-    type Observed = Observed;
-    type Action = Action;
+    const INFO: Info = Info {
+        description: "A Grafana service account, with an expiring token in SSM.",
+        outputs: &[TOKEN],
+        secret_output: Some(TOKEN),
+        shared_outputs: &[],
+        federates: false,
+        is_built_in: false,
+    };
 
-    async fn connect(services: &Services, connection: &Connection) -> Result<Self> {
-        let mut api = Rest::new(&services.http, connection, "/api")?;
-        api.authenticate(required(connection.token.as_ref(), "token")?.clone());
-        let access = api.access(connection);
-        let grafana = Self { api, access, services: services.clone(), accounts: Memo::default() };
-        grafana.accounts.get(Recency::ThisRun, grafana.list()).await?;
+    type Settings = GrafanaSettings;
+    type Connection = GrafanaConnection;
+    type Outputs = BTreeMap<String, String>;
+    type Shared = StoredTokens;
+    type Object = Account;
+    type Write = Write;
+
+    fn check(grant: &Grant<GrafanaSettings>) -> Vec<Flaw> {
+        settings::check(grant)
+    }
+
+    async fn connect(services: &Services, connection: GrafanaConnection) -> Result<Self> {
+        let GrafanaConnection { url, ca_pem, token } = connection;
+        let mut api = Rest::new(&services.http, &url, ca_pem.as_deref(), "/api")?;
+        api.authenticate(required(token.as_ref(), "token")?.clone());
+        let grafana = Self { api, services: services.clone(), accounts: Cache::default() };
+        grafana.accounts.get(Freshness::Cached, grafana.list()).await?;
         Ok(grafana)
     }
 
     fn access(&self) -> Access {
-        self.access.clone()
+        self.api.access()
     }
 
-    async fn observe(&self, assignment: &Assignment<'_>, recency: Recency) -> Result<Observed> {
-        let listed = self.accounts.get(recency, self.list()).await?;
-        let matters = |(id, account): &(&String, &Account)| {
-            assignment.owner(&account.proof(id), &account.name).is_some()
-                || assignment.wanted.values().any(|wanted| wanted.grant.adopt.as_ref() == Some(id))
-        };
-        let with_tokens = async |(id, account): (&String, &Account)| {
-            let tokens = self.api.get(&format!("{ACCOUNTS}/{id}/tokens"), "list tokens").await?;
-            Ok::<_, Problem>((id.clone(), (account.clone(), tokens)))
-        };
-        let accounts = stream::iter(listed.iter().filter(matters)).map(with_tokens);
-        let stored = stream::iter(assignment.wanted.values())
-            .map(|wanted| self.stored_token(assignment, wanted));
-        let (accounts, stored): (_, Vec<_>) = tokio::try_join!(
-            accounts.buffered(OVERLAP).try_collect(),
+    fn address(_: &Scope<'_>, desired: &Desired<GrafanaSettings>) -> Option<String> {
+        desired.grant.adopt.clone()
+    }
+
+    async fn observe(
+        &self,
+        scope: &Scope<'_>,
+        desired: &[Desired<GrafanaSettings>],
+        freshness: Freshness,
+    ) -> Result<Observed<Self>> {
+        let listed = self.accounts.get(freshness, self.list()).await?;
+        let adopted = Vec::from_iter(desired.iter().filter_map(|it| it.grant.adopt.clone()));
+        let accounts = listed.values().filter(|account| {
+            scope.may_own(&account.proof(), &account.name)
+                || adopted.contains(&account.id.to_string())
+        });
+        let found = stream::iter(accounts).map(|account| self.with_tokens(account));
+        let stored = stream::iter(desired).map(|identity| self.stored_token(scope, identity));
+        let (found, stored): (_, Vec<_>) = tokio::try_join!(
+            found.buffered(OVERLAP).try_collect(),
             stored.buffered(OVERLAP).try_collect()
         )?;
-        Ok(Observed { accounts, parameters: stored.into_iter().flatten().collect() })
+        Ok(Observed { shared: stored.into_iter().flatten().collect(), found })
     }
 
-    fn plan(assignment: &Assignment<'_>, observed: &Observed) -> Plan<Action> {
-        plan::plan(assignment, observed)
+    fn plan_object(
+        plan: &mut ObjectPlan<Write>,
+        scope: &Scope<'_>,
+        stored: &StoredTokens,
+        pair: &Pair<'_, GrafanaSettings, Account>,
+    ) -> Result<()> {
+        plan::account(plan, scope, stored, pair)
     }
 
-    async fn apply(&self, action: &Action) -> Result<Option<Holding>> {
-        match action {
-            Action::Create(account, tenure, token) => {
-                let request = self.api.request(Method::POST, ACCOUNTS).json(account);
-                let reply =
-                    self.api.send(request, Repeat::Unsafe, "create the service account").await?;
-                let Listed { id, account } = reply.json()?;
-                let id = id.to_string();
-                self.issue(&id, token).await?;
-                return Ok(Some(Holding::new(&account.proof(&id), *tenure, [])));
+    fn remove(scope: &Scope<'_>, removal: &Removal<'_, Account>) -> (Change, Write) {
+        plan::remove(scope, removal)
+    }
+
+    async fn apply(&self, write: &Write) -> Result<Option<Resource>> {
+        let api = &self.api;
+        match write {
+            Write::Create(account, ownership, token) => {
+                let request = api.request(Method::POST, ACCOUNTS).json(account);
+                let reply = api.send(request, Repeat::Unsafe, "create the service account").await?;
+                let created: Account = reply.json()?;
+                self.issue(created.id, token).await?;
+                return Ok(Some(Resource::new(&created.proof(), *ownership, ())));
             }
-            Action::Update(id, account) => {
-                let request =
-                    self.api.request(Method::PATCH, &format!("{ACCOUNTS}/{id}")).json(account);
-                self.api.send(request, Repeat::Safe, "update the service account").await.map(drop)
+            Write::Update(account) => {
+                let request = api.request(Method::PATCH, &format!("{ACCOUNTS}/{}", account.id));
+                api.send(request.json(account), Repeat::Safe, "update the service account").await?;
             }
-            Action::Delete(id) => {
-                self.api.delete(&format!("{ACCOUNTS}/{id}"), "delete the service account").await
+            Write::Delete(id) => {
+                api.delete(&format!("{ACCOUNTS}/{id}"), "delete the service account").await?;
             }
-            Action::Issue(id, token) => self.issue(id, token).await,
-            Action::DeleteToken(id, token) => {
-                self.api.delete(&format!("{ACCOUNTS}/{id}/tokens/{token}"), "delete a token").await
+            Write::Issue(id, token) => self.issue(*id, token).await?,
+            Write::DeleteToken { account, token } => {
+                api.delete(&format!("{ACCOUNTS}/{account}/tokens/{token}"), "delete a token")
+                    .await?;
             }
         }
-        .map(|()| None)
+        Ok(None)
+    }
+
+    async fn exchange(_: &Caller<'_>, _: Self::Outputs, _: &SecretString) -> Result<Verdict> {
+        let hint = "give the workload the token that SSM holds";
+        Err(Problem::new(Reason::Refused, "Grafana takes no issuer's tokens", hint))
     }
 }
 
 impl Grafana {
-    async fn list(&self) -> Result<BTreeMap<String, Account>> {
+    async fn list(&self) -> Result<BTreeMap<u64, Account>> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Page {
             total_count: usize,
             #[serde(deserialize_with = "nullable")]
-            service_accounts: Vec<Listed>,
+            service_accounts: Vec<Account>,
         }
         let action = "list service accounts";
         let mut accounts = BTreeMap::new();
@@ -128,11 +162,7 @@ impl Grafana {
                 .get(&format!("{ACCOUNTS}/search?perpage=500&page={number}"), action)
                 .await?;
             let is_last = page.service_accounts.is_empty();
-            accounts.extend(
-                page.service_accounts
-                    .into_iter()
-                    .map(|found| (found.id.to_string(), found.account)),
-            );
+            accounts.extend(page.service_accounts.into_iter().map(|account| (account.id, account)));
             if is_last || accounts.len() >= page.total_count {
                 return Ok(accounts);
             }
@@ -141,34 +171,45 @@ impl Grafana {
         Err(Problem::new(Reason::LimitExceeded, message, "use an organisation with fewer"))
     }
 
+    async fn with_tokens(&self, account: &Account) -> Result<Found<Account>> {
+        let id = account.id;
+        let tokens = self.api.get(&format!("{ACCOUNTS}/{id}/tokens"), "list tokens").await?;
+        Ok(Found {
+            address: id.to_string(),
+            id: account.proof(),
+            marker: account.name.clone(),
+            title: format!("Grafana service account {id}"),
+            object: Ok(Account { tokens, ..account.clone() }),
+        })
+    }
+
     async fn stored_token(
         &self,
-        assignment: &Assignment<'_>,
-        wanted: &Wanted<'_>,
+        scope: &Scope<'_>,
+        identity: &Desired<GrafanaSettings>,
     ) -> Result<Option<(Name, StoredToken)>> {
-        let parameters = &self.services.aws()?.1.parameters;
-        let name = plan::parameter(assignment, wanted);
+        let parameters = &self.services.cloud()?.secrets.parameters;
+        let name = token_parameter(scope, identity);
         let Some(latest) = parameters.history(&name, false).await?.pop() else {
             return Ok(None);
         };
-        let is_ours = wanted.grant.parameters.is_empty()
-            || parameters.marker(&name).await?
-                == Some(assignment.stack.issuer_marker(assignment.issuer));
+        let is_ours = identity.grant.parameters.is_empty()
+            || parameters.marker(&name).await? == Some(scope.stack.issuer_marker(scope.issuer));
         let stored = StoredToken {
             version: latest.version,
             written_at: latest.written_at,
             is_exposed: latest.is_exposed,
             is_ours,
         };
-        Ok(Some((wanted.name.clone(), stored)))
+        Ok(Some((identity.name.clone(), stored)))
     }
 
-    async fn issue(&self, account: &str, token: &NewToken) -> Result<()> {
+    async fn issue(&self, account: u64, token: &NewToken) -> Result<()> {
         #[derive(Deserialize)]
         struct Created {
             key: SecretString,
         }
-        let secrets = &self.services.aws()?.1;
+        let secrets = &self.services.cloud()?.secrets;
         let kms_key = secrets.key().await?;
         let body = json!({"name": token.name, "secondsToLive": token.seconds_to_live});
         let request =

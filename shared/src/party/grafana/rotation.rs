@@ -5,20 +5,18 @@
 //! with no record and without reading the secret.
 
 use jiff::Timestamp;
-use serde::Deserialize;
+use keywell_model::Period;
 
-use super::plan::{Action, Assignment, Wanted, describe, parameter};
-use crate::Period;
-use crate::party::{Effect, Step};
-use crate::preview::Action::{Create, Delete};
-use crate::preview::Change;
+use super::account::Token;
+use super::settings::{GrafanaSettings, token_parameter};
+use crate::party::contract::{Desired, Scope};
 
 /// For this long, SSM may answer as if a write had not happened.
 const SSM_LAG: Period = Period::from_secs(10 * 60);
 
 /// The parameter's latest version, as SSM showed it.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct StoredToken {
+pub(crate) struct StoredToken {
     pub version: i64,
     pub written_at: Timestamp,
     /// Whether anyone who may read SSM can read it.
@@ -27,15 +25,14 @@ pub(super) struct StoredToken {
     pub is_ours: bool,
 }
 
-#[derive(Debug, Clone, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Token {
-    id: u64,
-    name: String,
-    created: Option<Timestamp>,
-    expiration: Option<Timestamp>,
-    last_used_at: Option<Timestamp>,
-    is_revoked: Option<bool>,
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Chore {
+    DeleteOld(u64),
+    DeleteUnstored(u64),
+    /// The stored token is due to be replaced.
+    Renew,
+    /// No token that works is stored.
+    Restore,
 }
 
 #[derive(Debug)]
@@ -50,8 +47,8 @@ pub(crate) struct NewToken {
 }
 
 pub(super) struct Rotation<'a> {
-    pub assignment: &'a Assignment<'a>,
-    pub wanted: &'a Wanted<'a>,
+    pub scope: &'a Scope<'a>,
+    pub identity: &'a Desired<GrafanaSettings>,
     pub stored: Option<&'a StoredToken>,
 }
 
@@ -63,9 +60,9 @@ struct Issued<'a> {
 }
 
 impl Rotation<'_> {
-    pub(super) fn steps(&self, account: &str, tokens: &[Token]) -> Vec<Step<Action>> {
-        let now = self.assignment.now;
-        let every = self.wanted.grant.settings.rotate_every;
+    pub(super) fn chores(&self, tokens: &[Token]) -> Vec<Chore> {
+        let now = self.scope.now;
+        let every = self.identity.grant.settings.rotate_every;
         let half = Period::from_secs(every.as_secs() / 2);
         let ours = Vec::from_iter(tokens.iter().filter_map(|token| self.issued(token)));
         let is_for_stored =
@@ -77,9 +74,8 @@ impl Rotation<'_> {
         let age_reaches = |period: Period| {
             current.is_some_and(|token| token.created.is_none_or(|at| period.after(at) <= now))
         };
-        let object = |what| format!("{what} of {}", describe(self.wanted.name));
 
-        let mut steps = Vec::new();
+        let mut chores = Vec::new();
         for issued in ours.iter().filter(|other| current.is_none_or(|own| own.id != other.token.id))
         {
             // It may be in SSM for all that a read shows. Storing another token settles that.
@@ -88,40 +84,44 @@ impl Rotation<'_> {
             // One that has been used was stored, in a parameter that has since been deleted.
             let is_unstored =
                 issued.token.last_used_at.is_none() && (is_later(issued) || is_for_stored(issued));
-            if !may_be_stored && (is_unstored || age_reaches(half)) {
-                let change = Change::new(
-                    Delete,
-                    object(if is_unstored { "unstored token" } else { "old token" }),
-                );
-                let action = Action::DeleteToken(account.to_owned(), issued.token.id);
-                steps.push(Step { change, effect: Effect::Upkeep, action });
+            if may_be_stored {
+                continue;
+            }
+            if is_unstored {
+                chores.push(Chore::DeleteUnstored(issued.token.id));
+            } else if age_reaches(half) {
+                chores.push(Chore::DeleteOld(issued.token.id));
             }
         }
+        let Some(current) = current else {
+            chores.push(Chore::Restore);
+            return chores;
+        };
         // The second test matters once `rotateEvery` has been raised past the token's own life.
-        let is_due = age_reaches(every)
-            || current.is_some_and(|token| token.has_spent_three_quarters(now))
-            || (current.is_some() && self.stored.is_some_and(|stored| stored.is_exposed));
-        if current.is_none() || is_due {
-            // Not held back with the steps that widen trust: the old token would just expire.
-            let effect = if is_due { Effect::Upkeep } else { Effect::Narrows };
-            let action = Action::Issue(account.to_owned(), self.new_token());
-            steps.push(Step { change: Change::new(Create, object("token")), effect, action });
+        if age_reaches(every)
+            || current.has_spent_three_quarters(now)
+            || self.stored.is_some_and(|stored| stored.is_exposed)
+        {
+            chores.push(Chore::Renew);
         }
-        steps
+        chores
     }
 
     pub(super) fn new_token(&self) -> NewToken {
-        let Self { assignment, wanted, stored } = self;
-        let every = wanted.grant.settings.rotate_every.as_secs();
+        let Self { scope, identity, stored } = self;
+        let every = identity.grant.settings.rotate_every.as_secs();
         let clears_history = stored.is_some_and(|stored| stored.is_exposed && stored.is_ours);
-        let version = stored.filter(|_| !clears_history).map_or(1, |stored| stored.version + 1);
-        let issued_at = assignment.now.as_millisecond();
+        let version = match stored {
+            Some(stored) if !clears_history => stored.version + 1,
+            _ => 1,
+        };
+        let issued_at = scope.now.as_millisecond();
         NewToken {
-            name: format!("{} {} v{version} {issued_at}", assignment.marker_prefix, wanted.name),
+            name: format!("{} {} v{version} {issued_at}", scope.marker, identity.name),
             // Enough for the overlap, and for some missed sweeps.
             seconds_to_live: every + every.max(3600),
-            parameter: parameter(assignment, wanted),
-            marker: (version == 1).then(|| assignment.stack.issuer_marker(assignment.issuer)),
+            parameter: token_parameter(scope, identity),
+            marker: (version == 1).then(|| scope.stack.issuer_marker(scope.issuer)),
             clears_history,
         }
     }
@@ -129,7 +129,7 @@ impl Rotation<'_> {
     /// `None` for a token that someone else made.
     fn issued<'t>(&self, token: &'t Token) -> Option<Issued<'t>> {
         match Vec::from_iter(token.name.split(' '))[..] {
-            [marker, _, version, at] if marker == self.assignment.marker_prefix => Some(Issued {
+            [marker, _, version, at] if marker == self.scope.marker => Some(Issued {
                 token,
                 version: version.strip_prefix('v')?.parse().ok()?,
                 at: Timestamp::from_millisecond(at.parse().ok()?).ok()?,
@@ -139,27 +139,21 @@ impl Rotation<'_> {
     }
 }
 
-impl Token {
-    fn has_spent_three_quarters(&self, now: Timestamp) -> bool {
-        self.created.zip(self.expiration).is_some_and(|(created, expiration)| {
-            expiration.duration_since(now) <= expiration.duration_since(created) / 4
-        })
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::party::testing::Scene;
+    use crate::party::contract::testing::Scene;
 
     /// The changes at `now`. The parameter and each token are a version and the second at which it
     /// was made. Rotation is every 100 seconds.
     fn changes(now: i64, parameter: Option<(i64, i64)>, made: &[(i64, i64)]) -> Vec<String> {
-        let scene = Scene::new("grafana", "{app: {grafana: {rotateEvery: 100s}}}");
-        let assignment = scene.at(now);
+        let mut scene =
+            Scene::new("grafana", serde_json::json!({"app": {"grafana": {"rotateEvery": "100s"}}}));
+        scene.now = Timestamp::from_second(now).unwrap();
+        let scope = &scene.scope();
         let token = |(id, &(version, at)): (u64, &(i64, i64))| Token {
             id,
-            name: format!("{} app v{version} {}", assignment.marker_prefix, at * 1000),
+            name: format!("{} app v{version} {}", scope.marker, at * 1000),
             created: Timestamp::from_second(at).ok(),
             expiration: None,
             last_used_at: None,
@@ -173,13 +167,12 @@ mod tests {
             is_exposed: false,
             is_ours: true,
         });
-        let wanted = assignment.wanted.values().next().unwrap();
-        let rotation = Rotation { assignment: &assignment, wanted, stored: stored.as_ref() };
-        let words = |step: &Step<Action>| match step.action {
-            Action::DeleteToken(_, id) => format!("delete {id}"),
-            _ => "create".to_owned(),
+        let rotation = Rotation { scope, identity: &scene.desired()[0], stored: stored.as_ref() };
+        let words = |chore| match chore {
+            Chore::DeleteOld(id) | Chore::DeleteUnstored(id) => format!("delete {id}"),
+            Chore::Renew | Chore::Restore => "create".to_owned(),
         };
-        rotation.steps("1", &tokens).iter().map(words).collect()
+        rotation.chores(&tokens).into_iter().map(words).collect()
     }
 
     #[test]

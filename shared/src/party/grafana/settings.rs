@@ -1,11 +1,13 @@
-//! The `grafana` block of an identity.
+//! The `grafana` block of an identity, and its connection.
 
+use keywell_model::Period;
+use keywell_model::manifest::{Flaw, Grant};
 use schemars::JsonSchema;
+use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 
-use crate::Period;
-use crate::manifest::Flaw;
-use crate::party::{Grant, Settings};
+use crate::io::connection::expose;
+use crate::party::contract::{Desired, Scope};
 
 pub(super) const TOKEN: &str = "token";
 
@@ -33,7 +35,17 @@ impl Default for GrafanaSettings {
 
 /// From the least to the most.
 #[derive(
-    Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    JsonSchema,
+    strum::Display,
 )]
 pub enum GrafanaRole {
     None,
@@ -42,24 +54,30 @@ pub enum GrafanaRole {
     Admin,
 }
 
-impl Settings for GrafanaSettings {
-    const FIELDS: &'static [&'static str] = &[TOKEN];
-    const SECRET_FIELD: Option<&'static str> = Some(TOKEN);
-    const FEDERATES: bool = false;
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct GrafanaConnection {
+    pub url: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ca_pem: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "expose")]
+    pub token: Option<SecretString>,
+}
 
-    fn flaws(grant: &Grant<Self>) -> Vec<Flaw> {
-        let mut flaws = Vec::new();
-        if grant.settings.rotate_every.as_secs() == 0 {
-            flaws.push(Flaw::new(&["rotateEvery"], "a token needs time to be used", "use 7d, say"));
-        }
-        if grant
-            .adopt
-            .as_ref()
-            .is_some_and(|id| !id.parse::<u64>().is_ok_and(|number| number.to_string() == *id))
-        {
-            let hint = "give the number that the API calls `id`, in quotes";
-            flaws.push(Flaw::new(&["adopt"], "this is not a service account's ID", hint));
-        }
-        flaws
+pub(super) fn token_parameter(scope: &Scope<'_>, identity: &Desired<GrafanaSettings>) -> String {
+    identity.grant.parameter(&scope.stack.name, scope.issuer, &identity.name, TOKEN)
+}
+
+pub(super) fn check(grant: &Grant<GrafanaSettings>) -> Vec<Flaw> {
+    let mut flaws = Vec::new();
+    if grant.settings.rotate_every.as_secs() == 0 {
+        flaws.push(Flaw::error(&["rotateEvery"], "a token needs time to be used", "use 7d, say"));
     }
+    if let Some(id) = &grant.adopt
+        && !id.parse::<u64>().is_ok_and(|number| number.to_string() == *id)
+    {
+        let hint = "give the number that the API calls `id`, in quotes";
+        flaws.push(Flaw::error(&["adopt"], "this is not a service account's ID", hint));
+    }
+    flaws
 }

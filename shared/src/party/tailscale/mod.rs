@@ -1,42 +1,53 @@
 //! Tailscale: one federated identity for each of the manifest's.
 
+mod identity;
 mod plan;
 mod policy;
 mod settings;
+#[cfg(test)]
+mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use keywell_model::change::Change;
+use keywell_model::event::Access;
+use keywell_model::manifest::{Flaw, Grant};
+use keywell_model::state::Resource;
+use keywell_model::text::join;
+use keywell_model::{Problem, Reason, Result};
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use tokio::sync::Mutex;
 
-pub use self::plan::has_scope;
-use self::plan::{Action, Federated, Observed};
+use self::identity::Federated;
+use self::plan::{Tailnet, Write};
 use self::policy::TagOwners;
-pub use self::settings::TailscaleSettings;
-use super::rest::{Rest, is_path_safe, nullable, required};
-use super::{Assignment, OVERLAP, Party, Plan, Services};
-use crate::connection::{Access, Connection};
-use crate::http::{Method, Repeat};
-use crate::memo::{Memo, Recency};
-use crate::preview::join;
-use crate::state::Holding;
-use crate::{Problem, Reason, Result};
+pub use self::settings::{TailscaleConnection, TailscaleOutputs, TailscaleSettings, has_scope};
+use crate::io::cache::{Cache, Freshness};
+use crate::io::http::{Method, Repeat};
+use crate::party::contract::rest::{Rest, is_path_safe, nullable, required};
+use crate::party::contract::{
+    Caller, ClaimRule, Desired, Found, Info, OVERLAP, ObjectPlan, Observed, Pair, Party, Removal,
+    Scope, Services, Verdict,
+};
 
+const ROOT: &str = "/api/v2";
+const EXCHANGE: &str = "oauth/token-exchange";
 const KEYS: &str = "tailnet/-/keys";
 const POLICY: &str = "tailnet/-/acl";
 const FEDERATED: &str = "federated";
 const HUJSON: &str = "application/hujson";
 
-pub(super) struct Tailscale {
+pub(crate) struct Tailscale {
     api: Rest,
     access: Access,
     may_edit_policy: bool,
     /// Client IDs by description.
-    listing: Memo<BTreeSet<(String, String)>>,
-    tag_owners: Memo<TagOwners>,
+    listing: Cache<BTreeSet<(String, String)>>,
+    tag_owners: Cache<TagOwners>,
     /// Keeps this run's own edits from racing each other.
     editing: Mutex<()>,
 }
@@ -61,11 +72,31 @@ impl Key {
 }
 
 impl Party for Tailscale {
-    type Settings = TailscaleSettings;
-    type Observed = Observed;
-    type Action = Action;
+    const INFO: Info = Info {
+        description: "A Tailscale federated identity.",
+        outputs: &["client-id", settings::AUDIENCE],
+        secret_output: None,
+        shared_outputs: &[],
+        federates: true,
+        is_built_in: false,
+    };
 
-    async fn connect(services: &Services, connection: &Connection) -> Result<Self> {
+    type Settings = TailscaleSettings;
+    type Connection = TailscaleConnection;
+    type Outputs = TailscaleOutputs;
+    type Shared = Tailnet;
+    type Object = Federated;
+    type Write = Write;
+
+    fn check(grant: &Grant<TailscaleSettings>) -> Vec<Flaw> {
+        settings::check(grant)
+    }
+
+    fn claim_rules(settings: &TailscaleSettings) -> Vec<ClaimRule> {
+        settings.claims.iter().map(|(name, pattern)| settings::claim_rule(name, pattern)).collect()
+    }
+
+    async fn connect(services: &Services, connection: TailscaleConnection) -> Result<Self> {
         #[derive(Deserialize)]
         struct Token {
             access_token: SecretString,
@@ -74,21 +105,22 @@ impl Party for Tailscale {
             #[serde(default)]
             tags: String,
         }
-        let mut api = Rest::new(&services.http, connection, "/api/v2")?;
+        let mut api =
+            Rest::new(&services.http, &connection.url, connection.ca_pem.as_deref(), ROOT)?;
         let id = required(connection.client_id.as_ref(), "clientId")?.as_str();
         let (route, field, proof) = match &connection.client_secret {
             Some(secret) => ("oauth/token", "client_secret", secret.clone()),
             None => {
                 let generated = format!("api.tailscale.com/{id}");
                 let audience = connection.audience.as_ref().unwrap_or(&generated);
-                ("oauth/token-exchange", "jwt", services.own_token(audience).await?)
+                (EXCHANGE, "jwt", services.own_token(audience).await?)
             }
         };
         api.conceal(&proof);
         let mut form = vec![("client_id", id), (field, proof.expose_secret().trim())];
-        form.extend(
-            connection.client_secret.as_ref().map(|_| ("grant_type", "client_credentials")),
-        );
+        if connection.client_secret.is_some() {
+            form.push(("grant_type", "client_credentials"));
+        }
         let request = api.request(Method::POST, route).form(&form);
         let token: Token = api.send(request, Repeat::Safe, "log in to Tailscale").await?.json()?;
         api.authenticate(token.access_token);
@@ -100,12 +132,12 @@ impl Party for Tailscale {
             access: Access {
                 scopes: words(&token.scope),
                 tags: words(&token.tags),
-                ..api.access(connection)
+                ..api.access()
             },
             api,
             may_edit_policy: connection.edit_policy,
-            listing: Memo::default(),
-            tag_owners: Memo::default(),
+            listing: Cache::default(),
+            tag_owners: Cache::default(),
             editing: Mutex::default(),
         })
     }
@@ -114,59 +146,95 @@ impl Party for Tailscale {
         self.access.clone()
     }
 
+    fn address(_: &Scope<'_>, desired: &Desired<TailscaleSettings>) -> Option<String> {
+        desired.grant.adopt.clone()
+    }
+
     async fn observe(
         &self,
-        assignment: &Assignment<'_, TailscaleSettings>,
-        recency: Recency,
-    ) -> Result<Observed> {
+        scope: &Scope<'_>,
+        desired: &[Desired<TailscaleSettings>],
+        freshness: Freshness,
+    ) -> Result<Observed<Self>> {
         // Without this scope the list leaves identities out and a GET is a 404: all seem absent.
         if !has_scope(&self.access.scopes, "federated_keys") {
             let message = "the connection's credential lacks the scope federated_keys";
             return Err(Problem::new(Reason::Denied, message, "add it to that credential"));
         }
-        let grants = || assignment.wanted.values().map(|wanted| wanted.grant);
+        let grants = || desired.iter().map(|desired| &desired.grant);
         let tag_owners = async {
             if grants().all(|grant| grant.settings.tag_owners.is_empty()) {
                 return Ok(Rc::default());
             }
             let read = async { policy::tag_owners(&self.policy().await?.0) };
-            self.tag_owners.get(recency, read).await
+            self.tag_owners.get(freshness, read).await
         };
         let identities = async {
-            let listing = self.listing.get(recency, self.list()).await?;
-            let marker = &assignment.marker_prefix;
+            let listing = self.listing.get(freshness, self.list()).await?;
+            let marker = &scope.marker;
             let marked = listing.range((marker.clone(), String::new())..);
             let marked = marked.take_while(|(text, _)| text.starts_with(marker)).map(|(_, id)| id);
-            let held = assignment.held.identities.values().map(|holding| &holding.id);
+            let recorded = scope.recorded.identities.values().map(|resource| &resource.id);
             let adopted = grants().filter_map(|grant| grant.adopt.as_ref());
-            self.identities(marked.chain(held).chain(adopted).collect()).await
+            self.identities(marked.chain(recorded).chain(adopted).collect()).await
         };
         let (identities, tag_owners) = tokio::join!(identities, tag_owners);
-        Ok(Observed {
-            identities: identities?,
-            tag_owners,
-            may_edit_policy: self.may_edit_policy,
-            scopes: self.access.scopes.clone(),
-        })
+        let scopes = self.access.scopes.clone();
+        let shared = Tailnet { tag_owners, may_edit_policy: self.may_edit_policy, scopes };
+        Ok(Observed { shared, found: identities? })
     }
 
-    fn plan(assignment: &Assignment<'_, TailscaleSettings>, observed: &Observed) -> Plan<Action> {
-        plan::plan(assignment, observed)
+    fn plan_object(
+        plan: &mut ObjectPlan<Write>,
+        scope: &Scope<'_>,
+        tailnet: &Tailnet,
+        pair: &Pair<'_, TailscaleSettings, Federated>,
+    ) -> Result<()> {
+        plan::identity(plan, scope, tailnet, pair)
     }
 
-    async fn apply(&self, action: &Action) -> Result<Option<Holding>> {
-        match action {
-            Action::AddTagOwners(owners) => self.add_tag_owners(owners).await?,
-            Action::Create(identity, tenure) => {
+    fn remove(_: &Scope<'_>, removal: &Removal<'_, Federated>) -> (Change, Write) {
+        plan::remove(removal)
+    }
+
+    async fn apply(&self, write: &Write) -> Result<Option<Resource>> {
+        match write {
+            Write::AddTagOwners(owners) => self.add_tag_owners(owners).await?,
+            Write::Create(identity, ownership) => {
                 let created = self.write(None, identity).await?;
-                return Ok(Some(created.fields.holding(&created.id, *tenure)));
+                return Ok(Some(created.fields.resource(&created.id, *ownership)));
             }
-            Action::Update(id, identity) => drop(self.write(Some(id), identity).await?),
-            Action::Delete(id) => {
+            Write::Update(id, identity) => drop(self.write(Some(id), identity).await?),
+            Write::Delete(id) => {
                 self.api.delete(&format!("{KEYS}/{id}"), "delete the identity").await?
             }
         }
         Ok(None)
+    }
+
+    async fn exchange(
+        Caller { http, access, .. }: &Caller<'_>,
+        outputs: TailscaleOutputs,
+        token: &SecretString,
+    ) -> Result<Verdict> {
+        let api = Rest::new(http, &access.url, access.ca_pem.as_deref(), ROOT)?;
+        let form = [("client_id", outputs.client_id.as_str()), ("jwt", token.expose_secret())];
+        let request = api.request(Method::POST, EXCHANGE).form(&form);
+        let reply = api.send_unchecked(request, Repeat::Safe, "reach Tailscale").await?;
+        if reply.json().is_ok_and(|body: Value| body["access_token"].is_string()) {
+            return Ok(Verdict::Accepted("Tailscale gave an access token"));
+        }
+        let hint = match reply.status.as_u16() {
+            401 => {
+                "the client ID is wrong, or the identity was deleted: `keywell outputs` has the current one"
+            }
+            403 => {
+                "Tailscale gives no reason here: mend any check above; otherwise it may have an old \
+                 key set cached, and its admin console shows the reason"
+            }
+            _ => "check the connection's URL, and try again",
+        };
+        Ok(Verdict::refused("Tailscale", &reply, token, hint))
     }
 }
 
@@ -183,10 +251,10 @@ impl Tailscale {
     }
 
     /// The list is a reduced view, so each is read by itself.
-    async fn identities(&self, ids: BTreeSet<&String>) -> Result<BTreeMap<String, Federated>> {
+    async fn identities(&self, ids: BTreeSet<&String>) -> Result<Vec<Found<Federated>>> {
         let read = async |id| {
             let key = self.api.find::<Key>(&format!("{KEYS}/{id}"), "read an identity").await?;
-            Ok::<_, Problem>(key.filter(Key::is_live_identity).map(|key| (key.id, key.fields)))
+            Ok::<_, Problem>(key.filter(Key::is_live_identity).map(|key| key.fields.found(key.id)))
         };
         let ids = ids.into_iter().filter(|id| is_path_safe(id));
         let found: Vec<_> = stream::iter(ids).map(read).buffered(OVERLAP).try_collect().await?;
@@ -207,10 +275,14 @@ impl Tailscale {
         };
         let request = self.api.request(method, &path).json(&Body { key_type: FEDERATED, fields });
         match self.api.send(request, repeat, action).await {
-            Err(problem) if problem.message.contains("requested tags") => Err(problem.with_hint(format!(
-                "each tag must be in the policy's tagOwners, owned by one of the credential's tags [{}]",
-                join(&self.access.tags),
-            ))),
+            Err(problem) if problem.reason == Reason::Refused && !fields.tags.is_empty() => {
+                let hint = format!(
+                    "{}; each tag must be in the policy's tagOwners, owned by one of the credential's tags [{}]",
+                    problem.hint,
+                    join(&self.access.tags),
+                );
+                Err(problem.with_hint(hint))
+            }
             other => other?.json(),
         }
     }

@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jsonc_parser::ParseOptions;
 use jsonc_parser::cst::{CstInputValue, CstObject, CstRootNode};
-
-use crate::{Problem, Reason, Result};
+use keywell_model::{Problem, Reason, Result};
 
 pub(super) type TagOwners = BTreeMap<String, BTreeSet<String>>;
 

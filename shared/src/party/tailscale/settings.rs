@@ -1,16 +1,16 @@
-//! The `tailscale` block of an identity.
+//! The `tailscale` block of an identity, its connection and its outputs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use keywell_model::manifest::{Flaw, Grant};
 use schemars::JsonSchema;
+use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 
-use crate::manifest::Flaw;
-use crate::party::grant::text_flaw;
-use crate::party::rest::is_path_safe;
-use crate::party::{Grant, Settings};
+use crate::io::connection::expose;
+use crate::party::contract::rest::is_path_safe;
+use crate::party::contract::{ClaimRule, text_flaw};
 
-pub(super) const CLIENT_ID: &str = "client-id";
 pub(super) const AUDIENCE: &str = "audience";
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -29,44 +29,87 @@ pub struct TailscaleSettings {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub audience: Option<String>,
     /// Further claims that the token must have, each with a pattern.
-    #[serde(default, alias = "customClaimRules")]
+    #[serde(default)]
     pub claims: BTreeMap<String, String>,
 }
 
-impl Settings for TailscaleSettings {
-    const FIELDS: &'static [&'static str] = &[CLIENT_ID, AUDIENCE];
+/// With no secret in it, `register` proves itself with its own AWS identity.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct TailscaleConnection {
+    pub url: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ca_pem: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub client_id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "expose")]
+    pub client_secret: Option<SecretString>,
+    /// Whether keywell may add `tagOwners` entries to the tailnet policy.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub edit_policy: bool,
+    /// The audience of `register`'s own token.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub audience: Option<String>,
+}
 
-    fn flaws(grant: &Grant<Self>) -> Vec<Flaw> {
-        let Self { scopes, tags, tag_owners, audience, claims } = &grant.settings;
-        let mut flaws = Vec::new();
-        if scopes.is_empty() {
-            let hint = "the Kubernetes operator needs [auth_keys, devices:core, services]";
-            flaws.push(Flaw::new(&["scopes"], "an identity needs at least one scope", hint));
-        }
-        flaws.extend(scopes.iter().filter_map(|scope| text_flaw(&["scopes"], scope)));
-        if let Some(scope) =
-            scopes.iter().find(|scope| needs_tags(scope)).filter(|_| tags.is_empty())
-        {
-            let message = format!("the scope {scope} needs at least one tag");
-            flaws.push(Flaw::new(&["scopes"], message, "add `tags`, such as [tag:k8s-operator]"));
-        }
-        flaws.extend(tags.iter().filter_map(|tag| tag_flaw(&["tags"], tag)));
-        for (tag, owners) in tag_owners {
-            let path = ["tagOwners", tag];
-            flaws.extend(tag_flaw(&path, tag));
-            flaws.extend(owners.iter().filter_map(|owner| text_flaw(&path, owner)));
-        }
-        flaws.extend(audience.iter().filter_map(|audience| text_flaw(&["audience"], audience)));
-        for claim in claims.keys().filter(|claim| ["iss", "sub", "aud"].contains(&claim.as_str())) {
-            let message = format!("Tailscale reserves the claim `{claim}`");
-            flaws.push(Flaw::new(&["claims", claim], message, "use `subject` or `audience`"));
-        }
-        if grant.adopt.as_ref().is_some_and(|id| id.contains('/') || !is_path_safe(id)) {
-            let hint = "give the client ID that the admin console shows";
-            flaws.push(Flaw::new(&["adopt"], "this is not a Tailscale client ID", hint));
-        }
-        flaws
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct TailscaleOutputs {
+    pub client_id: String,
+    pub audience: String,
+}
+
+pub(super) fn check(grant: &Grant<TailscaleSettings>) -> Vec<Flaw> {
+    let TailscaleSettings { scopes, tags, tag_owners, audience, claims } = &grant.settings;
+    let mut flaws = Vec::new();
+    if scopes.is_empty() {
+        let hint = "the Kubernetes operator needs [auth_keys, devices:core, services]";
+        flaws.push(Flaw::error(&["scopes"], "an identity needs at least one scope", hint));
     }
+    flaws.extend(scopes.iter().filter_map(|scope| text_flaw(&["scopes"], scope)));
+    if tags.is_empty()
+        && let Some(scope) = scopes.iter().find(|scope| needs_tags(scope))
+    {
+        let message = format!("the scope {scope} needs at least one tag");
+        flaws.push(Flaw::error(&["scopes"], message, "add `tags`, such as [tag:k8s-operator]"));
+    }
+    flaws.extend(tags.iter().filter_map(|tag| tag_flaw(&["tags"], tag)));
+    for (tag, owners) in tag_owners {
+        let path = ["tagOwners", tag];
+        flaws.extend(tag_flaw(&path, tag));
+        flaws.extend(owners.iter().filter_map(|owner| text_flaw(&path, owner)));
+    }
+    flaws.extend(audience.iter().filter_map(|audience| text_flaw(&["audience"], audience)));
+    for claim in claims.keys().filter(|claim| ["iss", "sub", "aud"].contains(&claim.as_str())) {
+        let message = format!("Tailscale reserves the claim `{claim}`");
+        flaws.push(Flaw::error(&["claims", claim], message, "use `subject` or `audience`"));
+    }
+    if grant.adopt.as_ref().is_some_and(|id| id.contains('/') || !is_path_safe(id)) {
+        let hint = "give the client ID that the admin console shows";
+        flaws.push(Flaw::error(&["adopt"], "this is not a Tailscale client ID", hint));
+    }
+    flaws
+}
+
+/// In a claim's name a dot descends, except between double quotes.
+pub(super) fn claim_rule(name: &str, pattern: &str) -> ClaimRule {
+    let mut path = Vec::new();
+    for (index, piece) in name.split('"').enumerate() {
+        let is_quoted = index % 2 == 1;
+        let members = piece.split(|c| c == '.' && !is_quoted);
+        path.extend(members.filter(|member| !member.is_empty()).map(str::to_owned));
+    }
+    ClaimRule { name: name.to_owned(), path, pattern: pattern.to_owned() }
+}
+
+/// Whether holding the scopes `held` includes `scope`.
+pub fn has_scope(held: &[String], scope: &str) -> bool {
+    let writable = scope.strip_suffix(":read");
+    held.iter().any(|held| {
+        held == "all"
+            || held == scope
+            || writable.is_some_and(|writable| held == writable || held == "all:read")
+    })
 }
 
 pub(super) fn needs_tags(scope: &str) -> bool {
@@ -79,5 +122,5 @@ fn tag_flaw(path: &[&str], tag: &str) -> Option<Flaw> {
             && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '-')
     });
     let hint = "write `tag:`, a letter, and then letters, digits or hyphens";
-    (!is_tag).then(|| Flaw::new(path, format!("`{tag}` is not a tag"), hint))
+    (!is_tag).then(|| Flaw::error(path, format!("`{tag}` is not a tag"), hint))
 }

@@ -1,37 +1,48 @@
 //! Vault and OpenBao: one JWT auth mount for the issuer, and one role for each identity.
 
+mod login;
+mod mount;
 mod plan;
 mod refetch;
 mod role;
 mod settings;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use secrecy::{ExposeSecret, SecretString};
+use keywell_model::change::Change;
+use keywell_model::event::Access;
+use keywell_model::manifest::{Flaw, Grant};
+use keywell_model::state::Resource;
+use keywell_model::{Problem, Reason, Result};
+use secrecy::SecretString;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use self::plan::{Action, Assignment, Config, Mount, Observed, split};
-pub use self::settings::VaultSettings;
-use super::rest::{Rest, is_path_safe, required};
-use super::{OVERLAP, Party, Plan, Services};
-use crate::connection::{Access, Connection};
-use crate::http::{Method, Repeat};
-use crate::memo::{Memo, Recency};
-use crate::state::Holding;
-use crate::{Problem, Reason, Result};
+use self::mount::{Config, Mount, Mounts};
+use self::plan::Write;
+use self::role::{Role, split};
+pub use self::settings::{VaultConnection, VaultOutputs, VaultSettings};
+use crate::io::cache::{Cache, Freshness};
+use crate::io::http::{Method, Repeat};
+use crate::party::contract::rest::{Rest, is_path_safe};
+use crate::party::contract::{
+    Caller, Desired, Info, OVERLAP, ObjectPlan, Observed, Pair, Pairing, Party, Removal, Scope,
+    Services, Verdict,
+};
 
-pub(super) struct Vault {
+pub(crate) struct Vault {
     api: Rest,
     access: Access,
     issuer_cas: Vec<String>,
-    mounts: Memo<Mounts>,
+    mounts: Cache<MountTable>,
 }
 
 /// By path, with a trailing slash.
-type Mounts = BTreeMap<String, Mount>;
+type MountTable = BTreeMap<String, Mount>;
 
 #[derive(Deserialize)]
 struct Envelope<T> {
@@ -39,27 +50,35 @@ struct Envelope<T> {
 }
 
 impl Party for Vault {
-    type Settings = VaultSettings;
-    type Observed = Observed;
-    type Action = Action;
+    const INFO: Info = Info {
+        description: "A role on a Vault or OpenBao JWT auth mount.",
+        outputs: &["mount", "role", "audience"],
+        secret_output: None,
+        shared_outputs: &[],
+        federates: true,
+        is_built_in: false,
+    };
 
-    async fn connect(services: &Services, connection: &Connection) -> Result<Self> {
-        let mut api = Rest::new(&services.http, connection, "/v1")?;
-        if let Some(namespace) = &connection.namespace {
-            api.always_send("x-vault-namespace", namespace.clone());
-        }
-        let token = match &connection.token {
-            Some(token) => token.clone(),
-            None => log_in(&mut api, services, connection).await?,
-        };
-        api.authenticate(token);
+    type Settings = VaultSettings;
+    type Connection = VaultConnection;
+    type Outputs = VaultOutputs;
+    type Shared = Mounts;
+    type Object = Role;
+    type Write = Write;
+
+    fn check(grant: &Grant<VaultSettings>) -> Vec<Flaw> {
+        settings::check(grant)
+    }
+
+    async fn connect(services: &Services, connection: VaultConnection) -> Result<Self> {
+        let api = login::as_keywell(services, &connection).await?;
         let vault = Self {
-            access: api.access(connection),
+            access: Access { namespace: connection.namespace.clone(), ..api.access() },
             api,
             issuer_cas: issuer_cas(connection),
-            mounts: Memo::default(),
+            mounts: Cache::default(),
         };
-        vault.mounts.get(Recency::ThisRun, vault.list_mounts()).await?;
+        vault.mounts.get(Freshness::Cached, vault.list_mounts()).await?;
         Ok(vault)
     }
 
@@ -67,79 +86,119 @@ impl Party for Vault {
         self.access.clone()
     }
 
-    async fn observe(&self, assignment: &Assignment<'_>, recency: Recency) -> Result<Observed> {
-        let mounts = self.mounts.get(recency, self.list_mounts()).await?;
-        let find_mount = |path: &str| mounts.get(&format!("{path}/"));
-        let path = plan::mount_path(assignment);
-        let mount = find_mount(&path).cloned();
+    fn address(scope: &Scope<'_>, desired: &Desired<VaultSettings>) -> Option<String> {
+        Some(role::id(scope, desired))
+    }
 
-        let adopted = assignment.wanted.values().filter_map(|wanted| wanted.grant.adopt.clone());
-        let held = assignment.held.identities.values().map(|holding| holding.id.clone());
-        let mut ids: BTreeSet<_> = adopted.chain(held).collect();
+    /// Finds all roles on the issuer's own mount, and on others those recorded or to be adopted.
+    async fn observe(
+        &self,
+        scope: &Scope<'_>,
+        desired: &[Desired<VaultSettings>],
+        freshness: Freshness,
+    ) -> Result<Observed<Self>> {
+        let table = self.mounts.get(freshness, self.list_mounts()).await?;
+        let find_mount = |path: &str| table.get(&format!("{path}/"));
+        let path = mount::own_path(scope);
+        let own = find_mount(&path).cloned();
+
+        let adopted = desired.iter().filter_map(|desired| desired.grant.adopt.clone());
+        let recorded = scope.recorded.identities.values().map(|resource| resource.id.clone());
+        let mut ids: BTreeSet<_> = adopted.chain(recorded).collect();
         ids.retain(|id| is_path_safe(id) && find_mount(split(id).0).is_some());
         let mut paths: BTreeSet<_> = ids.iter().map(|id| split(id).0.to_owned()).collect();
-        if mount.as_ref().is_some_and(|mount| plan::is_ours(assignment, mount)) {
+        if own.as_ref().is_some_and(|mount| mount.is_ours(scope)) {
             ids.extend(self.role_names(&path).await?.iter().map(|name| format!("{path}/{name}")));
             paths.insert(path);
         }
-        let configs = self.read_all(
-            paths,
-            |path| format!("auth/{path}/config"),
-            "read a mount's configuration",
-        );
-        let (configs, roles) =
-            tokio::try_join!(configs, self.read_all(ids, role_path, "read a role"))?;
-        Ok(Observed { mount, configs, roles, issuer_cas: self.issuer_cas.clone() })
+        let (configs, roles) = tokio::try_join!(
+            self.read_all(paths, config_path, "read a mount's configuration"),
+            self.read_all::<Role>(ids, role_path, "read a role")
+        )?;
+        Ok(Observed {
+            shared: Mounts { own, configs, issuer_cas: self.issuer_cas.clone() },
+            found: roles.into_iter().map(|(id, role)| role.found(id)).collect(),
+        })
     }
 
-    fn plan(assignment: &Assignment<'_>, observed: &Observed) -> Plan<Action> {
-        plan::plan(assignment, observed)
+    fn plan_shared(
+        plan: &mut ObjectPlan<Write>,
+        scope: &Scope<'_>,
+        mounts: &Mounts,
+        pairing: &Pairing<'_, VaultSettings, Role>,
+    ) -> Result<()> {
+        plan::mount(plan, scope, mounts, pairing)
     }
 
-    async fn apply(&self, action: &Action) -> Result<Option<Holding>> {
-        match action {
-            Action::Enable { mount, marker, keys_as_of } => {
-                let body = json!({"type": "jwt", "description": marker});
-                self.post(&format!("sys/auth/{mount}"), &body, Repeat::Unsafe, "enable the mount")
-                    .await?;
+    fn plan_object(
+        plan: &mut ObjectPlan<Write>,
+        scope: &Scope<'_>,
+        mounts: &Mounts,
+        pair: &Pair<'_, VaultSettings, Role>,
+    ) -> Result<()> {
+        plan::role(plan, scope, mounts, pair)
+    }
+
+    fn remove(_: &Scope<'_>, removal: &Removal<'_, Role>) -> (Change, Write) {
+        plan::remove_role(removal)
+    }
+
+    fn remove_shared(
+        scope: &Scope<'_>,
+        mounts: &Mounts,
+        pairing: &Pairing<'_, VaultSettings, Role>,
+    ) -> Option<ObjectPlan<Write>> {
+        plan::remove_mount(scope, mounts, pairing)
+    }
+
+    async fn apply(&self, write: &Write) -> Result<Option<Resource>> {
+        match write {
+            Write::Enable { mount, marker, keys_as_of } => {
+                let request = self.api.request(Method::POST, &format!("sys/auth/{mount}"));
+                let request = request.json(&json!({"type": "jwt", "description": marker}));
+                self.api.send(request, Repeat::Unsafe, "enable the mount").await?;
                 let enabled = self.list_mounts().await?.remove(&format!("{mount}/"));
-                return Ok(enabled.map(|mount| mount.holding(*keys_as_of)));
+                return Ok(enabled.map(|mount| mount.resource(*keys_as_of)));
             }
-            Action::Mark { mount, marker } => {
+            Write::Mark { mount, marker } => {
                 let body = json!({"description": marker});
-                self.post(&format!("sys/auth/{mount}/tune"), &body, Repeat::Safe, "mark the mount")
-                    .await
+                self.post(&format!("sys/auth/{mount}/tune"), &body, "mark the mount").await?;
             }
-            Action::Configure { mount, configs } => self.configure(mount, configs).await,
-            Action::Refetch { mount, settings, closed } => {
-                let path = format!("auth/{mount}/config");
-                let outcome = self.post(&path, settings, Repeat::Safe, "configure the mount").await;
-                let (Err(cause), Some(closed)) = (&outcome, closed) else {
-                    return outcome.map(|()| None);
-                };
-                for (id, role) in closed {
-                    self.post(&role_path(id), role, Repeat::Safe, "close the role").await?;
+            Write::Configure { mount, configs } => self.configure(mount, configs).await?,
+            Write::Refetch { mount, config, closed } => {
+                let outcome = self.post(&config_path(mount), config, "configure the mount").await;
+                if let (Err(cause), Some(closed)) = (&outcome, closed) {
+                    for (id, role) in closed {
+                        self.post(&role_path(id), role, "close the role").await?;
+                    }
+                    return Err(refetch::closed_meanwhile(mount, cause.clone()));
                 }
-                Err(refetch::closed_meanwhile(mount, cause.clone()))
+                outcome?;
             }
-            Action::Close(role, holding) => {
-                self.post(&role_path(&holding.id), role, Repeat::Safe, "close the role").await?;
-                return Ok(Some(holding.clone()));
+            Write::Close(role, resource) => {
+                self.post(&role_path(&resource.id), role, "close the role").await?;
+                return Ok(Some(resource.clone()));
             }
-            Action::Disable { mount } => {
-                self.api.delete(&format!("sys/auth/{mount}"), "disable the mount").await
+            Write::Disable { mount } => {
+                self.api.delete(&format!("sys/auth/{mount}"), "disable the mount").await?;
             }
-            Action::WriteRole(id, role) => {
-                self.post(&role_path(id), role, Repeat::Safe, "write the role").await
-            }
-            Action::DeleteRole(id) => self.api.delete(&role_path(id), "delete the role").await,
+            Write::PutRole(id, role) => self.post(&role_path(id), role, "write the role").await?,
+            Write::DeleteRole(id) => self.api.delete(&role_path(id), "delete the role").await?,
         }
-        .map(|()| None)
+        Ok(None)
+    }
+
+    async fn exchange(
+        caller: &Caller<'_>,
+        outputs: VaultOutputs,
+        token: &SecretString,
+    ) -> Result<Verdict> {
+        login::as_workload(caller, outputs, token).await
     }
 }
 
 impl Vault {
-    async fn list_mounts(&self) -> Result<Mounts> {
+    async fn list_mounts(&self) -> Result<MountTable> {
         Ok(self.api.get::<Envelope<_>>("sys/auth", "list auth mounts").await?.data)
     }
 
@@ -149,15 +208,10 @@ impl Vault {
             keys: Vec<String>,
         }
         // An empty list is a 404.
-        let listing = self
-            .api
-            .find::<Envelope<Listing>>(&format!("auth/{mount}/role?list=true"), "list roles")
-            .await?;
-        Ok(listing
-            .into_iter()
-            .flat_map(|found| found.data.keys)
-            .filter(|name| is_path_safe(name))
-            .collect())
+        let path = format!("auth/{mount}/role?list=true");
+        let listing: Option<Envelope<Listing>> = self.api.find(&path, "list roles").await?;
+        let names = listing.into_iter().flat_map(|found| found.data.keys);
+        Ok(names.filter(|name| is_path_safe(name)).collect())
     }
 
     /// Reads what exists of `names`. Their mounts are known to exist, and a denial is a 403.
@@ -177,10 +231,9 @@ impl Vault {
 
     /// Vault fetches discovery during the write, and refuses a configuration that fails.
     async fn configure(&self, mount: &str, configs: &[Config]) -> Result<()> {
-        let path = format!("auth/{mount}/config");
         let mut outcome = Ok(());
         for config in configs {
-            match self.post(&path, config, Repeat::Safe, "configure the mount").await {
+            match self.post(&config_path(mount), config, "configure the mount").await {
                 Err(problem) if problem.reason == Reason::Refused => outcome = Err(problem),
                 other => return other,
             }
@@ -189,53 +242,22 @@ impl Vault {
         outcome.map_err(|problem| problem.with_hint(hint))
     }
 
-    async fn post(
-        &self,
-        path: &str,
-        body: &impl Serialize,
-        repeat: Repeat,
-        action: &str,
-    ) -> Result<()> {
-        self.api
-            .send(self.api.request(Method::POST, path).json(body), repeat, action)
-            .await
-            .map(drop)
+    async fn post(&self, path: &str, body: &impl Serialize, action: &str) -> Result<()> {
+        let request = self.api.request(Method::POST, path).json(body);
+        self.api.send(request, Repeat::Safe, action).await.map(drop)
     }
-}
-
-async fn log_in(
-    api: &mut Rest,
-    services: &Services,
-    connection: &Connection,
-) -> Result<SecretString> {
-    #[derive(Deserialize)]
-    struct Login {
-        auth: Auth,
-    }
-    #[derive(Deserialize)]
-    struct Auth {
-        client_token: SecretString,
-    }
-    let mount = connection
-        .mount
-        .as_deref()
-        .map(|mount| mount.trim_matches('/'))
-        .filter(|mount| is_path_safe(mount));
-    let mount = required(mount.as_ref(), "token` and no valid `mount")?;
-    let role = required(connection.role.as_ref(), "role")?;
-    let jwt = services.own_token(connection.audience.as_ref().unwrap_or(&connection.url)).await?;
-    api.conceal(&jwt);
-    let body = json!({"role": role, "jwt": jwt.expose_secret()});
-    let request = api.request(Method::POST, &format!("auth/{mount}/login")).json(&body);
-    Ok(api.send(request, Repeat::Safe, "log in to Vault").await?.json::<Login>()?.auth.client_token)
 }
 
 /// A CA replaces Vault's own roots, so Vault's CA is tried for the issuer only if those fail.
-fn issuer_cas(connection: &Connection) -> Vec<String> {
-    match &connection.issuer_ca_pem {
-        Some(stated) => vec![stated.clone()],
-        None => [String::new()].into_iter().chain(connection.ca_pem.clone()).collect(),
+fn issuer_cas(connection: VaultConnection) -> Vec<String> {
+    match connection.issuer_ca_pem {
+        Some(stated) => vec![stated],
+        None => [String::new()].into_iter().chain(connection.ca_pem).collect(),
     }
+}
+
+fn config_path(mount: &str) -> String {
+    format!("auth/{mount}/config")
 }
 
 fn role_path(id: &str) -> String {

@@ -1,16 +1,20 @@
-//! A JWT role, as Vault stores it.
+//! A JWT role, as Vault stores it. Its ID is `<mount>/<role>`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use keywell_model::change::{Action, Change};
+use keywell_model::pattern;
+use keywell_model::text::join;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::plan::Wanted;
-use super::refetch::NOWHERE;
-use crate::party::rest::nullable;
-use crate::pattern;
-use crate::preview::{self, Change, join};
+use super::mount;
+use super::settings::VaultSettings;
+use crate::party::contract::rest::nullable;
+use crate::party::contract::{Desired, Found, Scope};
 
+/// Reserved addresses, from which no caller comes.
+const NOWHERE: &str = "240.0.0.0/31";
 /// A role has no description, so its marker is the name under which this claim is mapped.
 const MARKED_CLAIM: &str = "iss";
 
@@ -46,8 +50,8 @@ pub(crate) struct Role {
 }
 
 impl Role {
-    pub(super) fn wanted(wanted: &Wanted<'_>, audience: &str, marker: &str) -> Self {
-        let settings = &wanted.grant.settings;
+    pub(super) fn desired(desired: &Desired<VaultSettings>, audience: &str, marker: &str) -> Self {
+        let settings = &desired.grant.settings;
         let role = Self {
             role_type: "jwt".to_owned(),
             user_claim: "sub".to_owned(),
@@ -58,7 +62,7 @@ impl Role {
             token_ttl: settings.ttl.map_or(0, |ttl| ttl.as_secs()),
             ..Self::default()
         };
-        role.with_subject(wanted.identity.subject())
+        role.with_subject(desired.subject.clone())
     }
 
     /// `bound_subject` knows no wildcards.
@@ -88,8 +92,9 @@ impl Role {
         self.token_bound_cidrs.iter().eq([NOWHERE])
     }
 
-    pub(super) fn marker(&self) -> &str {
-        self.claim_mappings.get(MARKED_CLAIM).map_or("", String::as_str)
+    pub(super) fn found(self, id: String) -> Found<Self> {
+        let marker = self.claim_mappings.get(MARKED_CLAIM).cloned().unwrap_or_default();
+        Found { address: id.clone(), title: describe(&id), id, marker, object: Ok(self) }
     }
 
     pub(super) fn unmarked(&self) -> Self {
@@ -118,7 +123,7 @@ impl Role {
         if subject_narrows { common.with_subject(desired.subject().to_owned()) } else { common }
     }
 
-    pub(super) fn diff(&self, to: &Self, action: preview::Action, id: &str) -> Change {
+    pub(super) fn diff(&self, to: &Self, action: Action, id: &str) -> Change {
         let [from, to] = [self, to].map(|role| serde_json::json!(role));
         let show = |value: &Value| match value {
             Value::String(text) => text.clone(),
@@ -132,6 +137,16 @@ impl Role {
             change.field(field, show(&from[field]), show(value))
         })
     }
+}
+
+pub(super) fn id(scope: &Scope<'_>, desired: &Desired<VaultSettings>) -> String {
+    let standard = || format!("{}/{}", mount::own_path(scope), desired.name);
+    desired.grant.adopt.clone().unwrap_or_else(standard)
+}
+
+/// The mount and the role's name.
+pub(super) fn split(id: &str) -> (&str, &str) {
+    id.rsplit_once('/').unwrap_or(("", id))
 }
 
 pub(super) fn describe(id: &str) -> String {

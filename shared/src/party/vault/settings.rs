@@ -1,19 +1,16 @@
-//! The `vault` block of an identity.
+//! The `vault` block of an identity, its connection and its outputs.
 
 use std::collections::BTreeSet;
 
+use keywell_model::Period;
+use keywell_model::manifest::{Flaw, Grant};
 use schemars::JsonSchema;
+use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 
-use crate::Period;
-use crate::manifest::Flaw;
-use crate::party::grant::text_flaw;
-use crate::party::rest::is_path_safe;
-use crate::party::{Grant, Settings};
-
-pub(super) const MOUNT: &str = "mount";
-pub(super) const ROLE: &str = "role";
-pub(super) const AUDIENCE: &str = "audience";
+use crate::io::connection::expose;
+use crate::party::contract::rest::is_path_safe;
+use crate::party::contract::text_flaw;
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "Vault")]
@@ -29,25 +26,52 @@ pub struct VaultSettings {
     pub audience: Option<String>,
 }
 
-impl Settings for VaultSettings {
-    const FIELDS: &'static [&'static str] = &[MOUNT, ROLE, AUDIENCE];
+/// With no token in it, `register` proves itself with its own AWS identity.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct VaultConnection {
+    pub url: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ca_pem: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub namespace: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "expose")]
+    pub token: Option<SecretString>,
+    /// The auth mount that trusts the AWS account.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mount: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub role: Option<String>,
+    /// The audience of `register`'s own token. Default: `url`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub audience: Option<String>,
+    /// The CA that Vault needs to reach an issuer under a private one. Default: none, or else `caPem`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub issuer_ca_pem: Option<String>,
+}
 
-    fn flaws(grant: &Grant<Self>) -> Vec<Flaw> {
-        let Self { policies, ttl: _, audience } = &grant.settings;
-        let mut flaws: Vec<_> =
-            policies.iter().filter_map(|name| text_flaw(&["policies"], name)).collect();
-        if policies.iter().any(|name| name.eq_ignore_ascii_case("root")) {
-            flaws.push(Flaw::new(
-                &["policies"],
-                "a login cannot give `root`",
-                "name a policy of your own",
-            ));
-        }
-        flaws.extend(audience.iter().filter_map(|audience| text_flaw(&["audience"], audience)));
-        if grant.adopt.as_ref().is_some_and(|id| !is_path_safe(id) || !id.contains('/')) {
-            let hint = "write it as MOUNT/ROLE, such as jwt/deploy";
-            flaws.push(Flaw::new(&["adopt"], "this does not name a role on a mount", hint));
-        }
-        flaws
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct VaultOutputs {
+    pub mount: String,
+    pub role: String,
+    pub audience: String,
+}
+
+pub(super) fn check(grant: &Grant<VaultSettings>) -> Vec<Flaw> {
+    let VaultSettings { policies, ttl: _, audience } = &grant.settings;
+    let mut flaws: Vec<_> =
+        policies.iter().filter_map(|name| text_flaw(&["policies"], name)).collect();
+    if policies.iter().any(|name| name.eq_ignore_ascii_case("root")) {
+        flaws.push(Flaw::error(
+            &["policies"],
+            "a login cannot give `root`",
+            "name a policy of your own",
+        ));
     }
+    flaws.extend(audience.iter().filter_map(|audience| text_flaw(&["audience"], audience)));
+    if grant.adopt.as_ref().is_some_and(|id| !is_path_safe(id) || !id.contains('/')) {
+        let hint = "write it as MOUNT/ROLE, such as jwt/deploy";
+        flaws.push(Flaw::error(&["adopt"], "this does not name a role on a mount", hint));
+    }
+    flaws
 }

@@ -1,15 +1,15 @@
 //! The public bucket's access block and policy.
 
 use aws_sdk_s3::types::PublicAccessBlockConfiguration as Block;
-use serde_json::{Value, json};
+use keywell_model::iam::{Policy, Statement};
+use keywell_model::keys::discovery::{DISCOVERY_PATH, KEY_SET_PATH};
+use keywell_model::stack::Stack;
+use keywell_model::state::Site;
+use keywell_model::{Problem, Reason, Result, pattern};
+use serde_json::json;
 
-use crate::iam_policy::{Policy, one_or_many};
-use crate::issuer::{DISCOVERY_PATH, KEY_SET_PATH};
-use crate::sdk::SdkResult;
-use crate::stack::Stack;
-use crate::state::Site;
-use crate::store::Bucket;
-use crate::{Problem, Reason, Result, pattern};
+use crate::io::sdk::SdkResult;
+use crate::io::store::Bucket;
 
 /// The two statements that keywell owns.
 const OPEN_SID: &str = "KeywellPublicDocuments";
@@ -53,7 +53,7 @@ impl Access {
                 Reason::Foreign,
                 format!(
                     "lifting the access block would bring someone else's public statement to life (Sid {})",
-                    foreign["Sid"].as_str().unwrap_or("none"),
+                    foreign.sid().unwrap_or("none"),
                 ),
                 "remove that statement, or lift BlockPublicPolicy and RestrictPublicBuckets yourself",
             ));
@@ -81,8 +81,11 @@ impl Access {
             "Resource": [format!("{bucket}/*"), bucket],
             "Condition": {"ArnLike": {"aws:PrincipalArn": stack.iam_arn("role/*/workloads/*")}},
         });
-        let statements =
-            self.statements().filter(|statement| !is_ours(statement)).cloned().chain([open, guard]);
+        let statements = self
+            .statements()
+            .filter(|statement| !is_ours(statement))
+            .map(|statement| statement.0.clone())
+            .chain([open, guard]);
         let mended = self.policy.clone().unwrap_or_else(|| Policy::of([])).with(statements);
         (self.policy.as_ref() != Some(&mended)).then_some(mended)
     }
@@ -90,10 +93,7 @@ impl Access {
     /// Whether the policy opens both documents, which may otherwise be public only by their ACLs.
     pub(super) fn opens(&self, stack: &Stack, site: &Site) -> bool {
         let public = self.statements().filter(|statement| lets_anyone_read(statement));
-        let patterns: Vec<_> = public
-            .flat_map(|statement| one_or_many(&statement["Resource"]))
-            .filter_map(Value::as_str)
-            .collect();
+        let patterns: Vec<_> = public.flat_map(|statement| statement.values("Resource")).collect();
         [&site.discovery_key, &site.key_set_key].iter().all(|key| {
             patterns
                 .iter()
@@ -109,7 +109,7 @@ impl Access {
         flags.flatten().any(|is_set| is_set)
     }
 
-    fn statements(&self) -> impl Iterator<Item = &Value> {
+    fn statements(&self) -> impl Iterator<Item = Statement<'_>> {
         self.policy.iter().flat_map(Policy::statements)
     }
 }
@@ -127,7 +127,7 @@ pub(super) fn explain(stack: &Stack, site: &Site, access: Option<&Access>) -> St
         Some(access) if access.blocks_policies() => format!(
             "the bucket's own access block is on: turn off BlockPublicPolicy and RestrictPublicBuckets on {bucket}, and allow anyone s3:GetObject on {objects}"
         ),
-        Some(access) if !access.statements().any(is_public) => {
+        Some(access) if !access.statements().any(|statement| is_public(&statement)) => {
             format!(
                 "the bucket policy has no public statement: allow anyone s3:GetObject on {objects}"
             )
@@ -176,34 +176,30 @@ fn object_arn(stack: &Stack, bucket: &str, key: &str) -> String {
     stack.s3_arn(&format!("{bucket}/{key}"))
 }
 
-fn is_ours(statement: &Value) -> bool {
-    statement["Sid"] == OPEN_SID || statement["Sid"] == GUARD_SID
+fn is_ours(statement: &Statement<'_>) -> bool {
+    matches!(statement.sid(), Some(OPEN_SID | GUARD_SID))
 }
 
 /// Errs towards no: the only condition that every verifier is sure to meet is that of using TLS.
-fn lets_anyone_read(statement: &Value) -> bool {
-    let reads = |action: &str| pattern::matches(&action.to_lowercase(), "s3:getobject");
-    let needs_only_tls = |condition: &Value| {
-        [json!("true"), json!(true), json!(["true"])]
-            .iter()
-            .any(|yes| *condition == json!({"Bool": {"aws:SecureTransport": yes}}))
-    };
-    is_public(statement)
-        && statement.get("NotPrincipal").is_none()
-        && one_or_many(&statement["Action"]).iter().filter_map(Value::as_str).any(reads)
-        && statement.get("Condition").is_none_or(needs_only_tls)
+fn lets_anyone_read(statement: &Statement<'_>) -> bool {
+    let needs_only_tls = statement.conditions().all(|test| {
+        (test.operator, test.key) == ("Bool", "aws:SecureTransport") && test.values == ["true"]
+    });
+    statement.allows()
+        && statement.names_anyone()
+        && statement.covers("s3:GetObject")
+        && needs_only_tls
 }
 
 /// Errs towards yes: a condition does not make a statement private.
-fn is_public(statement: &Value) -> bool {
-    let principal = &statement["Principal"];
-    let names_anyone =
-        principal == "*" || one_or_many(&principal["AWS"]).iter().any(|who| who == "*");
-    statement["Effect"] == "Allow" && (names_anyone || statement.get("NotPrincipal").is_some())
+fn is_public(statement: &Statement<'_>) -> bool {
+    statement.allows() && (statement.names_anyone() || statement.0.get("NotPrincipal").is_some())
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::Value;
+
     use super::*;
 
     fn blocked(statement: Value) -> Access {
@@ -225,7 +221,7 @@ mod tests {
         access.block = access.lifted_block().unwrap();
         access.policy = access.mended_policy(&Stack::example());
         assert_eq!(access.block.as_ref().unwrap().block_public_acls, Some(true));
-        assert_eq!(access.statements().next(), Some(&theirs));
+        assert_eq!(access.statements().next(), Some(Statement(&theirs)));
         assert_eq!(
             (access.lifted_block(), access.mended_policy(&Stack::example())),
             (Ok(None), None)
@@ -237,7 +233,7 @@ mod tests {
         let allow = |action, condition: Value| {
             let mut statement = json!({"Effect": "Allow", "Principal": "*", "Action": action});
             statement.as_object_mut().unwrap().extend(condition.as_object().cloned().unwrap());
-            lets_anyone_read(&statement)
+            lets_anyone_read(&Statement(&statement))
         };
         assert!(allow("s3:Get*", json!({})));
         assert!(allow("s3:*", json!({"Condition": {"Bool": {"aws:SecureTransport": "true"}}})));

@@ -8,32 +8,30 @@ use std::time::Duration;
 
 use backon::{ExponentialBuilder, Retryable};
 use jiff::Timestamp;
+use keywell_model::change::Change;
+use keywell_model::event::{self, Preview, PreviewRequest};
+use keywell_model::keys::PublicKey;
+use keywell_model::stack::StageName;
+use keywell_model::state::{
+    Keyring, Lifecycle, Published, Record, Registered, Repair, Site, Status,
+};
+use keywell_model::{Name, Problem, Reason, Result};
 
 use self::access::Access;
 use self::plan::{Documents, Plan, Step, exposes_revoked_key};
 pub(super) use self::plan::{Findings, record};
-use super::{Health, Stage, event};
-use crate::keys::PublicKey;
-use crate::lambda::{self, Environment};
-use crate::memo::{Memo, Recency};
-use crate::preview::{Change, Preview, PreviewRequest};
-use crate::state::{Keyring, Lifecycle, Published, Record, Registered, Repair, Site, Status};
-use crate::store::{Bucket, Control, Stored};
-use crate::{Name, Problem, Reason, Result, issuer};
+use super::{Health, Stage};
+use crate::io::Environment;
+use crate::io::cache::{Cache, Freshness};
+use crate::io::store::{Bucket, Control, Stored};
 
-pub async fn serve(env: Environment) -> Result<(), lambda::Error> {
-    super::serve::<Publish>(env).await
-}
-
-pub(super) const NAME: &str = "publish";
-
-struct Publish {
+pub(crate) struct Publish {
     env: Rc<Environment>,
     control: Control,
-    access: Memo<Access>,
+    access: Cache<Access>,
 }
 
-struct Inputs {
+pub(crate) struct Inputs {
     keyring: Stored<Keyring>,
     own: Option<Stored<Published>>,
 }
@@ -48,12 +46,12 @@ enum Duty {
 }
 
 impl Stage for Publish {
-    const NAME: &'static str = NAME;
+    const NAME: StageName = StageName::Publish;
     const FOLLOWS: &'static str = Keyring::PREFIX;
     type Inputs = Inputs;
 
     fn new(env: &Rc<Environment>) -> Self {
-        Self { env: Rc::clone(env), control: Control::new(env), access: Memo::default() }
+        Self { env: Rc::clone(env), control: Control::new(env), access: Cache::default() }
     }
 
     fn control(&self) -> &Control {
@@ -99,7 +97,7 @@ impl Stage for Publish {
             return Ok(None);
         };
         let duty = self.duty(&keyring, Some(&own)).await?;
-        let (plan, stored) = self.plan(&mut keyring, &duty, Recency::ThisRun).await;
+        let (plan, stored) = self.plan(&mut keyring, &duty, Freshness::Cached).await;
         if !plan.is_empty() {
             return Ok(None);
         }
@@ -119,7 +117,7 @@ impl Stage for Publish {
         }
         let previous = own.as_ref().map(|own| &own.value);
         let duty = self.duty(&keyring, previous).await?;
-        let (mut plan, stored) = self.plan(&mut keyring, &duty, Recency::Fresh).await;
+        let (mut plan, stored) = self.plan(&mut keyring, &duty, Freshness::Fresh).await;
         let keyring = &keyring;
 
         let done = self.apply(&duty, &mut plan).await;
@@ -133,7 +131,8 @@ impl Stage for Publish {
         let was_settled =
             previous.is_some_and(|old| old.keyring == *keyring && old.problem.is_none());
         for change in done.iter().filter(|_| was_settled && !next.withdrawn) {
-            Repair::report(&mut next.repairs, change, Timestamp::now());
+            tracing::warn!(%change, "drift repaired");
+            Repair::record(&mut next.repairs, change, Timestamp::now());
         }
         if let Some(problem) = &next.problem {
             tracing::warn!(reason = %problem.reason, %problem, "the issuer is not served");
@@ -149,7 +148,7 @@ impl Stage for Publish {
             return Err(event::misdirected("plan"));
         };
         let duty = self.duty(&keyring, None).await?;
-        let (plan, _) = self.plan(&mut keyring, &duty, Recency::Fresh).await;
+        let (plan, _) = self.plan(&mut keyring, &duty, Freshness::Fresh).await;
         Ok(Preview {
             changes: plan
                 .access
@@ -186,7 +185,7 @@ impl Publish {
         &self,
         keyring: &mut Keyring,
         duty: &Duty,
-        recency: Recency,
+        freshness: Freshness,
     ) -> (Plan, Option<Vec<PublicKey>>) {
         let site = match duty {
             Duty::Serve(site) => site,
@@ -199,7 +198,7 @@ impl Publish {
             let matters = site.bucket == stack.public_bucket
                 && (stack.manages_public_access || site.may_rely_on_acls());
             if matters {
-                Some(self.access.get(recency, Access::observe(&bucket)).await)
+                Some(self.access.get(freshness, Access::observe(&bucket)).await)
             } else {
                 None
             }
@@ -277,7 +276,7 @@ impl Publish {
         }
         let may_settle =
             has_written && plan.access_problem.is_none() && self.env.stack.manages_public_access;
-        let check = (|| issuer::verify(&self.env.http, keyring)).retry(propagation());
+        let check = (|| crate::io::issuer::verify(&self.env.http, keyring)).retry(propagation());
         match (check.when(|problem| may_settle && problem.reason == Reason::NotPublic).await, duty)
         {
             (Ok(_), _) => Findings { is_served: true, ..Findings::default() },

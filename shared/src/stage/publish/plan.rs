@@ -4,16 +4,17 @@ use std::collections::BTreeMap;
 
 use aws_sdk_s3::types::PublicAccessBlockConfiguration as Block;
 use jiff::Timestamp;
+use keywell_model::change::{Action, Change};
+use keywell_model::iam::Policy;
+use keywell_model::keys::discovery::{Pointers, discovery_document};
+use keywell_model::keys::{Fingerprint, KeySet, PublicKey};
+use keywell_model::stack::Stack;
+use keywell_model::state::{Keyring, Published, Sighting, Site, Versioned, encode};
+use keywell_model::text::join;
+use keywell_model::{Problem, Reason, Result};
 
 use super::access::{Access, explain};
-use crate::iam_policy::Policy;
-use crate::issuer::{Pointers, discovery_document};
-use crate::keys::{Fingerprint, KeySet, PublicKey};
-use crate::preview::{Action, Change, join};
-use crate::stack::Stack;
-use crate::state::{Keyring, Published, Sighting, Site, Versioned, encode};
-use crate::store::{Headers, Object};
-use crate::{Problem, Reason, Result};
+use crate::io::store::{Headers, Object};
 
 /// The two objects as the bucket holds them.
 pub(super) struct Documents {
@@ -111,7 +112,9 @@ impl Plan {
         site: &Site,
         documents: &Documents,
     ) -> Result<()> {
-        let is_newer = |set: &Object| keyring.generation_of(set) > keyring.generation;
+        let is_newer = |set: &Object| {
+            keyring.generation_of(&set.body, set.headers.stamp.as_deref()) > keyring.generation
+        };
         if let Some(current) = documents.key_set.clone()?.filter(is_newer) {
             // It may lack keys that are in service. Its revocations count all the same.
             let change = Change::new(Action::Update, describe(site, &site.key_set_key));
@@ -183,7 +186,9 @@ pub(super) fn revocation(
     // Even with no key to take out, the write fences off a slow run that is about to add one.
     let is_news = !headers.revoked.is_subset(&current.headers.revoked);
     let is_due = is_exposed || (is_news && !site.may_rely_on_acls());
-    let generation = keyring.generation.max(keyring.generation_of(&current));
+    let generation = keyring
+        .generation
+        .max(keyring.generation_of(&current.body, current.headers.stamp.as_deref()));
     headers.stamp = Some(keyring.stamp(generation, &body));
     let room = Headers::MAX_REVOKED - headers.revoked.len();
     let earlier = &current.headers.revoked - &headers.revoked;
@@ -294,10 +299,11 @@ fn describe(site: &Site, key: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use keywell_model::Name;
+    use keywell_model::keys::testing::TestKey;
+    use keywell_model::state::{Key, Phase};
+
     use super::*;
-    use crate::Name;
-    use crate::keys::testing::TestKey;
-    use crate::state::{Key, Phase};
 
     fn keyring(uid: &str, generation: u64, keys: &[&PublicKey]) -> Keyring {
         let current =

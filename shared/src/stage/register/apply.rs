@@ -1,121 +1,142 @@
-//! Working through a survey: the parties' steps, and then the parameters.
-
-use std::collections::{BTreeMap, BTreeSet};
+//! `register`'s writes: its intent, the parties' steps, the parameters, its record, the status.
 
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
+use keywell_model::change::Action;
+use keywell_model::state::Registered;
+use keywell_model::{Name, Result};
 
-use super::Register;
-use super::outputs::{self, Output, Write};
+use super::execute::Executor;
+use super::issuer::Issuer;
+use super::outcome::Outcome;
+use super::outputs::{Parameters, Write};
+use super::plan::Plan;
 use super::progress::Progress;
-use super::survey::{Survey, Task};
-use super::trust::{Executor, Outcome};
-use crate::party::{Deferred, OVERLAP, Plan};
-use crate::preview::Action;
-use crate::state::Registered;
-use crate::store::Claim;
-use crate::{Name, Result};
+use super::{Register, status};
+use crate::io::cache::Freshness;
+use crate::io::store::Stored;
+use crate::party::Call;
+use crate::party::contract::{self, OVERLAP, ObjectPlan};
+use crate::stage::Health;
 
 impl Register {
-    /// The record with all that the survey may bring into being, to be stored before any of it
-    /// is. A run that follows a crash then knows where to look, whatever its manifest says.
-    pub(super) fn intent(&self, task: &Task<'_>, survey: &Survey) -> Registered {
-        let mut record = task.record.clone();
-        for (connection, plan) in &survey.plans {
-            if plan.as_ref().is_ok_and(|plan| plan.steps().next().is_some()) {
-                record.connections.entry(connection.clone()).or_default();
-            }
+    pub(super) async fn carry_out(&self, plan: Plan) -> Result<Health> {
+        let Plan { issuer, is_outdated, parties, parameters, .. } = plan;
+        if is_outdated {
+            return Ok(Health::NotReady);
         }
-        let wanted = self.outputs(task, &BTreeMap::new());
-        record.claims.extend(claims(survey, &wanted));
-        record.parameters.extend(wanted.into_iter().map(|(name, output)| (name, output.purpose)));
-        record
-    }
+        let (stack, name) = (&self.env.stack, issuer.name());
+        let mut stored = issuer.stored.clone();
+        let mut progress = Progress::begin(stack, &issuer, &parties);
+        let claimed = progress.record.claims.clone();
+        if issuer.has_duties() {
+            self.save(name, &progress.record, &mut stored).await?;
+        }
 
-    /// Runs the parties' steps, and plans the parameters. It writes nothing if there are no steps.
-    pub(super) async fn apply_parties(&self, task: &Task<'_>, survey: Survey) -> Progress {
-        let mut progress = Progress {
-            record: self.intent(task, &survey),
-            claims: claims(&survey, &self.outputs(task, &BTreeMap::new())),
-            problems: Vec::new(),
-            writes: Vec::new(),
-        };
-        let unseen = survey.unseen();
-        let outcomes = survey.plans.into_iter().map(async |(connection, plan)| {
-            let outcome = self.apply_party(task, &connection, plan).await;
+        let outcomes = parties.into_iter().map(async |(connection, plan)| {
+            let outcome = match plan {
+                Ok(plan) => self.apply_party(&issuer, &connection, plan).await,
+                Err(problem) => Outcome::unobserved(problem, issuer.recorded(&connection)),
+            };
             (connection, outcome)
         });
         for (connection, outcome) in join_all(outcomes).await {
-            progress.note_party(task, connection, outcome, Timestamp::now());
+            progress.note_party(&connection, outcome, Timestamp::now());
         }
+        self.apply_parameters(name, parameters, &mut progress).await;
 
-        let wanted = self.outputs(task, &progress.record.connections);
-        match self.observe_parameters(task, &wanted, survey.values).await {
-            Ok(observed) => progress.plan_parameters(&wanted, &observed, &unseen),
-            Err(problem) => progress.problems.push(problem),
-        }
-        progress
-    }
-
-    /// Writes the parameters, and returns the record of the whole run.
-    pub(super) async fn finish(&self, task: &Task<'_>, mut progress: Progress) -> Registered {
-        let (puts, mut deletes): (Vec<_>, Vec<_>) =
-            progress.writes.drain(..).partition(|write| write.value.is_some());
-        // A renamed parameter is written before the old one goes.
-        if !self.write_parameters(task, &puts, &mut progress).await {
-            deletes.retain(|write| !write.is_move);
-        }
-        self.write_parameters(task, &deletes, &mut progress).await;
-        progress.into_record(task)
-    }
-
-    /// Gives up the claims of `before` that `record` no longer has. Those that fail go back in.
-    pub(super) async fn release_claims(
-        &self,
-        issuer: &Name,
-        before: &Registered,
-        record: &mut Registered,
-    ) {
-        for claim in &before.claims - &record.claims {
-            if let Err(problem) = self.claims().release(&claim, issuer).await {
+        let mut record = progress.into_record();
+        for claim in &claimed - &record.claims {
+            if let Err(problem) = self.claims().release(&claim, name).await {
                 record.claims.insert(claim);
                 (record.problem, record.cleared) = (Some(problem), false);
             }
         }
+        if let Some(problem) = &record.problem {
+            tracing::warn!(reason = %problem.reason, %problem, "not everything is registered");
+        }
+        self.save(name, &record, &mut stored).await?;
+
+        let status =
+            status::build(stack, &issuer.published, &record, issuer.status(), Timestamp::now());
+        if issuer.status() != Some(&status) {
+            self.control
+                .write(name, &status, Stored::expect(issuer.stored_status.as_ref()))
+                .await?;
+        }
+        Ok(status::health(&issuer.published, &record, &status))
     }
 
     async fn apply_party(
         &self,
-        task: &Task<'_>,
+        issuer: &Issuer,
         connection: &Name,
-        plan: Result<Plan<Deferred>>,
+        mut plan: contract::Plan<Call>,
     ) -> Outcome {
-        let held = task.held(connection);
-        match plan {
-            Ok(plan) => {
-                Executor { issuer: &task.keyring.name, claims: self.claims(), held }.run(plan).await
+        let recorded = issuer.recorded(connection);
+        let executor = Executor { issuer: issuer.name(), claims: self.claims(), recorded };
+        let cleanup = plan.cleanup.take();
+        let mut outcome = executor.run(plan).await;
+        if let Some(mut cleanup) = cleanup
+            && outcome.problems.is_empty()
+        {
+            if !outcome.changes.is_empty() {
+                cleanup = self.plan_cleanup(issuer, connection).await.unwrap_or_else(|problem| {
+                    ObjectPlan { problem: Some(problem), ..ObjectPlan::default() }
+                });
             }
-            Err(problem) => {
-                Outcome { holdings: held.clone(), problems: vec![problem], changes: Vec::new() }
-            }
+            outcome.note_shared(executor.run_object(cleanup, recorded.shared.as_ref()).await);
         }
+        outcome
+    }
+
+    /// Whether a shared object may go depends on who uses it once the issuer's own objects are gone.
+    async fn plan_cleanup(&self, issuer: &Issuer, connection: &Name) -> Result<ObjectPlan<Call>> {
+        let scope = issuer.scope(&self.env.stack, connection, Timestamp::now());
+        let client = self.clients.get(connection).await?;
+        let plan = client.observe(&scope, Freshness::Fresh).await?.plan(&scope);
+        if let Some(problem) = plan.objects().find_map(|object| object.problem.clone()) {
+            return Err(problem);
+        }
+        let stays = ObjectPlan { resource: plan.shared.resource, ..ObjectPlan::default() };
+        Ok(plan.cleanup.unwrap_or(stays))
+    }
+
+    async fn apply_parameters(
+        &self,
+        issuer: &Name,
+        mut observed: Result<Parameters>,
+        progress: &mut Progress<'_>,
+    ) {
+        if let Ok(parameters) = &mut observed
+            && let Err(problem) =
+                self.trace_parameters(issuer, &progress.outputs(), parameters).await
+        {
+            observed = Err(problem);
+        }
+        let writes = progress.plan_parameters(&observed).into_iter();
+        let (puts, mut deletes): (Vec<_>, Vec<_>) = writes.partition(|write| write.value.is_some());
+        // A renamed parameter is written before the old one goes.
+        if !self.write_parameters(issuer, &puts, progress).await {
+            deletes.retain(|write| !write.is_move);
+        }
+        self.write_parameters(issuer, &deletes, progress).await;
     }
 
     /// Returns whether all succeeded.
     async fn write_parameters(
         &self,
-        task: &Task<'_>,
+        issuer: &Name,
         writes: &[Write],
-        progress: &mut Progress,
+        progress: &mut Progress<'_>,
     ) -> bool {
-        let results =
-            stream::iter(writes).map(|write| self.write_parameter(&task.keyring.name, write));
+        let results = stream::iter(writes).map(|write| self.write_parameter(issuer, write));
         let results: Vec<_> = results.buffered(OVERLAP).collect().await;
         let all_succeeded = results.iter().all(Result::is_ok);
         for (write, result) in writes.iter().zip(results) {
             match result {
-                Ok(true) => progress.note_parameter(task, write, Timestamp::now()),
+                Ok(true) => progress.note_parameter(write, Timestamp::now()),
                 Ok(false) => {}
                 Err(problem) => progress.problems.push(problem),
             }
@@ -135,11 +156,17 @@ impl Register {
             (write.change.action == Action::Create).then(|| self.env.stack.issuer_marker(issuer));
         self.secrets.parameters.put(&write.name, value, marker.as_deref()).await
     }
-}
 
-fn claims(survey: &Survey, wanted: &BTreeMap<String, Output>) -> BTreeSet<Claim> {
-    let tracks = survey.plans.values().flatten().flat_map(Plan::tracks);
-    let custom =
-        wanted.iter().filter(|(_, output)| output.is_custom).map(|(name, _)| outputs::claim(name));
-    tracks.flat_map(|track| track.claims.iter().cloned()).chain(custom).collect()
+    async fn save(
+        &self,
+        issuer: &Name,
+        record: &Registered,
+        stored: &mut Option<Stored<Registered>>,
+    ) -> Result<()> {
+        if stored.as_ref().is_none_or(|stored| stored.value != *record) {
+            let etag = self.control.write(issuer, record, Stored::expect(stored.as_ref())).await?;
+            *stored = Some(Stored { value: record.clone(), etag });
+        }
+        Ok(())
+    }
 }

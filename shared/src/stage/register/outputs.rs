@@ -1,17 +1,17 @@
-//! The SSM parameters that hold an issuer's outputs.
+//! The SSM parameters that hold an issuer's outputs. Pure.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use crate::manifest::Manifest;
-use crate::party::{PROVIDER_ARN, aws_connection, connections};
-use crate::preview::{Action, Change};
-use crate::stack::Stack;
-use crate::state::{Holdings, Purpose};
-use crate::store::Claim;
-use crate::{Name, Problem, Reason, layout};
+use keywell_model::change::{Action, Change};
+use keywell_model::manifest::Manifest;
+use keywell_model::stack::{Stack, layout};
+use keywell_model::state::{Claim, Purpose, Resource, Resources};
+use keywell_model::{Name, Problem, Reason};
+
+use crate::party;
 
 /// A parameter that the manifest calls for.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Output {
     pub purpose: Purpose,
     /// `None` while it is unknown, and for a secret. Whatever SSM holds then stays.
@@ -22,14 +22,43 @@ pub(super) struct Output {
     pub may_adopt: bool,
 }
 
-/// What SSM holds.
+/// What SSM holds, by name.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Observed {
-    pub values: BTreeMap<String, String>,
-    /// Those of the [`doubtful`] ones that carry the issuer's marker.
-    pub marked: BTreeSet<String>,
-    /// Those of them that another issuer has claimed.
-    pub owners: BTreeMap<String, Name>,
+pub(super) struct Parameters {
+    values: BTreeMap<String, String>,
+    /// Known only for those that were [in doubt](Self::untraced).
+    pub makers: BTreeMap<String, Maker>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(super) enum Maker {
+    ThisIssuer,
+    OtherIssuer(Name),
+    Unknown,
+}
+
+impl Parameters {
+    pub(super) fn new(values: BTreeMap<String, String>) -> Self {
+        Self { values, makers: BTreeMap::new() }
+    }
+
+    /// Those that may be changed only if they turn out to be the issuer's, and are yet to be asked.
+    pub(super) fn untraced(&self, desired: &BTreeMap<String, Output>) -> Vec<String> {
+        let is_in_doubt = |name, value| match desired.get(name) {
+            Some(Output { is_custom: true, value: Some(desired), .. }) => desired != value,
+            Some(_) => false,
+            None => true,
+        };
+        let unknown = self.values.iter().filter(|(name, _)| !self.makers.contains_key(*name));
+        unknown
+            .filter(|&(name, value)| is_in_doubt(name, value))
+            .map(|(name, _)| name.clone())
+            .collect()
+    }
+
+    pub(super) fn is_ours(&self, name: &str) -> bool {
+        self.makers.get(name) == Some(&Maker::ThisIssuer)
+    }
 }
 
 #[derive(Debug, Default)]
@@ -50,141 +79,125 @@ pub(super) struct Write {
 }
 
 /// By parameter name. `url` is `None` until the issuer has been served.
-pub(super) fn wanted(
+pub(super) fn desired(
     stack: &Stack,
     manifest: &Manifest,
     url: Option<&str>,
-    held: &BTreeMap<Name, Holdings>,
+    resources: &BTreeMap<Name, Resources>,
 ) -> BTreeMap<String, Output> {
-    let mut outputs = BTreeMap::new();
-    let mut of_issuer = |field: &str, connection, value: Option<&str>| {
-        let name = format!("{}/{field}", layout::issuer_parameters(&stack.name, &manifest.name));
-        let (purpose, value) = (Purpose { identity: None, connection }, value.map(str::to_owned));
-        outputs.insert(
-            name,
-            Output { purpose, value, is_secret: false, is_custom: false, may_adopt: false },
-        );
-    };
-    of_issuer("url", None, url);
-    if connections(manifest).any(|name| name == aws_connection()) {
-        of_issuer(PROVIDER_ARN, Some(aws_connection()), provider_arn(held));
+    let root = layout::issuer_parameters(&stack.name, &manifest.name);
+    let value = |resource: Option<&Resource>, field: &str| resource?.outputs.get(field).cloned();
+    let url = Output { value: url.map(str::to_owned), ..Output::default() };
+    let mut outputs = BTreeMap::from([(format!("{root}/url"), url)]);
+    for (connection, party) in manifest.connections() {
+        let shared = resources.get(&connection).and_then(|all| all.shared.as_ref());
+        for field in party::info(&party).shared_outputs {
+            let purpose = Purpose { identity: None, connection: Some(connection.clone()) };
+            let output = Output { purpose, value: value(shared, field), ..Output::default() };
+            outputs.insert(format!("{root}/{field}"), output);
+        }
     }
-    for (name, identity) in &manifest.identities {
-        for grant in identity.grants.iter() {
-            let holding =
-                held.get(&grant.connection).and_then(|holdings| holdings.identities.get(name));
-            for &field in grant.fields {
-                let output = Output {
-                    purpose: Purpose {
-                        identity: Some(name.clone()),
-                        connection: Some(grant.connection.clone()),
-                    },
-                    value: holding.and_then(|holding| holding.outputs.get(field)).cloned(),
-                    is_secret: grant.secret_field == Some(field),
-                    is_custom: grant.custom_parameters.contains_key(field),
-                    may_adopt: grant.adopt.is_some(),
-                };
-                outputs.insert(grant.parameter(&stack.name, &manifest.name, name, field), output);
-            }
+    for (identity, grant) in manifest.grants() {
+        let (connection, info) = (grant.connection(), party::info(&grant.party));
+        let resource = resources.get(connection).and_then(|all| all.identities.get(identity));
+        for &field in info.outputs {
+            let output = Output {
+                purpose: Purpose {
+                    identity: Some(identity.clone()),
+                    connection: Some(connection.clone()),
+                },
+                value: value(resource, field),
+                is_secret: info.secret_output == Some(field),
+                is_custom: grant.parameters.contains_key(field),
+                may_adopt: grant.adopt.is_some(),
+            };
+            outputs.insert(grant.parameter(&stack.name, &manifest.name, identity, field), output);
         }
     }
     outputs
-}
-
-pub(super) fn provider_arn(held: &BTreeMap<Name, Holdings>) -> Option<&str> {
-    held.get(&aws_connection())?.shared.as_ref()?.outputs.get(PROVIDER_ARN).map(String::as_str)
 }
 
 pub(super) fn claim(name: &str) -> Claim {
     Claim::new("parameter", name)
 }
 
-/// The parameters that may be changed only if they turn out to carry the marker.
-pub(super) fn doubtful<'a>(
-    wanted: &BTreeMap<String, Output>,
-    values: &'a BTreeMap<String, String>,
-) -> Vec<&'a String> {
-    let is_doubtful = |(name, value): &(&String, &String)| {
-        wanted.get(*name).is_none_or(|output| {
-            output.is_custom && output.value.as_ref().is_some_and(|wanted| wanted != *value)
-        })
-    };
-    values.iter().filter(is_doubtful).map(|(name, _)| name).collect()
-}
-
-/// `is_in_use` says whether the object behind a parameter may still exist, unwanted.
+/// `is_in_use` says whether the object behind a parameter may still exist, though not desired.
 pub(super) fn plan(
-    wanted: &BTreeMap<String, Output>,
+    desired: &BTreeMap<String, Output>,
     recorded: &BTreeMap<String, Purpose>,
-    observed: &Observed,
+    observed: &Parameters,
     is_in_use: impl Fn(&Purpose) -> bool,
 ) -> Plan {
     let mut plan = Plan::default();
-    for (name, output) in wanted {
-        let current = observed.values.get(name);
-        let Some(value) = output.value.as_ref().filter(|&value| current != Some(value)) else {
-            continue;
-        };
-        if let Some(owner) = observed.owners.get(name) {
-            plan.problems.push(claim(name).held_by(owner));
-            continue;
+    for (name, output) in desired {
+        match put(name, output, observed) {
+            Ok(write) => plan.writes.extend(write),
+            Err(problem) => plan.problems.push(problem),
         }
-        if current.is_some()
-            && output.is_custom
-            && !output.may_adopt
-            && !observed.marked.contains(name)
-        {
-            let message = format!("the parameter {name} exists, and keywell did not make it");
-            plan.problems.push(Problem::new(
-                Reason::Foreign,
-                message,
-                "delete it, or choose another name under `parameters`",
-            ));
-            continue;
-        }
-        let action = if current.is_some() { Action::Update } else { Action::Create };
-        // What someone else put there could be a secret, so the old value is not shown.
-        let change = Change {
-            identity: output.purpose.identity.clone(),
-            ..change(action, name).field("value", "", value)
-        };
-        let claim = output.is_custom.then(|| claim(name));
-        plan.writes.push(Write {
-            change,
-            name: name.clone(),
-            value: Some(value.clone()),
-            claim,
-            is_move: false,
-        });
     }
-    for name in observed.marked.iter().filter(|&name| !wanted.contains_key(name)) {
+    let is_in_place = |(name, output): (&String, &Output)| {
+        let is_right = |current| output.value.as_ref().is_none_or(|value| value == current);
+        observed.values.get(name).is_some_and(is_right)
+            || plan.writes.iter().any(|it| it.name == *name)
+    };
+    let mut deletes = Vec::new();
+    for name in
+        observed.makers.keys().filter(|&it| observed.is_ours(it) && !desired.contains_key(it))
+    {
         let purpose = recorded.get(name).cloned().unwrap_or_default();
-        let successors = || {
-            wanted
-                .iter()
-                .filter(|(_, output)| output.purpose == purpose && purpose.identity.is_some())
-        };
-        let is_in_place = |(name, output): (&String, &Output)| {
-            let is_right = |current| output.value.as_ref().is_none_or(|value| value == current);
-            observed.values.get(name).is_some_and(is_right)
-                || plan.writes.iter().any(|write| write.name == *name)
-        };
-        let is_move = successors().next().is_some();
-        let stays = if is_move { !successors().all(is_in_place) } else { is_in_use(&purpose) };
-        if !stays {
-            let change = Change { identity: purpose.identity, ..change(Action::Delete, name) };
-            plan.writes.push(Write {
-                change,
-                name: name.clone(),
-                value: None,
-                claim: None,
-                is_move,
-            });
+        let mut successors = desired.iter().filter(|(_, it)| it.purpose == purpose).peekable();
+        let is_move = purpose.identity.is_some() && successors.peek().is_some();
+        let may_go = if is_move { successors.all(is_in_place) } else { !is_in_use(&purpose) };
+        if may_go {
+            let change = change(Action::Delete, name, &purpose);
+            deletes.push(Write { change, name: name.clone(), value: None, claim: None, is_move });
         }
     }
+    plan.writes.extend(deletes);
     plan
 }
 
-pub(super) fn change(action: Action, name: &str) -> Change {
-    Change::new(action, format!("parameter {name}"))
+/// For a preview: the parameters that are missing, and whose values cannot be told yet.
+pub(super) fn awaited(desired: &BTreeMap<String, Output>, observed: &Parameters) -> Vec<Change> {
+    let mut changes = Vec::new();
+    for (name, output) in desired {
+        if output.value.is_none() && !observed.values.contains_key(name) {
+            let value = if output.is_secret { "(secret)" } else { "(known once it is created)" };
+            changes.push(change(Action::Create, name, &output.purpose).set("value", value));
+        }
+    }
+    changes
+}
+
+fn put(name: &str, output: &Output, observed: &Parameters) -> Result<Option<Write>, Problem> {
+    let current = observed.values.get(name);
+    let Some(value) = output.value.as_ref().filter(|&value| current != Some(value)) else {
+        return Ok(None);
+    };
+    if let Some(Maker::OtherIssuer(owner)) = observed.makers.get(name) {
+        return Err(claim(name).held_by(owner));
+    }
+    if current.is_some() && output.is_custom && !output.may_adopt && !observed.is_ours(name) {
+        return Err(Problem::new(
+            Reason::Foreign,
+            format!("the parameter {name} exists, and keywell did not make it"),
+            "delete it, or choose another name under `parameters`",
+        ));
+    }
+    let action = if current.is_some() { Action::Update } else { Action::Create };
+    Ok(Some(Write {
+        // What someone else put there could be a secret, so the old value is not shown.
+        change: change(action, name, &output.purpose).set("value", value),
+        name: name.to_owned(),
+        value: Some(value.clone()),
+        claim: output.is_custom.then(|| claim(name)),
+        is_move: false,
+    }))
+}
+
+fn change(action: Action, name: &str, purpose: &Purpose) -> Change {
+    Change {
+        identity: purpose.identity.clone(),
+        ..Change::new(action, format!("parameter {name}"))
+    }
 }

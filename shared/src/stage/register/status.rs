@@ -1,16 +1,20 @@
 //! The status: all three stages' records, told for a user.
 
-use jiff::Timestamp;
+use std::collections::BTreeMap;
 
-use super::outputs;
-use crate::layout::Input;
-use crate::manifest::{Identity, KeySource, Manifest};
-use crate::stack::Stack;
-use crate::state::{
+use jiff::Timestamp;
+use keywell_model::keys::discovery;
+use keywell_model::manifest::{KeySource, Manifest};
+use keywell_model::stack::Stack;
+use keywell_model::stack::layout::{Input, PROVIDER_ARN};
+use keywell_model::state::{
     Condition, ConditionType, InputStatus, Key, KeyState, KeyStatus, Keyring, Lifecycle, Outputs,
     Phase, Published, Registered, Status, Versioned,
 };
-use crate::{Name, Problem, Reason, Result, issuer};
+use keywell_model::{Name, Problem, Reason, Result};
+
+use crate::party;
+use crate::stage::Health;
 
 pub(super) fn build(
     stack: &Stack,
@@ -54,17 +58,32 @@ pub(super) fn build(
         inputs: inputs.collect(),
         keys: keys(published),
         subjects: identities.map(|(name, identity)| (name.clone(), identity.subject())).collect(),
+        parties: parties(manifest, registered, previous),
         outputs: values(registered),
         parameters: manifest.map(|manifest| parameter_names(stack, manifest)).unwrap_or_default(),
-        provider_arn: outputs::provider_arn(&registered.connections).map(str::to_owned),
+        provider_arn: provider_arn(registered),
         conditions: conditions.into(),
         warnings: keyring.warnings.clone(),
         repairs,
     }
 }
 
+pub(super) fn health(published: &Published, record: &Registered, status: &Status) -> Health {
+    if status.ready
+        || status.lifecycle == Lifecycle::Destroyed
+        || awaits_first_signer(published, status)
+    {
+        return Health::Fine;
+    }
+    // `publish` has had its own second try at what it recorded.
+    if published.problem.is_some() || record.problem.is_none() {
+        return Health::NotReady;
+    }
+    Health::of(record.problem.as_ref())
+}
+
 /// Whether all that is amiss is that a new KMS issuer's first key waits out `publishAhead`.
-pub(super) fn awaits_first_signer(published: &Published, status: &Status) -> bool {
+fn awaits_first_signer(published: &Published, status: &Status) -> bool {
     let keyring = &published.keyring;
     let mut others = status.conditions.iter().filter(|each| each.kind != ConditionType::KeysReady);
     keyring.source() == Some(KeySource::Kms)
@@ -116,7 +135,9 @@ fn accepted(keyring: &Keyring) -> Result<String> {
 fn keys_ready(published: &Published) -> Result<String> {
     let keyring = &published.keyring;
     let source = keyring.manifest().ok_or_else(|| no_manifest(keyring))?.keys.source;
-    keyring.key_problem.clone().map_or(Ok(()), Err)?;
+    if let Some(problem) = &keyring.key_problem {
+        return Err(problem.clone());
+    }
     match (source, keyring.kms_key(Phase::Current)) {
         (KeySource::External, _) => Ok("the issuer keeps its own keys".to_owned()),
         (KeySource::Kms, Some(key)) => Ok(format!("{} signs", key.public.kid())),
@@ -137,13 +158,13 @@ fn keys_ready(published: &Published) -> Result<String> {
             message: format!(
                 "the source `{source}` has given no key, and the KMS keys stay until it does"
             ),
-            ..issuer::no_keys()
+            ..discovery::no_keys()
         }),
         _ if keyring.pinned => Err(Problem {
             message: "the issuer has no current key left".to_owned(),
-            ..issuer::no_keys()
+            ..discovery::no_keys()
         }),
-        _ => Err(issuer::no_keys()),
+        _ => Err(discovery::no_keys()),
     }
 }
 
@@ -153,11 +174,16 @@ fn served(published: &Published) -> Result<String> {
     if published.withdrawn {
         return Err(destroying("keywell no longer publishes the documents"));
     }
-    published.problem.clone().map_or_else(|| Ok(format!("anyone can fetch the keys of {url}")), Err)
+    match &published.problem {
+        Some(problem) => Err(problem.clone()),
+        None => Ok(format!("anyone can fetch the keys of {url}")),
+    }
 }
 
 fn trusted(keyring: &Keyring, registered: &Registered) -> Result<String> {
-    registered.problem.clone().map_or(Ok(()), Err)?;
+    if let Some(problem) = &registered.problem {
+        return Err(problem.clone());
+    }
     keyring.manifest().ok_or_else(|| no_manifest(keyring))?;
     if registered.cleared {
         return Err(destroying("all trust has been removed"));
@@ -224,8 +250,10 @@ fn changes_at(published: &Published, key: &Key) -> Option<Timestamp> {
     if key.phase == Phase::Retiring {
         return key.keep_until;
     }
-    let is_rotated = key.kms_arn.is_some() && keyring.source() == Some(KeySource::Kms);
-    let settings = &keyring.manifest().filter(|_| is_rotated)?.keys;
+    if key.kms_arn.is_none() || keyring.source() != Some(KeySource::Kms) {
+        return None;
+    }
+    let settings = &keyring.manifest()?.keys;
     let find = |phase| keyring.kms_key(phase);
     let ready = find(Phase::Next).and_then(|next| {
         Some(keyring.signs_from(next, published.seen_at(&next.public)?, settings))
@@ -236,26 +264,47 @@ fn changes_at(published: &Published, key: &Key) -> Option<Timestamp> {
 
 fn values(registered: &Registered) -> Outputs {
     let mut outputs = Outputs::new();
-    for (connection, holdings) in &registered.connections {
-        for (identity, holding) in &holdings.identities {
+    for (connection, resources) in &registered.connections {
+        for (identity, resource) in &resources.identities {
             outputs
                 .entry(identity.clone())
                 .or_default()
-                .insert(connection.clone(), holding.outputs.clone());
+                .insert(connection.clone(), resource.outputs.clone());
         }
     }
     outputs
 }
 
+fn provider_arn(registered: &Registered) -> Option<String> {
+    let mut all = registered.connections.values();
+    all.find_map(|resources| resources.shared.as_ref()?.outputs.get(PROVIDER_ARN).cloned())
+}
+
+/// A connection that the manifest has dropped keeps its party for as long as something is left there.
+fn parties(
+    manifest: Option<&Manifest>,
+    registered: &Registered,
+    previous: Option<&Status>,
+) -> BTreeMap<Name, Name> {
+    let mut parties = previous.map(|status| status.parties.clone()).unwrap_or_default();
+    parties.retain(|connection, _| registered.connections.contains_key(connection));
+    parties.extend(manifest.into_iter().flat_map(Manifest::connections));
+    parties
+}
+
 fn parameter_names(stack: &Stack, manifest: &Manifest) -> Outputs {
-    let of_identity = |(name, identity): (&Name, &Identity)| {
-        let grants = identity.grants.iter().map(|grant| {
-            let named = |field: &&str| {
-                ((*field).to_owned(), grant.parameter(&stack.name, &manifest.name, name, field))
-            };
-            (grant.connection.clone(), grant.fields.iter().map(named).collect())
-        });
-        (name.clone(), grants.collect())
-    };
-    manifest.identities.iter().map(of_identity).collect()
+    let mut all = Outputs::new();
+    for (name, identity) in &manifest.identities {
+        let connections = all.entry(name.clone()).or_default();
+        for grant in identity.grants.iter() {
+            let fields = connections.entry(grant.connection().clone()).or_default();
+            for &field in party::info(&grant.party).outputs {
+                fields.insert(
+                    field.to_owned(),
+                    grant.parameter(&stack.name, &manifest.name, name, field),
+                );
+            }
+        }
+    }
+    all
 }

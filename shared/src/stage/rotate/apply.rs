@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 
+use keywell_model::keys::Algorithm;
+use keywell_model::stack::layout::Input;
+use keywell_model::state::{Keyring, Lifecycle};
+use keywell_model::{Problem, Reason, Result};
+
 use super::draft::Draft;
 use super::saved::Saved;
 use super::schedule::KMS_LAG;
 use super::uploads::{Listing, Uploads};
 use super::{Inputs, Rotate};
-use crate::keys::Algorithm;
-use crate::layout::Input;
-use crate::memo::Recency;
-use crate::state::{Keyring, Lifecycle};
-use crate::{Problem, Reason, Result};
+use crate::io::cache::Freshness;
 
 impl Rotate {
     /// Returns the keyring that is now stored.
@@ -73,7 +74,7 @@ impl Rotate {
         loop {
             let mut draft = inputs.begin();
             let new_key =
-                self.complete(&mut draft, &inputs.listing, uploads, Recency::Fresh).await?;
+                self.complete(&mut draft, &inputs.listing, uploads, Freshness::Fresh).await?;
             match self.take_claims(known, &draft.keyring, &mut inputs.saved).await {
                 Err(problem) if problem.reason != Reason::Claimed => return Err(problem),
                 Err(_) if !is_second => is_second = true,
@@ -130,7 +131,7 @@ impl Rotate {
     async fn bury(&self, keyring: &mut Keyring, listing: &Listing) -> Result<()> {
         if keyring.kms.search_until.is_some() {
             let marker = self.env.stack.issuer_marker(&keyring.name);
-            keyring.kms.spent.extend(self.kms().search(&marker, Recency::Fresh).await?);
+            keyring.kms.spent.extend(self.kms().search(&marker, Freshness::Fresh).await?);
         }
         let listed = keyring.keys.iter().filter_map(|key| key.kms_arn.clone());
         keyring.kms.spent.extend(listed.chain(keyring.kms.unread.take()));

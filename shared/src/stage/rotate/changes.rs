@@ -1,8 +1,9 @@
 //! The difference between two keyrings, in words.
 
-use crate::Problem;
-use crate::preview::{Action, Change, join};
-use crate::state::{Key, Keyring, Phase};
+use keywell_model::Problem;
+use keywell_model::change::{Action, Change};
+use keywell_model::state::{Key, Keyring, Phase};
+use keywell_model::text::join;
 
 pub(super) fn between(before: Option<&Keyring>, after: &Keyring) -> Vec<Change> {
     let [old, new] = [before, Some(after)].map(settings);

@@ -3,19 +3,19 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
+use keywell_model::keys::{Fingerprint, discovery};
+use keywell_model::manifest::{KeySource, Manifest};
+use keywell_model::stack::Stack;
+use keywell_model::stack::layout::Input;
+use keywell_model::state::{
+    IMPORTED, InputRecord, Key, Keyring, Lifecycle, Phase, Published, Revocation, SIGNER_CACHE,
+    Status,
+};
+use keywell_model::{Problem, Reason, Result};
 
 use super::guard::Traces;
 use super::site::Location;
 use super::uploads::{Content, Uploads};
-use crate::keys::Fingerprint;
-use crate::layout::Input;
-use crate::manifest::{KeySource, Manifest};
-use crate::stack::Stack;
-use crate::state::{
-    IMPORTED, InputRecord, Key, Keyring, Lifecycle, Phase, Published, Revocation, SIGNER_CACHE,
-    Status,
-};
-use crate::{Problem, Reason, Result, issuer};
 
 /// Keeps the status small when a whole folder is uploaded by mistake.
 const MAX_STRAYS_REPORTED: usize = 20;
@@ -103,9 +103,9 @@ impl Draft {
         if moves && self.is_pinned() {
             return Err(self.pinned());
         }
-        let grants = manifest.identities.values().flat_map(|identity| identity.grants.iter());
-        grants
-            .flat_map(|grant| grant.custom_parameters.values())
+        manifest
+            .grants()
+            .flat_map(|(_, grant)| grant.parameters.values())
             .try_for_each(|name| check_parameter(stack, name))
     }
 
@@ -273,7 +273,7 @@ impl Draft {
     fn check_revocation(&self, fingerprint: &str) -> Result<()> {
         fingerprint.parse::<Fingerprint>()?;
         if self.has_lost_manifest() && self.keyring.site.is_none() {
-            return Err(issuer::documents_lost());
+            return Err(discovery::documents_lost());
         }
         Ok(())
     }

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 
+use keywell_model::manifest::{KeySource, Manifest};
+use keywell_model::stack::layout::Input;
+use keywell_model::state::Phase;
+use keywell_model::text::join;
+use keywell_model::{Name, Problem, Reason};
+
 use super::draft::Draft;
-use crate::layout::Input;
-use crate::manifest::{KeySource, Manifest};
-use crate::preview::join;
-use crate::state::Phase;
-use crate::{Name, Problem, Reason};
 
 /// More removals than this at once need a confirmation, as does removing all.
 const MAX_UNCONFIRMED_REMOVALS: usize = 5;

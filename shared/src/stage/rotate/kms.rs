@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use aws_sdk_kms::types::{KeyMetadata, KeySpec, KeyState};
 use backon::{ExponentialBuilder, Retryable};
+use keywell_model::keys::Algorithm;
+use keywell_model::stack::STACK_TAG;
+use keywell_model::state::{Keyring, Phase};
+use keywell_model::{Name, Reason, Result};
 
 use super::Rotate;
 use super::schedule::{Fitness, KmsFacts, KmsKey};
-use crate::keys::Algorithm;
-use crate::memo::Recency;
-use crate::stack::STACK_TAG;
-use crate::state::{Keyring, Phase};
-use crate::store::{KeyRequest, Kms};
-use crate::{Name, Reason, Result};
+use crate::io::cache::Freshness;
+use crate::io::store::{KeyRequest, Kms};
 
 impl Rotate {
     /// Checks the keyring's keys and, if told to `search`, looks for others with its marker.
@@ -21,7 +21,7 @@ impl Rotate {
         &self,
         keyring: &Keyring,
         mut search: bool,
-        recency: Recency,
+        freshness: Freshness,
     ) -> KmsFacts {
         let mut facts = KmsFacts::default();
         for (key, arn) in keyring.keys.iter().filter_map(|key| Some((key, key.kms_arn.as_ref()?))) {
@@ -30,13 +30,17 @@ impl Rotate {
             search |= key.phase != Phase::Retiring && fitness == Ok(Fitness::Doomed);
             facts.listed.insert(arn.clone(), fitness);
         }
-        facts.problem = self.find_unlisted(keyring, search, recency, &mut facts).await.err();
+        facts.problem = self.find_unlisted(keyring, search, freshness, &mut facts).await.err();
         facts
     }
 
     /// Whether KMS has a key with the issuer's marker that is not on its way out.
-    pub(super) async fn has_marked_keys(&self, issuer: &Name, recency: Recency) -> Result<bool> {
-        for arn in self.kms().search(&self.env.stack.issuer_marker(issuer), recency).await? {
+    pub(super) async fn has_marked_keys(
+        &self,
+        issuer: &Name,
+        freshness: Freshness,
+    ) -> Result<bool> {
+        for arn in self.kms().search(&self.env.stack.issuer_marker(issuer), freshness).await? {
             if fitness(self.kms().describe(&arn).await?.as_ref()) != Fitness::Doomed {
                 return Ok(true);
             }
@@ -48,13 +52,13 @@ impl Rotate {
         &self,
         keyring: &Keyring,
         search: bool,
-        recency: Recency,
+        freshness: Freshness,
         facts: &mut KmsFacts,
     ) -> Result<()> {
         let mut arns = BTreeSet::from_iter(keyring.kms.unread.clone());
         if search {
             let marker = self.env.stack.issuer_marker(&keyring.name);
-            arns.extend(self.kms().search(&marker, recency).await?);
+            arns.extend(self.kms().search(&marker, freshness).await?);
         }
         arns.retain(|arn| {
             !keyring.kms.spent.contains(arn)

@@ -22,26 +22,24 @@ use std::cell::{OnceCell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
+use keywell_model::change::{Action, Change};
+use keywell_model::event::{self, Preview, PreviewRequest};
+use keywell_model::keys::PublicKey;
+use keywell_model::stack::StageName;
+use keywell_model::stack::layout::{self, INPUT_PREFIX, Input, RECOVERY_PREFIX};
+use keywell_model::state::{Keyring, Published, Record, Status};
+use keywell_model::text::join;
+use keywell_model::{Name, Problem, Reason, Result};
+
 use self::saved::Saved;
 use self::uploads::Listing;
 use super::sweep::{Bookmark, Sweep};
-use super::{Health, Stage, event};
-use crate::keys::PublicKey;
-use crate::lambda::{self, Environment};
-use crate::layout::{self, INPUT_PREFIX, Input, RECOVERY_PREFIX};
-use crate::memo::Recency;
-use crate::preview::{Action, Change, Preview, PreviewRequest, join};
-use crate::state::{Keyring, Published, Record, Status};
-use crate::store::{Claims, Control, Kms, Secrets};
-use crate::{Name, Problem, Reason, Result};
+use super::{Health, Stage};
+use crate::io::Environment;
+use crate::io::cache::Freshness;
+use crate::io::store::{Claims, Control, Kms, Secrets};
 
-pub async fn serve(env: Environment) -> Result<(), lambda::Error> {
-    super::serve::<Rotate>(env).await
-}
-
-pub(crate) const NAME: &str = "rotate";
-
-struct Rotate {
+pub(crate) struct Rotate {
     env: Rc<Environment>,
     control: Control,
     kms: OnceCell<Kms>,
@@ -50,7 +48,7 @@ struct Rotate {
     fetched: RefCell<BTreeMap<Name, Vec<PublicKey>>>,
 }
 
-struct Inputs {
+pub(crate) struct Inputs {
     issuer: Name,
     listing: Listing,
     saved: Saved,
@@ -61,7 +59,7 @@ struct Inputs {
 }
 
 impl Stage for Rotate {
-    const NAME: &'static str = NAME;
+    const NAME: StageName = StageName::Rotate;
     const FOLLOWS: &'static str = INPUT_PREFIX;
     type Inputs = Inputs;
 
@@ -100,7 +98,7 @@ impl Stage for Rotate {
             return Ok(Some(inputs));
         }
         // The control bucket may have been emptied.
-        Box::pin(self.read_traces(&mut draft, Recency::ThisRun)).await?;
+        Box::pin(self.read_traces(&mut draft, Freshness::Cached)).await?;
         Ok(draft.keyring.pinned.then_some(inputs))
     }
 
@@ -134,7 +132,7 @@ impl Stage for Rotate {
         let mut draft = inputs.begin();
         let uploads = inputs.listing.fetch(&self.control.bucket, &draft.keyring).await;
         let new_key =
-            self.complete(&mut draft, &inputs.listing, &uploads, Recency::ThisRun).await?;
+            self.complete(&mut draft, &inputs.listing, &uploads, Freshness::Cached).await?;
         draft.record_verdicts(&uploads, &BTreeMap::new());
         let has_chores = new_key.is_some()
             || !uploads.private.is_empty()
@@ -192,7 +190,8 @@ impl Stage for Rotate {
         for (source, text) in &keys {
             uploads.pretend(Input::Keys(source), text);
         }
-        let new_key = self.complete(&mut draft, &inputs.listing, &uploads, Recency::Fresh).await?;
+        let new_key =
+            self.complete(&mut draft, &inputs.listing, &uploads, Freshness::Fresh).await?;
 
         let mut changes = changes::between(inputs.saved.keyring(), &draft.keyring);
         changes.extend(new_key.map(|algorithm| {
@@ -250,7 +249,7 @@ impl Rotate {
     }
 
     fn claims(&self) -> Claims<'_> {
-        Claims { control: &self.control, stage: NAME }
+        Claims { control: &self.control, stage: Self::NAME }
     }
 }
 

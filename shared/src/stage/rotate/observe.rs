@@ -4,23 +4,21 @@ use std::collections::BTreeMap;
 
 use futures_util::future::try_join_all;
 use jiff::Timestamp;
+use keywell_model::hash::random_id;
+use keywell_model::keys::{Algorithm, PublicKey};
+use keywell_model::manifest::{KeySource, Manifest};
+use keywell_model::stack::layout::{self, Input};
+use keywell_model::state::{Claim, Keyring, Lifecycle};
+use keywell_model::{Name, Problem, Reason, Result};
 use secrecy::ExposeSecret;
 
 use super::draft::Draft;
-use super::search;
 use super::site::{self, Location};
 use super::sources::{self, FETCHED};
 use super::uploads::{Listing, Uploads};
-use super::{Inputs, Rotate};
-use crate::connection::KeySourceConnection;
-use crate::keys::{Algorithm, PublicKey};
-use crate::layout::{self, Input};
-use crate::manifest::{KeySource, Manifest};
-use crate::memo::Recency;
-use crate::name::random_id;
-use crate::state::{Keyring, Lifecycle};
-use crate::store::Claim;
-use crate::{Name, Problem, Reason, Result};
+use super::{Inputs, Rotate, search};
+use crate::io::cache::Freshness;
+use crate::io::key_source::KeySourceConnection;
 
 /// How far back to look for a good manifest when the state is lost and the newest one is bad.
 const MAX_OLD_MANIFESTS: usize = 20;
@@ -47,25 +45,25 @@ impl Rotate {
         draft: &mut Draft,
         listing: &Listing,
         uploads: &Uploads,
-        recency: Recency,
+        freshness: Freshness,
     ) -> Result<Option<Algorithm>> {
         let had_manifest = draft.keyring.manifest.is_some();
         match draft.keyring.lifecycle {
             Lifecycle::Destroyed if uploads.bytes(Input::Manifest).is_some() => {
                 draft.revive(random_id())
             }
-            Lifecycle::Destroyed if recency == Recency::ThisRun => return Ok(None),
+            Lifecycle::Destroyed if freshness == Freshness::Cached => return Ok(None),
             // The tombstone may be a restored one, and the upload meant for a later issuer.
             Lifecycle::Destroyed => {
                 let tombstone = draft.keyring.clone();
                 draft.revive(random_id());
-                Box::pin(self.read_traces(draft, recency)).await?;
+                Box::pin(self.read_traces(draft, freshness)).await?;
                 if !draft.keyring.pinned {
                     draft.keyring = tombstone;
                     return Ok(None);
                 }
             }
-            _ if !had_manifest => Box::pin(self.read_traces(draft, recency)).await?,
+            _ if !had_manifest => Box::pin(self.read_traces(draft, freshness)).await?,
             _ => {}
         }
         draft.rebase(&self.env.stack);
@@ -87,7 +85,7 @@ impl Rotate {
 
         let search = draft.keyring.kms.search_until.is_some();
         let (kms, fetched) = tokio::join!(
-            Box::pin(self.observe_kms(&draft.keyring, search, recency)),
+            Box::pin(self.observe_kms(&draft.keyring, search, freshness)),
             self.fetch_keys(&draft.keyring)
         );
         if let Some(problem) = kms.problem.as_ref().filter(|_| is_recovered) {
@@ -158,7 +156,7 @@ impl Rotate {
         bytes: &[u8],
         is_confirmed: bool,
     ) -> Result<Result<()>> {
-        let vetted = Manifest::parse(bytes).and_then(|(manifest, warnings)| {
+        let vetted = crate::party::reader().parse(bytes).and_then(|(manifest, warnings)| {
             draft.vet(&self.env.stack, &manifest)?;
             match draft.hold(&manifest) {
                 Some(held) if !is_confirmed => return Err(held),

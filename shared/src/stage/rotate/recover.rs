@@ -2,13 +2,16 @@
 
 use std::collections::BTreeSet;
 
+use keywell_model::keys::discovery;
+use keywell_model::stack::layout;
+use keywell_model::state::Keyring;
+use keywell_model::{Name, Result};
+
 use super::Rotate;
 use super::draft::Draft;
 use super::guard::Traces;
 use super::site::Location;
-use crate::memo::Recency;
-use crate::state::Keyring;
-use crate::{Name, Result, issuer, layout};
+use crate::io::cache::Freshness;
 
 impl Rotate {
     /// Zero if it cannot be read: a key change must go on, and `publish` makes the same check.
@@ -17,11 +20,13 @@ impl Rotate {
             return 0;
         };
         let key_set = self.control.bucket.sibling(&site.bucket).get(&site.key_set_key).await;
-        key_set.ok().flatten().map_or(0, |object| keyring.generation_of(&object))
+        key_set.ok().flatten().map_or(0, |object| {
+            keyring.generation_of(&object.body, object.headers.stamp.as_deref())
+        })
     }
 
     /// An issuer that was ever served has its URL and its identities' outputs in SSM.
-    pub(super) async fn read_traces(&self, draft: &mut Draft, recency: Recency) -> Result<()> {
+    pub(super) async fn read_traces(&self, draft: &mut Draft, freshness: Freshness) -> Result<()> {
         let path = layout::issuer_parameters(&self.env.stack.name, &draft.keyring.name);
         let mut values = self.secrets().parameters.values_under(&path).await?;
         let Some(url) = values.remove(&format!("{path}/url")) else {
@@ -30,7 +35,7 @@ impl Rotate {
         draft.keyring.url.get_or_insert(url);
         draft.keyring.pinned = true;
         let identity = |name: &String| Some(layout::owner_of_output(&path, name)?.0);
-        let has_kms_keys = self.has_marked_keys(&draft.keyring.name, recency).await;
+        let has_kms_keys = self.has_marked_keys(&draft.keyring.name, freshness).await;
         draft.traces = Traces {
             identities: values.keys().filter_map(identity).collect(),
             // KMS being down must neither stop a revocation nor let a held manifest through.
@@ -53,7 +58,7 @@ impl Rotate {
     pub(super) async fn find_documents(&self, draft: &mut Draft) -> Result<()> {
         let (name, url) = (draft.keyring.name.clone(), draft.keyring.url.clone());
         let paths = match &url {
-            Some(url) => issuer::possible_paths(url).collect(),
+            Some(url) => discovery::possible_paths(url).collect(),
             None => vec![name.as_str()],
         };
         for path in paths {

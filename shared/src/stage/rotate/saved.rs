@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use futures_util::future::join_all;
 use jiff::Timestamp;
+use keywell_model::stack::layout::recovery_key;
+use keywell_model::state::{Claim, Keyring};
+use keywell_model::{Name, Result};
 
 use super::{Rotate, changes, site, sources};
-use crate::layout::recovery_key;
-use crate::state::Keyring;
-use crate::store::{Claim, Stored};
-use crate::{Name, Result};
+use crate::io::store::Stored;
 
 /// The two objects, as this run last read or wrote them.
 pub(super) struct Saved {

@@ -6,12 +6,13 @@
 
 use std::collections::BTreeMap;
 
+use keywell_model::keys::{Algorithm, PublicKey};
+use keywell_model::manifest::{KeySettings, KeySource};
+use keywell_model::state::{IMPORTED, Key, Lifecycle, Phase, SIGNER_CACHE};
+use keywell_model::{Period, Problem, Reason, Result};
+
 use super::draft::Draft;
-use crate::keys::{Algorithm, PublicKey};
-use crate::manifest::{KeySettings, KeySource};
-use crate::state::{IMPORTED, Key, Lifecycle, Phase, SIGNER_CACHE};
-use crate::store::Kms;
-use crate::{Period, Problem, Reason, Result};
+use crate::io::store::Kms;
 
 /// Half of what AWS STS takes of one key type, which is the lowest limit known.
 pub(super) const MAX_KEYS: usize = 50;

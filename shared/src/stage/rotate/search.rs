@@ -5,14 +5,14 @@ use std::pin::pin;
 
 use futures_util::{StreamExt, stream};
 use jiff::{SignedDuration, Timestamp};
+use keywell_model::keys::holds_private_material;
+use keywell_model::stack::layout::INPUT_PREFIX;
+use keywell_model::{Problem, Result, manifest};
 
 use super::Rotate;
-use crate::keys::holds_private_material;
-use crate::layout::INPUT_PREFIX;
-use crate::metrics::Metric;
+use crate::io::metrics::Metric;
+use crate::io::store::{Bucket, Position, Version};
 use crate::stage::sweep::Bookmark;
-use crate::store::{Bucket, Position, Version};
-use crate::{Problem, Result, manifest};
 
 pub(super) const READS_AT_ONCE: usize = 8;
 /// One byte past the largest limit, so that the readers can tell that an input is too long.

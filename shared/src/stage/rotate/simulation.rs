@@ -4,17 +4,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
+use keywell_model::keys::testing::TestKey;
+use keywell_model::keys::{Fingerprint, PublicKey};
+use keywell_model::manifest::Manifest;
+use keywell_model::state::{Keyring, Phase, Published, SIGNER_CACHE};
+use keywell_model::testing::seeded;
+use keywell_model::{Name, Period, Problem, Reason};
 use proptest::prelude::*;
 
 use super::draft::Draft;
 use super::schedule::{Fitness, KmsFacts, KmsKey, MAX_KEYS};
-use crate::keys::testing::TestKey;
-use crate::keys::{Fingerprint, PublicKey};
-use crate::manifest::Manifest;
 use crate::stage::publish::{Findings, record};
-use crate::state::{Keyring, Phase, Published, SIGNER_CACHE};
-use crate::text::testing::seeded;
-use crate::{Name, Period, Problem, Reason};
 
 const MINUTE: u64 = 60;
 const HOUR: u64 = 60 * MINUTE;

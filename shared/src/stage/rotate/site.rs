@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use keywell_model::keys::discovery::{DISCOVERY_PATH, KEY_SET_PATH, Pointers, object_key};
+use keywell_model::keys::{Fingerprint, KeySet, PublicKey};
+use keywell_model::stack::Stack;
+use keywell_model::state::{Claim, Site};
+use keywell_model::{Name, Period, Problem, Reason, Result, text};
+
 use super::schedule::MAX_KEYS;
-use crate::issuer::{DISCOVERY_PATH, KEY_SET_PATH, Pointers, object_key};
-use crate::keys::{Fingerprint, KeySet, PublicKey};
-use crate::stack::Stack;
-use crate::state::Site;
-use crate::store::{Bucket, Claim, Object};
-use crate::{Name, Period, Problem, Reason, Result, text};
+use crate::io::store::{Bucket, Object};
 
 /// A place for the documents, and what it holds.
 #[derive(Debug, Clone)]

@@ -1,15 +1,15 @@
 //! What people and KMS do by mistake, and that no key is lost by it.
 
 use jiff::Timestamp;
+use keywell_model::keys::testing::TestKey;
+use keywell_model::manifest::Manifest;
+use keywell_model::state::{IMPORTED, Key, Keyring, Phase};
+use keywell_model::{Name, Period, Problem, Reason, Result};
 
 use super::draft::Draft;
 use super::schedule::{Fitness, KmsFacts, KmsKey};
 use super::sources::Offers;
-use crate::keys::testing::TestKey;
-use crate::manifest::Manifest;
 use crate::stage::publish::{Findings, record};
-use crate::state::{IMPORTED, Key, Keyring, Phase};
-use crate::{Name, Period, Problem, Reason, Result};
 
 const HOUR: u64 = 3600;
 const KMS: &str = "keys: {source: kms, algorithm: ES256}";
@@ -116,13 +116,14 @@ fn an_imported_key_waits_for_its_own_cluster() {
     draft.keep_imported(&mut offers, &Default::default());
     draft.take_offers(offers, &Default::default());
     draft.advance(KmsFacts::default());
-    let keys = draft.keyring.keys.iter().map(|key| (key.phase, crate::preview::join(&key.sources)));
+    let keys =
+        draft.keyring.keys.iter().map(|key| (key.phase, keywell_model::text::join(&key.sources)));
     let expected = ["cluster", IMPORTED].map(|source| (Phase::Current, source.to_owned()));
     assert_eq!(Vec::from_iter(keys), expected);
 }
 
 fn manifest(fields: &str) -> Manifest {
-    Manifest::parse(format!("version: 1\nname: home\n{fields}").as_bytes()).unwrap().0
+    crate::party::reader().parse(format!("version: 1\nname: home\n{fields}").as_bytes()).unwrap().0
 }
 
 fn blank() -> Draft {

@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use keywell_model::keys::{KeyFile, PublicKey};
+use keywell_model::manifest::KeySource;
+use keywell_model::stack::layout::Input;
+use keywell_model::state::{Claim, IMPORTED, Key, Phase};
+use keywell_model::{Name, Period, Problem, Reason, Result};
+
 use super::draft::Draft;
 use super::schedule::MAX_KEYS;
 use super::uploads::{Content, MAX_SOURCES, Uploads};
-use crate::keys::{KeyFile, PublicKey};
-use crate::layout::Input;
-use crate::manifest::KeySource;
-use crate::state::{IMPORTED, Key, Phase};
-use crate::store::Claim;
-use crate::{Name, Period, Problem, Reason, Result};
 
 /// The source of fetched keys. No upload can have this name.
 pub(super) const FETCHED: &str = "(url)";

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
+use keywell_model::keys::{Fingerprint, holds_private_material};
+use keywell_model::stack::layout::{self, Input};
+use keywell_model::state::Keyring;
+use keywell_model::{Name, Problem, Result, text};
 
 use super::search::{self, READS_AT_ONCE};
-use crate::keys::{Fingerprint, holds_private_material};
-use crate::layout::{self, Input};
-use crate::state::Keyring;
-use crate::store::{Bucket, Version};
-use crate::{Name, Problem, Result, text};
+use crate::io::store::{Bucket, Version};
 
 pub(super) const MAX_SOURCES: usize = 20;
 pub(super) const PRETENDED_VERSION: &str = "preview";

@@ -5,7 +5,7 @@ use std::time::Duration;
 use aws_config::SdkConfig;
 use aws_sdk_sts::error::ProvideErrorMetadata;
 use jiff::{SignedDuration, Timestamp};
-use keywell_shared::sdk;
+use keywell_shared::io::sdk;
 
 use super::RoleArn;
 use crate::commands::doctor::check::{Check, Outcome};

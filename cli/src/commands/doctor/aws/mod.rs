@@ -9,8 +9,8 @@ use std::str::FromStr;
 
 use aws_config::{Region, SdkConfig};
 use jiff::Timestamp;
-use keywell_shared::Result;
-use keywell_shared::sdk::SdkResult;
+use keywell_model::Result;
+use keywell_shared::io::sdk::SdkResult;
 use percent_encoding::percent_decode_str;
 
 use self::policy::{Attempt, TrustPolicy};

@@ -1,0 +1,149 @@
+//! The events that a stage takes.
+
+mod preview;
+
+use std::collections::BTreeSet;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+pub use self::preview::{Access, CheckReply, Preview, PreviewRequest};
+use crate::stack::layout::{self, decode_key};
+use crate::{Name, Problem, Reason, Result};
+
+#[derive(Debug)]
+pub enum Event {
+    /// With the ID of a scheduled event, which stays the same when Lambda retries it.
+    Sweep(Option<String>),
+    /// The issuers whose objects changed, and the keys that lie in no issuer's place.
+    Objects {
+        issuers: BTreeSet<Name>,
+        strays: BTreeSet<String>,
+    },
+    Issuer(Name),
+    Preview(PreviewRequest),
+    Check(Name),
+    SecretsKey,
+}
+
+impl Event {
+    /// Of an S3 event, only the keys under `prefix` count.
+    pub fn parse(event: Value, prefix: &str) -> Result<Self> {
+        let mut members = match event {
+            Value::Null => return Ok(Self::Sweep(None)),
+            Value::Object(members) => members,
+            _ => return Err(invalid("the event is not a JSON object")),
+        };
+        if let Some(Value::Array(records)) = members.get("Records") {
+            let keys = records.iter().filter_map(|record| record["s3"]["object"]["key"].as_str());
+            return Ok(Self::objects(keys.map(decode_key), prefix));
+        }
+        if members.get("Event").is_some_and(|name| name == "s3:TestEvent") {
+            Ok(Self::objects([], prefix))
+        } else if let Some(issuer) = members.remove("issuer") {
+            member(issuer).map(Self::Issuer)
+        } else if let Some(request) = members.remove("plan") {
+            member(request).map(Self::Preview)
+        } else if let Some(connection) = members.remove("check") {
+            member(connection).map(Self::Check)
+        } else if members.contains_key("secretsKey") {
+            Ok(Self::SecretsKey)
+        } else if members.is_empty() || members.contains_key("detail-type") {
+            Ok(Self::Sweep(members.get("id").and_then(Value::as_str).map(str::to_owned)))
+        } else {
+            Err(invalid("the event is of no known kind"))
+        }
+    }
+
+    fn objects(keys: impl IntoIterator<Item = String>, prefix: &str) -> Self {
+        let (mut issuers, mut strays) = (BTreeSet::new(), BTreeSet::new());
+        for key in keys.into_iter().filter(|key| key.starts_with(prefix)) {
+            match layout::issuer_of(prefix, &key) {
+                Some(issuer) => issuers.insert(issuer),
+                None => strays.insert(key),
+            };
+        }
+        Self::Objects { issuers, strays }
+    }
+}
+
+/// For a request that another stage answers.
+pub fn misdirected(kind: &str) -> Problem {
+    invalid(&format!("this function does not take this `{kind}` request"))
+}
+
+fn member<T: DeserializeOwned>(value: Value) -> Result<T> {
+    serde_json::from_value(value)
+        .map_err(|error| invalid(&format!("the event is malformed: {error}")))
+}
+
+fn invalid(message: &str) -> Problem {
+    Problem::new(
+        Reason::InvalidEvent,
+        message,
+        r#"send an S3 event, {} for a sweep, or {"issuer":"NAME"}"#,
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_s3_event_names_each_of_its_issuers_once() {
+        let keys = [
+            "input/home/keys/my+key",
+            "input%2Flab%2Fdestroy",
+            "input/home/x",
+            "input/Bad+name/x",
+            "input/jwks.json",
+            "status/other.json",
+        ];
+        let records = keys.map(|key| json!({"s3": {"object": {"key": key}}}));
+        let event = Event::parse(json!({"Records": records}), "input/").unwrap();
+        assert_eq!(
+            format!("{event:?}"),
+            r#"Objects { issuers: {Name("home"), Name("lab")}, strays: {"input/Bad name/x", "input/jwks.json"} }"#
+        );
+    }
+
+    #[test]
+    fn a_misspelt_event_is_not_taken_for_a_sweep() {
+        assert!(Event::parse(json!({"isuer": "home"}), "input/").is_err());
+        assert!(Event::parse(json!({"issuer": "../x"}), "input/").is_err());
+    }
+
+    fn mangled_event() -> impl Strategy<Value = Value> {
+        const MEMBERS: [&str; 10] = [
+            "Records", "s3", "object", "key", "issuer", "plan", "check", "uploads", "keyring",
+            "Event",
+        ];
+        let leaf = prop_oneof![
+            Just(Value::Null),
+            any::<i64>().prop_map(Value::from),
+            "(input/|input%2F)?[a-z%/+.é-]{0,12}".prop_map(Value::from),
+        ];
+        leaf.prop_recursive(6, 48, 3, |inner| {
+            let members =
+                prop::collection::vec((prop::sample::select(&MEMBERS[..]), inner.clone()), 0..4);
+            prop_oneof![
+                prop::collection::vec(inner, 0..3).prop_map(Value::from),
+                members.prop_map(Value::from_iter)
+            ]
+        })
+    }
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(2000))]
+
+        #[test]
+        fn a_mangled_event_is_understood_or_refused(event in mangled_event()) {
+            if let Err(problem) = Event::parse(event, "input/") {
+                prop_assert_eq!(problem.reason, Reason::InvalidEvent);
+            }
+        }
+    }
+}

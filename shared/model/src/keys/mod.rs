@@ -1,0 +1,131 @@
+//! Public signing keys, and the files in which people have them.
+
+mod asn1;
+pub mod discovery;
+mod file;
+mod fingerprint;
+mod jwk;
+mod pem;
+mod private;
+mod public;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub use self::file::{KeyFile, MAX_FILE_BYTES};
+pub use self::fingerprint::Fingerprint;
+pub use self::private::holds_private_material;
+pub use self::public::PublicKey;
+use crate::{Problem, Reason, Result, text};
+
+/// The JWS algorithms with which Kubernetes signs. Each follows from the type of the key.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Algorithm {
+    Rs256,
+    Es256,
+    Es384,
+    Es512,
+}
+
+impl Algorithm {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Rs256 => "RS256",
+            Self::Es256 => "ES256",
+            Self::Es384 => "ES384",
+            Self::Es512 => "ES512",
+        }
+    }
+}
+
+impl fmt::Display for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+/// A JSON Web Key Set.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KeySet {
+    pub keys: Vec<PublicKey>,
+}
+
+impl KeySet {
+    /// AWS STS reads 100 RSA and 100 EC keys.
+    const MAX_SERVED: usize = 200;
+
+    /// Reads the key set that an issuer serves, as a verifier would: a key that is of no use for
+    /// checking a token is skipped, and there may be none.
+    pub fn from_served(bytes: &[u8]) -> Result<Self> {
+        let keys = Self::entries(bytes)?.into_iter().filter_map(|entry| match entry {
+            Ok(Entry::Key(key)) => Some(key),
+            Ok(Entry::Skipped(_)) | Err(_) => None,
+        });
+        Ok(Self { keys: keys.collect() })
+    }
+
+    /// Reads a key set that keywell is to serve from now on, and so must be able to keep whole.
+    pub fn take_over(bytes: &[u8]) -> Result<Self> {
+        let refuse = |number: usize, why: &str| {
+            let hint = "keywell would drop it; once no token needs it, remove it from the key set";
+            invalid(format!("key {number} {why}"), hint)
+        };
+        let mut keys: Vec<PublicKey> = Vec::new();
+        for (number, entry) in (1..).zip(Self::entries(bytes)?) {
+            match entry {
+                Ok(Entry::Key(key)) if keys.contains(&key) => {}
+                Ok(Entry::Key(key)) if keys.iter().any(|other| other.kid() == key.kid()) => {
+                    return Err(refuse(number, "has the key ID of another"));
+                }
+                Ok(Entry::Key(key)) => keys.push(key),
+                Ok(Entry::Skipped(why)) => return Err(refuse(number, why)),
+                Err(problem) => return Err(refuse(number, &format!("is unusable: {problem}"))),
+            }
+        }
+        Ok(Self { keys })
+    }
+
+    fn entries(bytes: &[u8]) -> Result<Vec<Result<Entry>>> {
+        let document: Value = serde_json::from_str(&text::decode(bytes)).unwrap_or_default();
+        let Some(members) = document["keys"].as_array() else {
+            return Err(invalid(
+                "the reply is not a JSON object with a list of `keys`",
+                "check that `jwks_uri` names the issuer's key set",
+            ));
+        };
+        if members.len() > Self::MAX_SERVED {
+            return Err(Problem::new(
+                Reason::LimitExceeded,
+                format!(
+                    "the key set has {} keys; the limit is {}",
+                    members.len(),
+                    Self::MAX_SERVED
+                ),
+                "remove the keys that no longer sign",
+            ));
+        }
+        Ok(members.iter().map(jwk::read).collect())
+    }
+}
+
+/// One well-formed item of a key file.
+enum Entry {
+    Key(PublicKey),
+    /// Why it cannot verify a token, as a predicate: "is a symmetric key".
+    Skipped(&'static str),
+}
+
+fn invalid(message: impl AsRef<str>, hint: impl AsRef<str>) -> Problem {
+    Problem::new(Reason::InvalidKeys, message, hint)
+}
+
+fn damaged(message: impl AsRef<str>) -> Problem {
+    invalid(message, "copy the original file again, whole and unedited")
+}

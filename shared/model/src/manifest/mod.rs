@@ -1,0 +1,214 @@
+//! The manifest: one YAML file that describes an issuer and its identities.
+//!
+//! These types also load the copy in a keyring, so serde stays lenient about unknown fields; the
+//! reader finds them through the schema. Doc comments on fields are the schema's descriptions.
+
+mod finding;
+mod grant;
+mod reader;
+mod rules;
+mod shape;
+mod template;
+mod tenancy;
+mod yaml;
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use self::finding::{Finding, Flaw, Severity};
+pub use self::grant::{DeletionPolicy, Grant, Grants, Settings};
+pub use self::reader::{Blocks, MAX_BYTES, Reader, Reading};
+pub use self::template::{Template, claim_text};
+use crate::keys::Algorithm;
+use crate::{Name, Period};
+
+/// An OIDC issuer, and the identities that relying parties give to its tokens.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(deny_unknown_fields)]
+pub struct Manifest {
+    /// The manifest format: 1.
+    #[schemars(range(min = 1, max = 1))]
+    pub version: u32,
+    /// The issuer's name.
+    pub name: Name,
+    /// Where the issuer lies under the stack's base URL. Default: the name. "" is the root.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<String>,
+    /// How long verifiers may cache the documents.
+    #[serde(default = "default_cache_for")]
+    pub cache_for: Period,
+    /// Take over documents that are already served at the path.
+    #[serde(default)]
+    pub adopt: bool,
+    /// Where the signing keys come from.
+    #[serde(default)]
+    pub keys: KeySettings,
+    /// The workloads, and what each may do at each party.
+    #[serde(default)]
+    pub identities: BTreeMap<Name, Identity>,
+    /// Rules for trading another issuer's token for one of this issuer's. Needs KMS keys.
+    #[serde(default)]
+    pub mint: BTreeMap<Name, MintRule>,
+    /// By party: what the issuer wants there even with no identity.
+    #[serde(flatten)]
+    #[schemars(skip)]
+    pub shared: BTreeMap<String, serde_json::Value>,
+}
+
+impl Manifest {
+    pub fn path(&self) -> &str {
+        self.path.as_deref().unwrap_or(self.name.as_str())
+    }
+
+    /// Every grant, with its identity.
+    pub fn grants(&self) -> impl Iterator<Item = (&Name, &Grant)> {
+        let identities = self.identities.iter();
+        identities
+            .flat_map(|(name, identity)| identity.grants.iter().map(move |grant| (name, grant)))
+    }
+
+    /// The party of each connection at which the manifest wants something.
+    pub fn connections(&self) -> BTreeMap<Name, Name> {
+        let shared = self.shared.keys().filter_map(|party| party.parse::<Name>().ok());
+        let granted =
+            self.grants().map(|(_, grant)| (grant.connection().clone(), grant.party.clone()));
+        shared.map(|party| (party.clone(), party)).chain(granted).collect()
+    }
+
+    /// The lifetime of the longest token that `mint` may sign.
+    pub fn longest_ttl(&self) -> Period {
+        self.mint.values().map(|rule| rule.ttl).max().unwrap_or(Period::from_secs(0))
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase", default)]
+#[schemars(deny_unknown_fields)]
+pub struct KeySettings {
+    /// Who holds the private key.
+    pub source: KeySource,
+    /// How long a key stays published after it stops signing. At least the longest token's life.
+    pub retain: Period,
+    /// For `url`: the key-source connection. Default: the issuer's name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub connection: Option<Name>,
+    /// For `kms`: the signing algorithm. Default: RS256.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub algorithm: Option<KmsAlgorithm>,
+    /// For `kms`: how long each key signs. Default: 30d.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rotate_every: Option<Period>,
+    /// For `kms`: how long a key is served before it signs. Default: 24h.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub publish_ahead: Option<Period>,
+    /// For `external`: the issuer's URL, exactly as in its tokens' `iss`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub issuer: Option<String>,
+}
+
+impl KeySettings {
+    pub fn algorithm(&self) -> Algorithm {
+        match self.algorithm {
+            None | Some(KmsAlgorithm::Rs256) => Algorithm::Rs256,
+            Some(KmsAlgorithm::Es256) => Algorithm::Es256,
+        }
+    }
+
+    pub fn rotate_every(&self) -> Period {
+        self.rotate_every.unwrap_or(Period::from_secs(30 * 24 * HOUR))
+    }
+
+    pub fn publish_ahead(&self) -> Period {
+        self.publish_ahead.unwrap_or(Period::from_secs(24 * HOUR))
+    }
+}
+
+impl Default for KeySettings {
+    fn default() -> Self {
+        Self {
+            source: KeySource::Upload,
+            retain: Period::from_secs(48 * HOUR),
+            connection: None,
+            algorithm: None,
+            rotate_every: None,
+            publish_ahead: None,
+            issuer: None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum KeySource {
+    /// The cluster signs; its public keys are uploaded.
+    Upload,
+    /// The cluster signs; each sweep fetches its public keys.
+    Url,
+    /// KMS signs, and keywell rotates the keys.
+    Kms,
+    /// Someone else hosts the issuer, and keywell only registers it.
+    External,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum KmsAlgorithm {
+    Rs256,
+    Es256,
+}
+
+/// One workload.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(deny_unknown_fields)]
+pub struct Identity {
+    /// A Kubernetes service account, as namespace/name. `*` matches any run of characters.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub service_account: Option<String>,
+    /// The token's `sub`, in place of `serviceAccount`. `*` matches any run of characters.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub subject: Option<String>,
+    #[serde(flatten)]
+    #[schemars(skip)]
+    pub grants: Grants,
+}
+
+impl Identity {
+    /// The pattern for a token's `sub`. Empty for an identity that trusts no token.
+    pub fn subject(&self) -> String {
+        match &self.service_account {
+            Some(account) => format!("system:serviceaccount:{}", account.replacen('/', ":", 1)),
+            None => self.subject.clone().unwrap_or_default(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[schemars(deny_unknown_fields)]
+pub struct MintRule {
+    /// The issuer of the incoming token: a keywell issuer's name, or an https URL.
+    pub from: String,
+    /// Claims that the incoming token must have: a name or a JSON pointer, and a pattern with `*`.
+    pub when: BTreeMap<String, String>,
+    /// The new token's `sub`. `{/a/b}` is a JSON pointer into the verified claims.
+    pub subject: String,
+    /// The audiences that a caller may ask for.
+    pub audiences: Vec<String>,
+    /// How long the new token lives.
+    #[serde(default = "default_ttl")]
+    pub ttl: Period,
+}
+
+const HOUR: u64 = 3600;
+
+fn default_cache_for() -> Period {
+    Period::from_secs(5 * 60)
+}
+
+fn default_ttl() -> Period {
+    Period::from_secs(15 * 60)
+}

@@ -1,0 +1,320 @@
+//! What a manifest of the right shape must also satisfy. The parties check their own blocks.
+
+use url::Url;
+
+use super::finding::quoted;
+use super::template::Template;
+use super::tenancy::SharedIssuer;
+use super::{Flaw, Identity, KeySource, Manifest, MintRule};
+use crate::{Name, Period};
+
+const MAX_IDENTITIES: usize = 500;
+const MAX_MINT_RULES: usize = 100;
+/// IAM takes a provider URL, and OpenID Connect a subject, of up to this length.
+pub(super) const MAX_CLAIM_BYTES: usize = 255;
+const MAX_PATH_BYTES: usize = 128;
+
+const MINUTE: Period = Period::from_secs(60);
+const HOUR: Period = Period::from_secs(3600);
+const DAY: Period = Period::from_secs(24 * 3600);
+
+/// Whether a flaw may only be an effect of the value at `gap` having been unreadable.
+pub(super) fn may_stem_from(Flaw { path, .. }: &Flaw, gap: &[String]) -> bool {
+    path.starts_with(gap) || gap.starts_with(path) || (concerns_keys(gap) && concerns_keys(path))
+}
+
+pub(super) fn check(manifest: &Manifest) -> Vec<Flaw> {
+    let mut rules = Rules { manifest, flaws: Vec::new() };
+    rules.issuer();
+    rules.key_source();
+    rules.durations();
+    for (name, identity) in &manifest.identities {
+        rules.identity(name.as_str(), identity);
+    }
+    for (name, rule) in &manifest.mint {
+        rules.mint_rule(name.as_str(), rule);
+    }
+    rules.flaws
+}
+
+struct Rules<'a> {
+    manifest: &'a Manifest,
+    flaws: Vec<Flaw>,
+}
+
+impl Rules<'_> {
+    fn issuer(&mut self) {
+        let Manifest { version, path, identities, mint, .. } = self.manifest;
+        if *version != 1 {
+            let message = format!("this release reads version 1, not {version}");
+            self.error(&["version"], message, "write `version: 1`, or upgrade keywell");
+        }
+        if let Some((message, hint)) = path.as_deref().and_then(path_mistake) {
+            self.error(&["path"], message, hint);
+        }
+        self.flaws.extend(Flaw::limit(&["identities"], identities.len(), MAX_IDENTITIES));
+        self.flaws.extend(Flaw::limit(&["mint"], mint.len(), MAX_MINT_RULES));
+    }
+
+    fn key_source(&mut self) {
+        let Manifest { keys, path, adopt, mint, .. } = self.manifest;
+        let (url, kms) = ((KeySource::Url, "url"), (KeySource::Kms, "kms"));
+        let fields: [(&[&str], _, _); 6] = [
+            (&["keys", "connection"], keys.connection.is_some(), url),
+            (&["keys", "algorithm"], keys.algorithm.is_some(), kms),
+            (&["keys", "rotateEvery"], keys.rotate_every.is_some(), kms),
+            (&["keys", "publishAhead"], keys.publish_ahead.is_some(), kms),
+            (&["keys", "issuer"], keys.issuer.is_some(), (KeySource::External, "external")),
+            (&["mint"], !mint.is_empty(), kms),
+        ];
+        for (field, is_set, (source, name)) in fields {
+            if is_set && keys.source != source {
+                let hint = format!("set `keys.source: {name}`, or remove it");
+                self.error(field, format!("it applies only to the key source `{name}`"), hint);
+            }
+        }
+        if keys.source != KeySource::External {
+            return;
+        }
+        match &keys.issuer {
+            Some(issuer) => self.issuer_url(&["keys", "issuer"], issuer),
+            None => self.error(&["keys"], "`issuer` is missing", "add the `iss` of its tokens"),
+        }
+        for (field, _) in
+            [("path", path.is_some()), ("adopt", *adopt)].iter().filter(|(_, set)| *set)
+        {
+            self.error(&[field], "keywell hosts no documents for an external issuer", "remove it");
+        }
+    }
+
+    fn durations(&mut self) {
+        let Manifest { keys, cache_for, .. } = self.manifest;
+        if keys.source == KeySource::External {
+            return;
+        }
+        self.warn_below(
+            &["cacheFor"],
+            *cache_for,
+            MINUTE,
+            "verifiers will fetch the keys very often",
+        );
+        let retain = ["keys", "retain"];
+        if keys.source != KeySource::Kms {
+            self.warn_below(&retain, keys.retain, DAY, "a pod's token may outlive its key");
+            return;
+        }
+        let (ahead, every) = (keys.publish_ahead(), keys.rotate_every());
+        let (ahead_field, every_field) = (["keys", "publishAhead"], ["keys", "rotateEvery"]);
+        let ttl = self.manifest.longest_ttl();
+        if keys.retain < ttl {
+            let message = format!("{} is shorter than the longest `ttl`, {ttl}", keys.retain);
+            self.error(&retain, message, "raise it, so that no token outlives its key");
+        }
+        if ahead < *cache_for {
+            let message = format!("{ahead} is shorter than `cacheFor`, {cache_for}");
+            self.error(
+                &ahead_field,
+                message,
+                "raise it, so that every cache has a key before it signs",
+            );
+        } else {
+            self.warn_below(
+                &ahead_field,
+                ahead,
+                HOUR,
+                "some verifiers cache keys for longer than told",
+            );
+        }
+        if every.as_secs() == 0 {
+            self.error(&every_field, "it is zero", "use a duration such as 30d");
+        } else if every < ahead {
+            let message = format!("keys will change only as often as `publishAhead`, {ahead}");
+            self.warn(&every_field, message, "raise it, or lower `publishAhead`");
+        } else {
+            self.warn_below(&every_field, every, DAY, "retired keys will crowd the key set");
+        }
+    }
+
+    fn identity(&mut self, name: &str, identity: &Identity) {
+        let here = ["identities", name];
+        let (field, mistake) = match (&identity.service_account, &identity.subject) {
+            (Some(account), None) => ("serviceAccount", service_account_mistake(account)),
+            (None, Some(subject)) => ("subject", claim_mistake(subject)),
+            (Some(_), Some(_)) => {
+                return self.error(&here, "it has both `serviceAccount` and `subject`", "keep one");
+            }
+            // Only the parties know whether they need one.
+            (None, None) => return,
+        };
+        let field = ["identities", name, field];
+        let subject = identity.subject();
+        let shared = self.manifest.keys.issuer.as_deref().and_then(SharedIssuer::at);
+        if let Some((message, hint)) = mistake {
+            self.error(&field, message, hint);
+        } else if let Some(shared) = shared.filter(|shared| !shared.confines("sub", &subject)) {
+            let message = format!("{} would trust strangers on {}", quoted(&subject), shared.name);
+            self.error(&field, message, shared.hint());
+        } else if subject == "*" || subject.starts_with("system:serviceaccount:*") {
+            self.warn(&field, "it trusts tokens from every namespace", "name the workload's own");
+        }
+    }
+
+    fn mint_rule(&mut self, name: &str, rule: &MintRule) {
+        let field = |field| ["mint", name, field];
+        if rule.from.contains(':') {
+            self.issuer_url(&field("from"), &rule.from);
+        } else if rule.from.parse::<Name>().is_err() {
+            let message = format!("{} is neither a name nor a URL", quoted(&rule.from));
+            self.error(&field("from"), message, "name a keywell issuer, or begin with https://");
+        } else if rule.from == self.manifest.name.as_str() {
+            let message = "a token that can be traded for another of its kind never expires";
+            self.error(&field("from"), message, "name another issuer");
+        }
+
+        let confined = |shared: &&SharedIssuer| {
+            rule.when.iter().any(|(claim, pattern)| shared.confines(claim, pattern))
+        };
+        if rule.when.is_empty() {
+            self.error(&field("when"), "it has no condition", "add one, such as `sub: <pattern>`");
+        } else if let Some(shared) = SharedIssuer::at(&rule.from).filter(|shared| !confined(shared))
+        {
+            let message = format!("it would trust strangers on {}", shared.name);
+            self.error(&field("when"), message, shared.hint());
+        }
+        for (claim, _) in
+            rule.when.iter().filter(|(claim, pattern)| claim.is_empty() || pattern.is_empty())
+        {
+            self.error(&["mint", name, "when", claim], "it is empty", "write `claim: pattern`");
+        }
+
+        if let Some((message, hint)) = claim_mistake(&rule.subject) {
+            self.error(&field("subject"), message, hint);
+        } else if let Err(message) = Template::parse(&rule.subject) {
+            self.error(
+                &field("subject"),
+                message,
+                "write it like `team:{/kubernetes.io/namespace}`",
+            );
+        }
+        if rule.audiences.is_empty() {
+            self.error(&field("audiences"), "it is empty", "list the audiences that callers need");
+        }
+        for (index, audience) in rule.audiences.iter().enumerate() {
+            if let Some((message, hint)) = claim_mistake(audience) {
+                self.error(&["mint", name, "audiences", &index.to_string()], message, hint);
+            }
+        }
+        if rule.ttl.as_secs() == 0 {
+            self.error(&field("ttl"), "it is zero", "use a duration such as 15m");
+        } else {
+            self.warn_below(
+                &field("ttl"),
+                rule.ttl,
+                MINUTE,
+                "a verifier's clock may be further ahead",
+            );
+        }
+    }
+
+    /// The string is compared with `iss` as it stands, so nothing here normalises it.
+    fn issuer_url(&mut self, field: &[&str], issuer: &str) {
+        let host = issuer.strip_prefix("https://").filter(|rest| !rest.starts_with('/'));
+        let has_user = |rest: &str| rest.split('/').next().is_some_and(|host| host.contains('@'));
+        let message = if host.is_none() || Url::parse(issuer).is_err() {
+            "it is not an https URL"
+        } else if issuer.contains(['?', '#']) || host.is_some_and(has_user) {
+            "an issuer URL has no query, fragment or user"
+        } else if issuer.contains(|c: char| !c.is_ascii_graphic() || "\\\"<>{}*".contains(c)) {
+            "it has a character that no URL has"
+        } else if issuer.contains("/.well-known/") {
+            "it is the URL of a document, not of the issuer"
+        } else if issuer.len() > MAX_CLAIM_BYTES {
+            "it is longer than IAM allows"
+        } else {
+            return;
+        };
+        self.error(field, message, "write it exactly as `iss` has it in a token");
+    }
+
+    fn warn_below(&mut self, field: &[&str], period: Period, least: Period, risk: &str) {
+        if period < least {
+            let hint = format!("use at least {least}, except in a test");
+            self.warn(field, format!("{period} is short: {risk}"), hint);
+        }
+    }
+
+    fn error(&mut self, field: &[&str], message: impl Into<String>, hint: impl Into<String>) {
+        self.flaws.push(Flaw::error(field, message, hint));
+    }
+
+    fn warn(&mut self, field: &[&str], message: impl Into<String>, hint: impl Into<String>) {
+        self.flaws.push(Flaw::warning(field, message, hint));
+    }
+}
+
+/// The fields that are checked against each other.
+fn concerns_keys(path: &[String]) -> bool {
+    let path: Vec<_> = path.iter().map(String::as_str).collect();
+    matches!(path[..], ["keys", ..] | ["cacheFor" | "mint"] | ["mint", _, "ttl"])
+}
+
+/// A message and a hint.
+type Mistake = Option<(&'static str, &'static str)>;
+
+fn path_mistake(path: &str) -> Mistake {
+    let is_safe = |c: char| c.is_ascii_alphanumeric() || "/-_.".contains(c);
+    if path.is_empty() {
+        None
+    } else if path.contains("://") {
+        Some(("it is a URL", "give only the part after the stack's base URL"))
+    } else if !path.chars().all(is_safe) || path.len() > MAX_PATH_BYTES {
+        Some(("it is not safe in a URL", "use up to 128 letters, digits and `/`, `-`, `_`, `.`"))
+    } else if path.split('/').any(str::is_empty) {
+        Some((
+            "it has a slash at an end, or two in a row",
+            "write it like `prod/home`, or \"\" for the root",
+        ))
+    } else if path.split('/').any(|segment| segment.starts_with('.')) {
+        Some((
+            "a part of it begins with a dot",
+            "remove that part; keywell adds `.well-known` itself",
+        ))
+    } else if format!("/{path}/").contains("/openid/v1/jwks/") {
+        Some(("it lies where another issuer's key set would", "remove `openid/v1/jwks`"))
+    } else {
+        None
+    }
+}
+
+fn service_account_mistake(account: &str) -> Mistake {
+    let fits = |part: &str, max_len: usize, punctuation: &str| {
+        let allowed =
+            |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || punctuation.contains(c);
+        (1..=max_len).contains(&part.len()) && part.chars().all(allowed)
+    };
+    match account.split_once('/') {
+        Some((namespace, name)) if fits(namespace, 63, "-*") && fits(name, 253, "-.*") => None,
+        _ if account.starts_with("system:serviceaccount:") => Some((
+            "it is a token's subject",
+            "write `<namespace>/<name>`, or call the field `subject`",
+        )),
+        _ => Some((
+            "it is not `<namespace>/<name>`",
+            "write both, in lowercase letters, digits, `-` and `*`, as in `default/web`",
+        )),
+    }
+}
+
+/// For a subject or an audience.
+fn claim_mistake(claim: &str) -> Mistake {
+    if claim.is_empty() || claim.len() > MAX_CLAIM_BYTES {
+        Some(("it is empty or too long", "use 1 to 255 characters"))
+    } else if claim.trim() != claim || claim.contains(char::is_control) {
+        Some((
+            "it has a line break, or a space at an end",
+            "remove it; after `|` or `>`, write `-`",
+        ))
+    } else {
+        None
+    }
+}

@@ -1,0 +1,134 @@
+//! Where things lie in the control bucket and in SSM.
+
+use std::fmt;
+
+use percent_encoding::percent_decode_str;
+
+use crate::Name;
+
+/// An object under `input/<issuer>/`. `Display` gives its path there, as the status names it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Input<'a> {
+    Manifest,
+    /// A source of public keys.
+    Keys(&'a str),
+    /// The fingerprint of a key to revoke.
+    Revoke(&'a str),
+    /// The ID of a request to rotate.
+    Rotate(&'a str),
+    /// Holds the version ID of a manifest whose removals are meant.
+    Confirm,
+    /// A connection at which nothing can be removed any more.
+    Abandon(&'a str),
+    /// Holds the issuer's `uid`.
+    Destroy,
+}
+
+impl<'a> Input<'a> {
+    pub fn parse(path: &'a str) -> Option<Self> {
+        match path.split_once('/') {
+            None if path == "manifest.yaml" => Some(Self::Manifest),
+            None if path == "confirm" => Some(Self::Confirm),
+            None if path == "destroy" => Some(Self::Destroy),
+            Some(("keys", source)) => Some(Self::Keys(source)),
+            Some(("revoke", fingerprint)) => Some(Self::Revoke(fingerprint)),
+            Some(("rotate", request)) => Some(Self::Rotate(request)),
+            Some(("abandon", connection)) => Some(Self::Abandon(connection)),
+            _ => None,
+        }
+    }
+
+    pub fn key(self, issuer: &Name) -> String {
+        format!("{}{self}", input_prefix(issuer))
+    }
+}
+
+impl fmt::Display for Input<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Manifest => f.write_str("manifest.yaml"),
+            Self::Keys(source) => write!(f, "keys/{source}"),
+            Self::Revoke(fingerprint) => write!(f, "revoke/{fingerprint}"),
+            Self::Rotate(request) => write!(f, "rotate/{request}"),
+            Self::Confirm => f.write_str("confirm"),
+            Self::Abandon(connection) => write!(f, "abandon/{connection}"),
+            Self::Destroy => f.write_str("destroy"),
+        }
+    }
+}
+
+pub const INPUT_PREFIX: &str = "input/";
+/// Copies of what `state/` holds and no input can bring back.
+pub const RECOVERY_PREFIX: &str = "recovery/keyring/";
+pub const STATUS_PREFIX: &str = "status/";
+/// The output of an issuer as a whole that the status shows as `providerArn`.
+pub const PROVIDER_ARN: &str = "provider-arn";
+
+pub fn input_prefix(issuer: &Name) -> String {
+    format!("{INPUT_PREFIX}{issuer}/")
+}
+
+pub fn status_key(issuer: &Name) -> String {
+    format!("{STATUS_PREFIX}{issuer}.json")
+}
+
+pub fn recovery_key(issuer: &Name) -> String {
+    format!("{RECOVERY_PREFIX}{issuer}.json")
+}
+
+/// The issuer that a key, or a listed prefix, under `prefix` belongs to.
+pub fn issuer_of(prefix: &str, key: &str) -> Option<Name> {
+    let rest = key.strip_prefix(prefix)?;
+    let name = match rest.split_once('/') {
+        Some((folder, _)) => folder,
+        None if prefix == INPUT_PREFIX => return None,
+        None => rest.strip_suffix(".json")?,
+    };
+    name.parse().ok()
+}
+
+/// A key as S3 writes it in a listing or an event.
+pub fn decode_key(key: &str) -> String {
+    percent_decode_str(&key.replace('+', " ")).decode_utf8_lossy().into_owned()
+}
+
+/// In this function and those below, `stack` is the stack's `Name` parameter.
+pub fn connection_parameter(stack: &str, connection: &Name) -> String {
+    format!("{}/{connection}", connections_path(stack))
+}
+
+pub fn key_source_parameter(stack: &str, connection: &Name) -> String {
+    format!("{}/{connection}", key_sources_path(stack))
+}
+
+pub fn connections_path(stack: &str) -> String {
+    format!("/{stack}/connections")
+}
+
+pub fn key_sources_path(stack: &str) -> String {
+    format!("/{stack}/key-sources")
+}
+
+pub fn issuers_path(stack: &str) -> String {
+    format!("/{stack}/issuers")
+}
+
+pub fn issuer_parameters(stack: &str, issuer: &Name) -> String {
+    format!("{}/{issuer}", issuers_path(stack))
+}
+
+/// The identity and the connection in the name of an output under an issuer's `path`.
+pub fn owner_of_output(path: &str, name: &str) -> Option<(Name, Name)> {
+    let mut parts = name.strip_prefix(path)?.strip_prefix("/identities/")?.split('/');
+    Some((parts.next()?.parse().ok()?, parts.next()?.parse().ok()?))
+}
+
+pub fn output_parameter(
+    stack: &str,
+    issuer: &Name,
+    identity: &Name,
+    connection: &Name,
+    field: &str,
+) -> String {
+    format!("{}/identities/{identity}/{connection}/{field}", issuer_parameters(stack, issuer))
+}

@@ -1,0 +1,89 @@
+//! Revocations only ever accumulate, so every copy of them counts, however old.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Keyring, Phase};
+use crate::keys::Fingerprint;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Revocation {
+    pub at: Timestamp,
+    /// Unknown for a key that was revoked before it was ever seen.
+    pub kid: Option<String>,
+}
+
+impl Keyring {
+    /// The latest of these copies, or the last among equals, with the revocations of all.
+    pub fn newest<'a>(copies: impl Iterator<Item = &'a Self> + Clone) -> Option<Self> {
+        let mut newest = copies.clone().max_by_key(|copy| copy.generation)?.clone();
+        newest.take_revocations(copies.flat_map(|copy| copy.revoked.clone()));
+        Some(newest)
+    }
+
+    pub fn revoke(&mut self, keys: impl IntoIterator<Item = Fingerprint>, at: Timestamp) {
+        self.take_revocations(keys.into_iter().map(|key| (key, Revocation { at, kid: None })));
+    }
+
+    /// Adds revocations, and drops their keys.
+    pub fn take_revocations(
+        &mut self,
+        revocations: impl IntoIterator<Item = (Fingerprint, Revocation)>,
+    ) {
+        for (fingerprint, Revocation { at, kid }) in revocations {
+            let known = self.revoked.entry(fingerprint).or_insert(Revocation { at, kid: None });
+            known.at = known.at.min(at);
+            known.kid = known.kid.take().or(kid);
+        }
+        self.keys.retain(|key| {
+            let Some(revocation) = self.revoked.get_mut(key.public.fingerprint()) else {
+                return true;
+            };
+            revocation.kid = Some(key.public.kid().to_owned());
+            self.kms.spent.extend(key.kms_arn.clone());
+            self.kms.signer_lost |= key.phase == Phase::Current && key.kms_arn.is_some();
+            false
+        });
+    }
+
+    /// Whether this has a revocation that `earlier` lacks.
+    pub fn revokes_more_than(&self, earlier: Option<&Self>) -> bool {
+        self.revoked.keys().any(|key| earlier.is_none_or(|old| !old.revoked.contains_key(key)))
+    }
+
+    pub fn last_revoked_at(&self) -> Option<Timestamp> {
+        self.revoked.values().map(|revocation| revocation.at).max()
+    }
+
+    pub fn latest_revocations(&self, count: usize) -> BTreeSet<Fingerprint> {
+        let mut revoked = Vec::from_iter(&self.revoked);
+        revoked.sort_by_key(|(_, revocation)| revocation.at);
+        revoked.into_iter().rev().take(count).map(|(key, _)| key.clone()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Name;
+    use crate::keys::testing::TestKey;
+    use crate::state::Key;
+
+    #[test]
+    fn the_oldest_copy_revokes_a_key_of_the_newest() {
+        let now = Timestamp::UNIX_EPOCH;
+        let [kept, leaked] = [(); 2].map(|()| TestKey::ec().public());
+        let mut old = Keyring::new(Name::literal("home"), "uid".to_owned());
+        let keys = [&kept, &leaked].map(|key| Key::new(key.clone(), Phase::Current, now)).into();
+        let new = Keyring { generation: 9, keys, ..old.clone() };
+        old.revoke([leaked.fingerprint().clone()], now);
+
+        for copies in [[&old, &new], [&new, &old]] {
+            let newest = Keyring::newest(copies.into_iter()).unwrap();
+            assert_eq!(newest.generation, 9);
+            assert_eq!(Vec::from_iter(newest.public_keys()), [&kept]);
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! `status/<issuer>.json`: the one object that is meant for users and their tools.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{Lifecycle, Record, Versioned};
+use crate::change::Change;
+use crate::keys::{Algorithm, Fingerprint};
+use crate::manifest::KeySource;
+use crate::{Name, Reason};
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Status {
+    pub format: u32,
+    pub name: Name,
+    pub uid: String,
+    /// `None` until a manifest is accepted.
+    pub url: Option<String>,
+    pub generation: u64,
+    /// Whether all four conditions are true.
+    pub ready: bool,
+    #[serde(default)]
+    pub lifecycle: Lifecycle,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key_source: Option<KeySource>,
+    /// By path under `input/<issuer>/`.
+    pub inputs: BTreeMap<String, InputStatus>,
+    pub keys: Vec<KeyStatus>,
+    /// Each identity's pattern for `sub`.
+    #[serde(default)]
+    pub subjects: BTreeMap<Name, String>,
+    /// The party of each connection. Empty in a status that an earlier release wrote.
+    #[serde(default)]
+    pub parties: BTreeMap<Name, Name>,
+    pub outputs: Outputs,
+    /// The SSM name of each output, secret ones included.
+    #[serde(default)]
+    pub parameters: Outputs,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub provider_arn: Option<String>,
+    pub conditions: Vec<Condition>,
+    #[serde(default)]
+    pub warnings: Vec<String>,
+    /// The latest changes that undid someone else's, oldest first.
+    #[serde(default)]
+    pub repairs: Vec<Repair>,
+}
+
+impl Status {
+    pub fn revoked_keys(&self) -> impl Iterator<Item = &KeyStatus> {
+        self.keys.iter().filter(|key| key.state == KeyState::Revoked)
+    }
+}
+
+impl Versioned for Status {}
+
+impl Record for Status {
+    const PREFIX: &'static str = crate::stack::layout::STATUS_PREFIX;
+}
+
+/// Values by identity, connection and field.
+pub type Outputs = BTreeMap<Name, BTreeMap<Name, BTreeMap<String, String>>>;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct InputStatus {
+    pub version_id: String,
+    pub accepted: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Reason>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hint: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct KeyStatus {
+    /// The fingerprint, for a key that was revoked before it was ever seen.
+    pub kid: String,
+    pub fingerprint: Fingerprint,
+    pub state: KeyState,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub alg: Option<Algorithm>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sources: Vec<String>,
+    /// When the key entered its state.
+    pub since: Timestamp,
+    /// The first sweep from then on moves the key to its next state.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub changes_at: Option<Timestamp>,
+    /// Since when the public URL has served it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seen_at: Option<Timestamp>,
+    /// When every verifier that honours `cacheFor` has it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trusted_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum KeyState {
+    Next,
+    Current,
+    Retiring,
+    Revoked,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Condition {
+    #[serde(rename = "type")]
+    pub kind: ConditionType,
+    /// Written as `"True"` or `"False"`, as in Kubernetes.
+    #[serde(with = "capitalised")]
+    pub status: bool,
+    /// A [`Reason`] when false, and otherwise the condition's own name.
+    pub reason: String,
+    pub message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hint: Option<String>,
+    pub last_transition_time: Timestamp,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum ConditionType {
+    Accepted,
+    KeysReady,
+    Published,
+    Registered,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Repair {
+    pub at: Timestamp,
+    pub change: String,
+}
+
+impl Repair {
+    const KEPT: usize = 10;
+
+    /// Adds a repair to the latest ones.
+    pub fn record(repairs: &mut Vec<Self>, change: &Change, at: Timestamp) {
+        repairs.push(Self { at, change: change.to_string() });
+        repairs.drain(..repairs.len().saturating_sub(Self::KEPT));
+    }
+}
+
+mod capitalised {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub(super) fn serialize<S: Serializer>(value: &bool, out: S) -> Result<S::Ok, S::Error> {
+        out.serialize_str(if *value { "True" } else { "False" })
+    }
+
+    pub(super) fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<bool, D::Error> {
+        Ok(String::deserialize(input)? == "True")
+    }
+}

@@ -1,0 +1,53 @@
+//! What a function knows from its environment variables.
+
+use aws_config::environment::EnvironmentVariableCredentialsProvider;
+use aws_config::{Region, SdkConfig};
+use keywell_model::stack::Stack;
+use keywell_model::{Problem, Reason, Result};
+
+use crate::io::http::Http;
+use crate::io::sdk;
+
+pub(crate) struct Environment {
+    pub stack: Stack,
+    pub http: Http,
+    pub sdk: SdkConfig,
+}
+
+impl Environment {
+    /// Reads the environment variables. It makes no call.
+    pub(crate) async fn load() -> Result<Self> {
+        let stack = stack_from_env()?;
+        let http = Http::new([])?;
+        let sdk = sdk::loader(&http)
+            .region(Region::new(stack.region.clone()))
+            .credentials_provider(EnvironmentVariableCredentialsProvider::new());
+        Ok(Self { sdk: sdk.load().await, stack, http })
+    }
+}
+
+fn stack_from_env() -> Result<Stack> {
+    let optional = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+    let required = |name| {
+        optional(name).ok_or_else(|| {
+            let hint = "deploy the function with keywell's template";
+            Problem::new(Reason::InvalidStack, format!("{name} is not set"), hint)
+        })
+    };
+    let without_slash = |text: String| text.trim_end_matches('/').to_owned();
+    Ok(Stack {
+        name: required("KEYWELL_NAME")?,
+        partition: required("KEYWELL_PARTITION")?,
+        account: required("KEYWELL_ACCOUNT")?,
+        region: required("AWS_REGION")?,
+        control_bucket: required("KEYWELL_CONTROL_BUCKET")?,
+        public_bucket: required("KEYWELL_PUBLIC_BUCKET")?,
+        base_url: without_slash(required("KEYWELL_BASE_URL")?),
+        manages_public_access: required("KEYWELL_MANAGE_PUBLIC_ACCESS")? == "true",
+        extra_parameter_prefix: optional("KEYWELL_EXTRA_PARAMETER_PREFIX").map(without_slash),
+        role_boundary_arn: required("KEYWELL_ROLE_BOUNDARY_ARN")?,
+        rotate_role_arn: required("KEYWELL_ROTATE_ROLE_ARN")?,
+        register_role_arn: required("KEYWELL_REGISTER_ROLE_ARN")?,
+        mint_role_arn: required("KEYWELL_MINT_ROLE_ARN")?,
+    })
+}

@@ -1,0 +1,85 @@
+//! Fetching an issuer's documents as a verifier does.
+
+use std::collections::BTreeSet;
+
+use keywell_model::keys::discovery::{ACCEPT, Pointers, discovery_url, documents_lost, no_keys};
+use keywell_model::keys::{KeySet, PublicKey};
+use keywell_model::state::Keyring;
+use keywell_model::text::{join, one_line};
+use keywell_model::{Problem, Reason, Result};
+
+use crate::io::http::{Http, Method, Repeat, Reply, StatusCode, check_private_channel};
+
+/// Fetches an issuer's keys as a verifier does: anonymously, through `jwks_uri`.
+pub(crate) async fn fetch(http: &Http, issuer: &str) -> Result<KeySet> {
+    let url = discovery_url(issuer);
+    let Pointers { issuer: served, jwks_uri } =
+        get(http, &url).await?.json().map_err(|_| not_served(&url, "no discovery document"))?;
+    if served != issuer {
+        let what = format!("the issuer `{}`, not `{issuer}`", one_line(&served, 300));
+        return Err(not_served(&url, what).with_hint("the two must be the same to the letter"));
+    }
+    let without_query = jwks_uri.split('?').next().unwrap_or_default();
+    // Plain http passes on loopback, where a stranger's document must not be able to point.
+    if !jwks_uri.starts_with("https://") || check_private_channel(without_query).is_err() {
+        return Err(not_served(&url, "a `jwks_uri` that is not a plain https address"));
+    }
+    let reply = get(http, &jwks_uri).await?;
+    KeySet::from_served(&reply.body).map_err(|_| not_served(&jwks_uri, "no key set"))
+}
+
+/// Checks that the public URL serves what the keyring says, and returns the keys that it serves.
+pub(crate) async fn verify(http: &Http, keyring: &Keyring) -> Result<KeySet> {
+    let url = keyring
+        .url
+        .as_deref()
+        .filter(|_| keyring.pinned || keyring.site.is_none())
+        .ok_or_else(no_keys)?;
+    if keyring.manifest.is_none() && keyring.site.is_none() {
+        return Err(documents_lost());
+    }
+    let served = fetch(http, url).await?;
+    if keyring.site.is_some() {
+        let missing = keyring.public_keys().filter(|key| !served.keys.contains(key));
+        let surplus = served.keys.iter().filter(|&key| keyring.public_keys().all(|k| k != key));
+        let differing: BTreeSet<_> = missing.chain(surplus).map(PublicKey::kid).collect();
+        if !differing.is_empty() {
+            return Err(not_served(url, format!("a key set that differs in {}", join(differing))));
+        }
+    }
+    if served.keys.is_empty() {
+        let hint = "give the issuer a key that is not revoked";
+        return Err(Problem::new(Reason::NoKeys, format!("{url} serves no usable key"), hint));
+    }
+    Ok(served)
+}
+
+async fn get(http: &Http, url: &str) -> Result<Reply> {
+    let request = http.request(Method::GET, url).header("accept", ACCEPT);
+    let reply = http.send(request, Repeat::Safe).await?;
+    let message = format!("an anonymous GET of {url} answers {}", reply.status);
+    match reply.status {
+        StatusCode::OK => Ok(reply),
+        StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN => Err(Problem::new(
+            Reason::NotPublic,
+            message,
+            "let anyone read it; S3 also answers 403 for an object that does not exist",
+        )),
+        _ if reply.is_passing_fault() => {
+            Err(Problem::new(Reason::Unavailable, message, "the next run tries again"))
+        }
+        _ => Err(Problem::new(
+            Reason::NotServed,
+            message,
+            "check the issuer's URL and the stack's BaseUrl; verifiers follow no redirect",
+        )),
+    }
+}
+
+fn not_served(url: &str, what: impl std::fmt::Display) -> Problem {
+    Problem::new(
+        Reason::NotServed,
+        format!("{url} serves {what}"),
+        "check that the URL leads to the right place; a CDN's copy has to expire or be purged",
+    )
+}

@@ -1,0 +1,13 @@
+//! The edges: the environment, HTTP, the AWS SDK, and the places where keywell keeps things.
+
+pub(crate) mod cache;
+pub mod connection;
+mod environment;
+pub mod http;
+pub(crate) mod issuer;
+pub mod key_source;
+pub(crate) mod metrics;
+pub mod sdk;
+pub(crate) mod store;
+
+pub(crate) use self::environment::Environment;

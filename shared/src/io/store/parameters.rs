@@ -1,0 +1,230 @@
+//! SSM Parameter Store.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use aws_config::retry::RetryConfig;
+use aws_sdk_ssm::Client;
+use aws_sdk_ssm::operation::put_parameter::builders::PutParameterFluentBuilder;
+use aws_sdk_ssm::types::{Parameter, ParameterTier, ParameterType, ResourceTypeForTagging, Tag};
+use backon::{ExponentialBuilder, Retryable};
+use jiff::Timestamp;
+use keywell_model::stack::MARKER_TAG;
+use keywell_model::{Problem, Reason, Result};
+use secrecy::{ExposeSecret, SecretString};
+use tokio::time::{Instant, sleep_until};
+
+use crate::io::Environment;
+use crate::io::sdk::{SdkResult, unbuildable};
+
+/// SSM takes about three writes a second by default.
+const WRITE_GAP: Duration = Duration::from_millis(350);
+
+#[derive(Debug, Clone)]
+pub(crate) struct Parameters {
+    client: Client,
+    /// When the next write may start. `None` until SSM first pushes back.
+    next_write: Rc<Cell<Option<Instant>>>,
+}
+
+/// One version of a parameter.
+#[derive(Debug)]
+pub(crate) struct Revision {
+    /// Rises by one with each write.
+    pub version: i64,
+    pub written_at: Timestamp,
+    pub value: SecretString,
+    pub description: Option<String>,
+    /// Whether being allowed to read SSM is enough to read it.
+    pub is_exposed: bool,
+}
+
+/// What a parameter is created with.
+#[derive(Debug, Clone)]
+pub(crate) struct Labels {
+    pub tags: BTreeMap<String, String>,
+    pub description: Option<String>,
+}
+
+impl Labels {
+    pub(crate) fn marker(marker: &str) -> Self {
+        Self { tags: [(MARKER_TAG.to_owned(), marker.to_owned())].into(), description: None }
+    }
+}
+
+impl Parameters {
+    pub(crate) fn new(env: &Environment) -> Self {
+        Self { client: Client::new(&env.sdk), next_write: Rc::default() }
+    }
+
+    pub(super) async fn secret(&self, name: &str) -> Result<Option<SecretString>> {
+        let request = self.client.get_parameter().name(name).with_decryption(true);
+        let reply = Box::pin(request.send()).await;
+        let reply = reply.unless(&["ParameterNotFound"], format!("read {name}"))?;
+        Ok(reply.and_then(|reply| reply.parameter?.value).map(SecretString::from))
+    }
+
+    /// Oldest first, and empty if there is no such parameter.
+    pub(crate) async fn history(&self, name: &str, decrypt: bool) -> Result<Vec<Revision>> {
+        let request = self.client.get_parameter_history().name(name).with_decryption(decrypt);
+        let pages = request.max_results(50).into_paginator().send().try_collect().await;
+        let pages = pages.unless(&["ParameterNotFound"], format!("read {name}"))?;
+        let versions = pages.into_iter().flatten().filter_map(|page| page.parameters).flatten();
+        let mut history = Vec::from_iter(versions.map(|found| {
+            Revision {
+                version: found.version,
+                written_at: (found.last_modified_date)
+                    .and_then(|at| Timestamp::from_nanosecond(at.as_nanos()).ok())
+                    .unwrap_or(Timestamp::MAX),
+                value: found.value.unwrap_or_default().into(),
+                description: found.description,
+                is_exposed: found.key_id.is_none_or(|key| key.ends_with("alias/aws/ssm")),
+            }
+        }));
+        history.sort_by_key(|revision| revision.version);
+        Ok(history)
+    }
+
+    /// The values of those that exist. A SecureString comes back encrypted.
+    pub(crate) async fn values(&self, names: &[String]) -> Result<BTreeMap<String, String>> {
+        let mut values = BTreeMap::new();
+        for names in names.chunks(10) {
+            let request = self.client.get_parameters().set_names(Some(names.to_vec()));
+            let reply = Box::pin(request.send()).await.or_cannot("read parameters")?;
+            values.extend(reply.parameters.into_iter().flatten().filter_map(name_and_value));
+        }
+        Ok(values)
+    }
+
+    pub(crate) async fn values_under(&self, path: &str) -> Result<BTreeMap<String, String>> {
+        let request = self.client.get_parameters_by_path().path(path).recursive(true);
+        let mut pages = request.into_paginator().send();
+        let mut values = BTreeMap::new();
+        while let Some(page) = pages.next().await {
+            let page = page.or_cannot(format!("read the parameters under {path}"))?;
+            values.extend(page.parameters.into_iter().flatten().filter_map(name_and_value));
+        }
+        Ok(values)
+    }
+
+    pub(crate) async fn marker(&self, name: &str) -> Result<Option<String>> {
+        Ok(self.tags(name).await?.remove(MARKER_TAG))
+    }
+
+    pub(super) async fn tags(&self, name: &str) -> Result<BTreeMap<String, String>> {
+        let request = self.client.list_tags_for_resource().resource_id(name);
+        let reply = Box::pin(request.resource_type(ResourceTypeForTagging::Parameter).send()).await;
+        let reply = reply.unless(&["InvalidResourceId"], format!("read the tags of {name}"))?;
+        let tags = reply.and_then(|reply| reply.tag_list).into_iter().flatten();
+        Ok(tags.map(|tag| (tag.key, tag.value)).collect())
+    }
+
+    /// With a marker, creates the parameter; without, overwrites it. Returns `false` if a create
+    /// met the issuer's own parameter: its first attempt, or one that SSM did not show yet.
+    pub(crate) async fn put(&self, name: &str, value: &str, marker: Option<&str>) -> Result<bool> {
+        let write = async |labels| {
+            let request = self.put_request(name, value, labels)?.r#type(ParameterType::String);
+            self.paced(|| send(request.clone(), name), |_| true).await
+        };
+        if write(marker.map(Labels::marker)).await? {
+            return Ok(true);
+        }
+        // A tag can lag too, so a missing one proves nothing, and the next run looks again.
+        if self.marker(name).await?.as_deref() != marker {
+            return Err(appeared(name));
+        }
+        write(None).await.map(|_| false)
+    }
+
+    /// With labels, creates the parameter; without, overwrites it. With no key, SSM uses its own.
+    pub(crate) async fn put_secret(
+        &self,
+        name: &str,
+        value: &SecretString,
+        key: Option<&str>,
+        labels: Option<Labels>,
+    ) -> Result<()> {
+        let value = value.expose_secret();
+        let request = (self.put_request(name, value, labels)?.r#type(ParameterType::SecureString))
+            .set_key_id(key.map(str::to_owned))
+            // A CA can take a connection past the free tier's 4 KB.
+            .tier(ParameterTier::IntelligentTiering);
+        // A secret's version counts its writes, so only a refused one may be repeated.
+        let was_refused = |problem: &Problem| problem.message.contains("Throttling");
+        match self.paced(|| send(request.clone(), name), was_refused).await {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(appeared(name)),
+            Err(problem) => {
+                Err(Problem { message: problem.message.replace(value, "…"), ..problem })
+            }
+        }
+    }
+
+    /// SSM cannot tag and overwrite at once.
+    fn put_request(
+        &self,
+        name: &str,
+        value: &str,
+        labels: Option<Labels>,
+    ) -> Result<PutParameterFluentBuilder> {
+        let request = self.client.put_parameter().name(name).value(value);
+        let Some(Labels { tags, description }) = labels else {
+            return Ok(request.overwrite(true));
+        };
+        tags.into_iter().try_fold(request.set_description(description), |request, (key, value)| {
+            Ok(request.tags(Tag::builder().key(key).value(value).build().map_err(unbuildable)?))
+        })
+    }
+
+    pub(crate) async fn delete(&self, name: &str) -> Result<()> {
+        let attempt = || async {
+            let request = self.client.delete_parameter().name(name).customize();
+            let reply = request.config_override(without_retries()).send().await;
+            reply.unless(&["ParameterNotFound"], format!("delete {name}"))
+        };
+        self.paced(attempt, |_| true).await.map(drop)
+    }
+
+    /// Writes at full speed until a write fails, and from then on at SSM's default rate.
+    async fn paced<T, F: Future<Output = Result<T>>>(
+        &self,
+        attempt: impl Fn() -> F,
+        may_repeat: impl Fn(&Problem) -> bool,
+    ) -> Result<T> {
+        let in_turn = || async {
+            if let Some(next) = self.next_write.get() {
+                let turn = next.max(Instant::now());
+                self.next_write.set(Some(turn + WRITE_GAP));
+                sleep_until(turn).await;
+            }
+            Box::pin(attempt()).await
+        };
+        let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(100));
+        in_turn
+            .retry(backoff.with_max_times(4).with_jitter())
+            .when(|problem| problem.reason == Reason::Unavailable && may_repeat(problem))
+            .notify(|_, _| self.next_write.update(|next| next.or(Some(Instant::now()))))
+            .await
+    }
+}
+
+/// `false` if the parameter to create exists.
+async fn send(request: PutParameterFluentBuilder, name: &str) -> Result<bool> {
+    let reply = request.customize().config_override(without_retries()).send().await;
+    Ok(reply.unless(&["ParameterAlreadyExists"], format!("write {name}"))?.is_some())
+}
+
+fn appeared(name: &str) -> Problem {
+    let message = format!("{name} appeared while it was being created");
+    Problem::new(Reason::Conflict, message, "the next run looks again")
+}
+
+fn without_retries() -> aws_sdk_ssm::config::Builder {
+    aws_sdk_ssm::config::Builder::new().retry_config(RetryConfig::disabled())
+}
+
+fn name_and_value(parameter: Parameter) -> Option<(String, String)> {
+    Some((parameter.name?, parameter.value?))
+}

@@ -1,0 +1,113 @@
+//! What IAM would refuse in a manifest.
+
+use std::collections::BTreeMap;
+
+use keywell_model::manifest::{Flaw, Grant, Manifest};
+use serde_json::json;
+use url::Url;
+
+use super::settings::{self, AWS, AwsSettings, MAX_INLINE_POLICY, MAX_ROLE_NAME, stated_role_name};
+use crate::party::contract::text_flaw;
+
+/// About what keywell's own inline policies take of IAM's limit, at most.
+const OWN_POLICIES: usize = 2_800;
+/// IAM's limit on the client IDs of one provider.
+const MAX_AUDIENCES: usize = 100;
+/// IAM's quota, unless the account has had it raised.
+const USUAL_MANAGED_POLICIES: usize = 10;
+
+pub(super) fn check(grant: &Grant<AwsSettings>) -> Vec<Flaw> {
+    let AwsSettings { policies, inline_policy, role_name, audience } = &grant.settings;
+    let mut flaws = Vec::new();
+    if grant.connection().as_str() != AWS {
+        let hint = "remove it: roles are made in the stack's account";
+        flaws.push(Flaw::error(&["connection"], "aws takes no connection", hint));
+    }
+    for arn in policies.iter().filter(|arn| !is_policy_arn(arn)) {
+        let hint = "write it as arn:aws:iam::aws:policy/NAME, or with your account's ID for `aws`";
+        flaws.push(Flaw::error(&["policies"], format!("`{arn}` is not a policy's ARN"), hint));
+    }
+    if policies.len() > USUAL_MANAGED_POLICIES {
+        let message = format!("IAM's default quota is {USUAL_MANAGED_POLICIES} for a role");
+        flaws.push(Flaw::warning(&["policies"], message, "merge some, or have it raised"));
+    }
+    if let Some(policy) = inline_policy {
+        let (path, size) = (&["inlinePolicy"], json!(policy).to_string().len());
+        if !policy.contains_key("Statement") {
+            let message = "the policy has no `Statement`";
+            flaws.push(Flaw::error(path, message, "write an IAM policy document"));
+        } else if size > MAX_INLINE_POLICY {
+            let message = "the policy is over IAM's 10,240 characters";
+            flaws.push(Flaw::error(path, message, "use a managed policy"));
+        } else if size + OWN_POLICIES >= MAX_INLINE_POLICY {
+            let message = "with keywell's own inline policies, it may pass IAM's 10,240 characters";
+            flaws.push(Flaw::warning(path, message, "use a managed policy"));
+        }
+    }
+    let stated = stated_role_name(grant);
+    if stated.is_some_and(|name| !is_role_name(name)) {
+        let field = if grant.adopt.is_some() { "adopt" } else { "roleName" };
+        let hint = "use up to 64 letters, digits and `_+=,.@-`";
+        flaws.push(Flaw::error(&[field], "this is not an IAM role's name", hint));
+    } else if role_name.is_some() && role_name.as_deref() != stated {
+        flaws.push(Flaw::error(&["roleName"], "`adopt` names another role", "remove `roleName`"));
+    }
+    flaws.extend(audience.iter().filter_map(|audience| text_flaw(&["audience"], audience)));
+    flaws
+}
+
+pub(super) fn check_manifest(manifest: &Manifest) -> Vec<Flaw> {
+    let stated = settings::provider(manifest).unwrap_or_default().audiences;
+    let path = [AWS, "audiences"];
+    let mut flaws = Vec::from_iter(stated.iter().filter_map(|text| text_flaw(&path, text)));
+    let count = settings::audiences(manifest).len();
+    if let Some(flaw) = Flaw::limit(&path, stated.len(), MAX_AUDIENCES) {
+        flaws.push(flaw);
+    } else if count > MAX_AUDIENCES {
+        let message =
+            format!("they need {count} audiences at AWS, and the limit is {MAX_AUDIENCES}");
+        flaws.push(Flaw::error(&["identities"], message, "let roles share an `audience`"));
+    }
+    if count > 0
+        && let Some(Ok(url)) = manifest.keys.issuer.as_deref().map(Url::parse)
+    {
+        flaws.extend(check_external_issuer(&url));
+    }
+    let mut names = BTreeMap::new();
+    for (identity, grant) in settings::roles(manifest) {
+        let Some(name) = stated_role_name(&grant) else { continue };
+        if let Some(first) = names.insert(name.to_lowercase(), identity) {
+            let message = format!("the identity {first} has the same role");
+            let path = ["identities", identity.as_str(), AWS];
+            flaws.push(Flaw::error(&path, message, "give each its own"));
+        }
+    }
+    flaws
+}
+
+fn check_external_issuer(url: &Url) -> Option<Flaw> {
+    let path = ["keys", "issuer"];
+    if url.host_str() == Some("accounts.google.com") {
+        Some(Flaw::error(
+            &path,
+            "AWS has Google built in, with other rules than for a provider, so an `aws` block cannot work",
+            "remove `aws`, and give a role of your own the principal accounts.google.com",
+        ))
+    } else if url.port().is_some() {
+        let message = "IAM wants no port in a provider's URL";
+        Some(Flaw::warning(&path, message, "serve the issuer on port 443"))
+    } else {
+        None
+    }
+}
+
+fn is_role_name(name: &str) -> bool {
+    (1..=MAX_ROLE_NAME).contains(&name.len())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "_+=,.@-".contains(c))
+}
+
+fn is_policy_arn(arn: &str) -> bool {
+    let parts: Vec<_> = arn.splitn(6, ':').collect();
+    matches!(parts[..], ["arn", _, "iam", "", _, resource] if resource.starts_with("policy/"))
+        && arn.bytes().all(|byte| byte.is_ascii_graphic())
+}

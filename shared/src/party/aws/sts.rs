@@ -1,0 +1,44 @@
+//! Assuming a role as a workload would. The credentials are dropped unread.
+
+use aws_config::SdkConfig;
+use aws_sdk_sts::error::ProvideErrorMetadata;
+use keywell_model::{Problem, Reason};
+use secrecy::{ExposeSecret, SecretString};
+
+use crate::io::sdk;
+use crate::party::contract::Verdict;
+
+const SHORTEST_SESSION_SECONDS: i32 = 900;
+
+/// A refusal is [`Reason::Denied`] exactly when STS took the token, and the role did not.
+pub(super) async fn assume(sdk: &SdkConfig, role_arn: &str, token: &SecretString) -> Verdict {
+    let request = aws_sdk_sts::Client::new(sdk)
+        .assume_role_with_web_identity()
+        .role_arn(role_arn)
+        .role_session_name("keywell-doctor")
+        .duration_seconds(SHORTEST_SESSION_SECONDS)
+        .web_identity_token(token.expose_secret());
+    let Err(error) = request.send().await else {
+        return Verdict::Accepted("AWS STS gave credentials for the role");
+    };
+    let message = Verdict::redact(&sdk::problem("assume the role", &error).message, token);
+    Verdict::Refused(explain(error.code().unwrap_or_default(), &message))
+}
+
+fn explain(code: &str, message: &str) -> Problem {
+    let hint = match code {
+        "AccessDenied" => {
+            let hint = "STS accepted the token, but the role does not exist, its trust policy \
+                        does not match, or it is only seconds old";
+            return Problem::new(Reason::Denied, message, hint);
+        }
+        "InvalidIdentityToken" | "IDPCommunicationError" => {
+            "mend any check above; otherwise STS cannot reach the issuer from the internet within \
+             5 seconds, distrusts its certificate, or has an old key set cached"
+        }
+        "ExpiredTokenException" | "ExpiredToken" => "get a fresh token",
+        "RegionDisabledException" => "activate STS in this Region, or pass another --region",
+        _ => "check the network, --region and AWS_ENDPOINT_URL",
+    };
+    Problem::new(Reason::Refused, message, hint)
+}

@@ -1,0 +1,167 @@
+//! What a party has to provide, and what it is given for that.
+
+mod desired;
+mod exchange;
+mod ownership;
+mod plan;
+pub(super) mod rest;
+mod services;
+mod steps;
+#[cfg(test)]
+pub(super) mod testing;
+
+use keywell_model::Result;
+use keywell_model::change::Change;
+use keywell_model::event::Access;
+use keywell_model::manifest::{Flaw, Grant, Manifest};
+use keywell_model::state::Resource;
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+use secrecy::SecretString;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub(crate) use self::desired::{Desired, KeyRemoval, Scope, desired};
+pub use self::exchange::{Caller, ClaimRule, Verdict};
+pub(crate) use self::ownership::{Disposal, Found, Pair, Pairing, Removal, foreign};
+pub(crate) use self::plan::plan;
+pub(crate) use self::services::{Cloud, Services};
+pub(crate) use self::steps::{Effect, ObjectPlan, Plan, Step};
+use crate::io::cache::Freshness;
+
+/// How many calls one issuer has under way at one service.
+pub(crate) const OVERLAP: usize = 4;
+
+/// A service that is told to trust an issuer's tokens. A value is a logged-in client that serves
+/// one run.
+///
+/// Which object is whose, and what may go, is not the party's to decide. Nor does it hold back
+/// steps that widen trust, take claims, write outputs to SSM or report drift.
+pub(crate) trait Party: Sized + 'static {
+    const INFO: Info;
+
+    /// The party's own fields in an identity's block. Their doc comments become the schema.
+    type Settings: Serialize + DeserializeOwned + JsonSchema;
+    /// The party's own fields in a stored connection.
+    type Connection: DeserializeOwned;
+    /// What a workload needs to know of its object: [`Info::outputs`], less the secret.
+    type Outputs: Serialize + DeserializeOwned;
+    /// What is observed besides the identities' objects, such as the issuer's provider or mount.
+    type Shared;
+    /// One identity's role or account.
+    type Object;
+    /// One write, in so much detail that [`apply`](Self::apply) has no choice left.
+    type Write: 'static;
+
+    /// For `validate`. Paths are relative to the block.
+    fn check(grant: &Grant<Self::Settings>) -> Vec<Flaw>;
+
+    /// What no single block shows. Paths are from the manifest's root.
+    fn check_manifest(_: &Manifest) -> Vec<Flaw> {
+        Vec::new()
+    }
+
+    /// The party's block at the top of a manifest, if it has one.
+    fn shared_schema(_: &mut SchemaGenerator) -> Option<Schema> {
+        None
+    }
+
+    /// For `doctor`.
+    fn claim_rules(_: &Self::Settings) -> Vec<ClaimRule> {
+        Vec::new()
+    }
+
+    /// Logs in, and so checks the credential.
+    async fn connect(services: &Services, connection: Self::Connection) -> Result<Self>;
+
+    fn access(&self) -> Access;
+
+    /// Where an identity's object has to be. `None` where the party chooses IDs, and so only the
+    /// marker and the record tell.
+    fn address(scope: &Scope<'_>, desired: &Desired<Self::Settings>) -> Option<String>;
+
+    /// Reads, and never writes. It must find every object that is at a desired address, recorded,
+    /// or marked as the issuer's, and must not call absent what it could not see.
+    async fn observe(
+        &self,
+        scope: &Scope<'_>,
+        desired: &[Desired<Self::Settings>],
+        freshness: Freshness,
+    ) -> Result<Observed<Self>>;
+
+    /// Plans what the identities have in common. An error counts as a failed first step.
+    fn plan_shared(
+        _: &mut ObjectPlan<Self::Write>,
+        _: &Scope<'_>,
+        _: &Self::Shared,
+        _: &Pairing<'_, Self::Settings, Self::Object>,
+    ) -> Result<()> {
+        Ok(())
+    }
+
+    /// Plans one identity's object, which must carry [`Pair::marker`] from its first write. Once
+    /// the steps are applied, planning again gives none.
+    fn plan_object(
+        plan: &mut ObjectPlan<Self::Write>,
+        scope: &Scope<'_>,
+        shared: &Self::Shared,
+        pair: &Pair<'_, Self::Settings, Self::Object>,
+    ) -> Result<()>;
+
+    /// Deletes one object, or takes its marker off.
+    fn remove(scope: &Scope<'_>, removal: &Removal<'_, Self::Object>) -> (Change, Self::Write);
+
+    /// `None` unless keywell has a shared object that the issuer no longer needs. If objects go
+    /// first, this is planned again from what is observed after that.
+    fn remove_shared(
+        _: &Scope<'_>,
+        _: &Self::Shared,
+        _: &Pairing<'_, Self::Settings, Self::Object>,
+    ) -> Option<ObjectPlan<Self::Write>> {
+        None
+    }
+
+    /// Returns the resource if the write created the object. A create is never repeated blindly;
+    /// deleting what is already gone succeeds.
+    async fn apply(&self, write: &Self::Write) -> Result<Option<Resource>>;
+
+    /// Trades a token as a workload would, and drops what it gets.
+    async fn exchange(
+        caller: &Caller<'_>,
+        outputs: Self::Outputs,
+        token: &SecretString,
+    ) -> Result<Verdict>;
+}
+
+/// What is known of a party without its types.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Info {
+    /// What an identity gets there, for the schema.
+    pub description: &'static str,
+    /// The fields that each identity gets in SSM.
+    pub outputs: &'static [&'static str],
+    /// The one of those, if any, that the party stores itself and that no record may hold.
+    pub secret_output: Option<&'static str>,
+    /// The fields that the issuer as a whole gets in SSM.
+    pub shared_outputs: &'static [&'static str],
+    /// Whether the party verifies the issuer's tokens.
+    pub federates: bool,
+    /// Whether the connection of the party's own name exists without being stored.
+    pub is_built_in: bool,
+}
+
+/// What one issuer has at one connection.
+pub(crate) struct Observed<P: Party> {
+    pub shared: P::Shared,
+    pub found: Vec<Found<P::Object>>,
+}
+
+/// Checks text that goes to a party and to SSM as it stands, such as an audience.
+pub(crate) fn text_flaw(path: &[&str], text: &str) -> Option<Flaw> {
+    // SSM refuses `{{…}}` in a value, and IAM takes nothing beyond Latin-1.
+    let is_plain = text.bytes().all(|byte| byte.is_ascii_graphic()) && !text.contains("{{");
+    if is_plain && (1..=255).contains(&text.len()) {
+        return None;
+    }
+    let hint = "use 1 to 255 printable ASCII characters, with no space and no `{{`";
+    Some(Flaw::error(path, "this value is empty, too long or not plain text", hint))
+}

@@ -1,0 +1,191 @@
+//! Plans as values, and which of their steps may run.
+
+use std::collections::BTreeMap;
+
+use keywell_model::change::Change;
+use keywell_model::state::{Claim, Resource};
+use keywell_model::{Name, Problem, Result};
+
+/// The writes that bring one connection in line with one issuer.
+pub(crate) struct Plan<W> {
+    /// Comes first. No identity's trust is widened unless this succeeds.
+    pub shared: ObjectPlan<W>,
+    /// Each succeeds or fails alone.
+    pub identities: BTreeMap<Name, ObjectPlan<W>>,
+    /// For a shared object that is no longer needed. Comes last, and only if all else succeeded.
+    pub cleanup: Option<ObjectPlan<W>>,
+}
+
+/// The steps for one object. After one fails, only those that do not widen trust go on.
+pub(crate) struct ObjectPlan<W> {
+    pub steps: Vec<Step<W>>,
+    /// What to record once the steps are done, unless one of them creates it.
+    pub resource: Option<Resource>,
+    /// Taken before the first step.
+    pub claims: Vec<Claim>,
+    /// Counts as a failed step before the first.
+    pub problem: Option<Problem>,
+}
+
+pub(crate) struct Step<W> {
+    pub change: Change,
+    pub effect: Effect<W>,
+    pub write: W,
+}
+
+/// What a step does to trust.
+pub(crate) enum Effect<W> {
+    /// Waits until the issuer is served. Meanwhile `narrowing` does the part that need not wait.
+    Widens { narrowing: Option<W> },
+    /// Narrows trust, or leaves it as it is.
+    Narrows,
+    /// Is due with time, and so no sign of drift.
+    Upkeep,
+}
+
+impl<W> Plan<W> {
+    pub(crate) fn objects(&self) -> impl Iterator<Item = &ObjectPlan<W>> {
+        std::iter::once(&self.shared).chain(self.identities.values()).chain(&self.cleanup)
+    }
+
+    pub(crate) fn steps(&self) -> impl Iterator<Item = &Step<W>> {
+        self.objects().flat_map(|object| &object.steps)
+    }
+
+    /// Takes out the steps that may not run. `barrier` is why no trust may be widened, if so.
+    pub(crate) fn admit(&mut self, barrier: Option<&Problem>) {
+        self.shared.admit(barrier);
+        let mut is_sound = self.shared.problem.is_none();
+        for object in self.identities.values_mut() {
+            object.admit(barrier.or(self.shared.problem.as_ref()));
+            is_sound &= object.problem.is_none();
+        }
+        if !is_sound {
+            self.cleanup = None;
+        }
+    }
+
+    pub(crate) fn map<V>(self, convert: &impl Fn(W) -> V) -> Plan<V> {
+        let identities = self.identities.into_iter();
+        Plan {
+            shared: self.shared.map(convert),
+            identities: identities.map(|(name, object)| (name, object.map(convert))).collect(),
+            cleanup: self.cleanup.map(|object| object.map(convert)),
+        }
+    }
+}
+
+impl<W> Default for Plan<W> {
+    fn default() -> Self {
+        Self { shared: ObjectPlan::default(), identities: BTreeMap::new(), cleanup: None }
+    }
+}
+
+impl<W> ObjectPlan<W> {
+    /// Plans with `fill`, whose error becomes the problem.
+    pub(crate) fn with(fill: impl FnOnce(&mut Self) -> Result<()>) -> Self {
+        let mut plan = Self::default();
+        plan.problem = fill(&mut plan).err();
+        plan
+    }
+
+    /// With a problem or a barrier, cuts each step that widens trust to its narrowing part.
+    pub(crate) fn admit(&mut self, barrier: Option<&Problem>) {
+        let Some(barrier) = self.problem.as_ref().or(barrier).cloned() else {
+            return;
+        };
+        for step in std::mem::take(&mut self.steps) {
+            if let Effect::Widens { narrowing } = step.effect {
+                self.problem = Some(barrier.clone());
+                self.steps.extend(narrowing.map(|write| Step::narrowing_part(step.change, write)));
+            } else {
+                self.steps.push(step);
+            }
+        }
+    }
+
+    fn map<V>(self, convert: &impl Fn(W) -> V) -> ObjectPlan<V> {
+        let Self { steps, resource, claims, problem } = self;
+        let steps = steps.into_iter().map(|step| step.map(convert)).collect();
+        ObjectPlan { steps, resource, claims, problem }
+    }
+}
+
+impl<W> Default for ObjectPlan<W> {
+    fn default() -> Self {
+        Self { steps: Vec::new(), resource: None, claims: Vec::new(), problem: None }
+    }
+}
+
+impl<W> Step<W> {
+    pub(crate) fn widening(change: Change, write: W) -> Self {
+        Self { change, effect: Effect::Widens { narrowing: None }, write }
+    }
+
+    pub(crate) fn narrowing(change: Change, write: W) -> Self {
+        Self { change, effect: Effect::Narrows, write }
+    }
+
+    pub(crate) fn upkeep(change: Change, write: W) -> Self {
+        Self { change, effect: Effect::Upkeep, write }
+    }
+
+    pub(crate) fn narrowing_part(change: Change, write: W) -> Self {
+        Self::narrowing(change.note("only the part that narrows trust"), write)
+    }
+
+    /// Replaces `current` with `desired`. `common` is `desired` less all that it adds to trust.
+    pub(crate) fn replacing<T: PartialEq>(
+        change: Change,
+        [current, common, desired]: [&T; 3],
+        write: impl Fn(&T) -> W,
+    ) -> Self {
+        let effect = if common == desired {
+            Effect::Narrows
+        } else {
+            Effect::Widens { narrowing: (common != current).then(|| write(common)) }
+        };
+        Self { change, effect, write: write(desired) }
+    }
+
+    pub(crate) fn widens(&self) -> bool {
+        matches!(self.effect, Effect::Widens { .. })
+    }
+
+    pub(crate) fn map<V>(self, convert: &impl Fn(W) -> V) -> Step<V> {
+        let effect = match self.effect {
+            Effect::Widens { narrowing } => Effect::Widens { narrowing: narrowing.map(convert) },
+            Effect::Narrows => Effect::Narrows,
+            Effect::Upkeep => Effect::Upkeep,
+        };
+        Step { change: self.change, effect, write: convert(self.write) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use keywell_model::Reason;
+    use keywell_model::change::Action;
+
+    use super::*;
+
+    fn step(write: &'static str, effect: Effect<&'static str>) -> Step<&'static str> {
+        Step { change: Change::new(Action::Update, write), effect, write }
+    }
+
+    #[test]
+    fn a_barrier_stops_only_what_widens_trust() {
+        let object = |steps| ObjectPlan { steps, ..ObjectPlan::default() };
+        let steps = vec![
+            step("attach", Effect::Widens { narrowing: None }),
+            step("detach", Effect::Narrows),
+            step("swap scopes", Effect::Widens { narrowing: Some("drop a scope") }),
+        ];
+        let cleanup = Some(object(vec![step("delete provider", Effect::Narrows)]));
+        let mut plan = Plan { cleanup, ..Plan::default() };
+        plan.identities.insert(Name::literal("app"), object(steps));
+        plan.admit(Some(&Problem::new(Reason::NotPublic, "403", "open it")));
+        assert_eq!(Vec::from_iter(plan.steps().map(|step| step.write)), ["detach", "drop a scope"]);
+        assert!(plan.identities["app"].problem.is_some());
+    }
+}

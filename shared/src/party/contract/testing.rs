@@ -1,0 +1,94 @@
+//! What a planner is given, from the `identities` of a manifest.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use keywell_model::Name;
+use keywell_model::manifest::Manifest;
+use keywell_model::stack::Stack;
+use keywell_model::state::{Marker, Ownership, Resource, Resources};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::{Desired, Effect, Found, Info, KeyRemoval, Observed, Party, Plan, Scope};
+
+pub(crate) const URL: &str = "https://id.example/home";
+
+pub(crate) struct Scene {
+    stack: Stack,
+    connection: Name,
+    pub manifest: Manifest,
+    pub is_teardown: bool,
+    pub owns_url: bool,
+    pub recorded: Resources,
+    pub key_removal: Option<KeyRemoval>,
+    pub now: Timestamp,
+}
+
+impl Scene {
+    pub(crate) fn new(party: &'static str, identities: Value) -> Self {
+        let manifest = json!({"version": 1, "name": "home", "identities": identities});
+        Self {
+            stack: Stack::example(),
+            connection: Name::literal(party),
+            manifest: serde_json::from_value(manifest).unwrap(),
+            is_teardown: false,
+            owns_url: true,
+            recorded: Resources::default(),
+            key_removal: None,
+            now: Timestamp::UNIX_EPOCH,
+        }
+    }
+
+    pub(crate) fn record(&mut self, identity: &'static str, id: &str, ownership: Ownership) {
+        let resource = Resource::new(id, ownership, ());
+        self.recorded.identities.insert(Name::literal(identity), resource);
+    }
+
+    pub(crate) fn marker(&self, identity: &'static str, ownership: Ownership) -> String {
+        Marker::new(&Name::literal(identity), ownership).text(&self.scope().marker)
+    }
+
+    pub(crate) fn scope(&self) -> Scope<'_> {
+        Scope {
+            stack: &self.stack,
+            issuer: &self.manifest.name,
+            url: URL,
+            connection: &self.connection,
+            marker: self.stack.connection_marker(&self.manifest.name, &self.connection),
+            manifest: (!self.is_teardown).then_some(&self.manifest),
+            last_manifest: self.is_teardown.then_some(&self.manifest),
+            owns_url: self.owns_url,
+            recorded: &self.recorded,
+            key_removal: self.key_removal,
+            revoked: const { &BTreeMap::new() },
+            now: self.now,
+        }
+    }
+
+    pub(crate) fn desired<S: DeserializeOwned>(&self) -> Vec<Desired<S>> {
+        super::desired(&self.scope(), &self.connection, |_| Info::default()).unwrap()
+    }
+
+    /// With only the steps that may run.
+    pub(crate) fn plan<P: Party>(
+        &self,
+        shared: P::Shared,
+        found: impl IntoIterator<Item = Found<P::Object>>,
+    ) -> Plan<P::Write> {
+        let observed = Observed::<P> { shared, found: found.into_iter().collect() };
+        let mut plan = super::plan(&self.scope(), &self.desired(), &observed);
+        plan.admit(None);
+        plan
+    }
+}
+
+/// Each step's change, after `+` if it widens trust, `-` if it does not, and `~` for upkeep.
+pub(crate) fn changes<W>(plan: &Plan<W>) -> Vec<String> {
+    let sign = |effect: &Effect<W>| match effect {
+        Effect::Widens { .. } => '+',
+        Effect::Narrows => '-',
+        Effect::Upkeep => '~',
+    };
+    plan.steps().map(|step| format!("{} {}", sign(&step.effect), step.change)).collect()
+}

@@ -1,0 +1,150 @@
+//! The parties' part in reading a manifest: their schemas, their own checks, and the rules that
+//! span their blocks.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
+
+use keywell_model::Name;
+use keywell_model::manifest::{Blocks, Flaw, Grant, Manifest, Reader};
+use keywell_model::text::join;
+use schemars::{Schema, SchemaGenerator};
+use serde_json::{Value, json};
+use strum::VariantArray;
+
+use super::contract::{ClaimRule, Party};
+use super::{Kind, built_in_connections, info};
+
+/// The reader that knows every party.
+pub fn reader() -> &'static Reader {
+    static READER: LazyLock<Reader> = LazyLock::new(|| Reader::new(blocks, check));
+    &READER
+}
+
+/// The pure part of a party, without its types. A function that only reads manifests so links
+/// none of the party's client.
+pub(super) struct Rules {
+    grant_schema: fn(&mut SchemaGenerator) -> Schema,
+    shared_schema: fn(&mut SchemaGenerator) -> Option<Schema>,
+    check_grant: fn(&mut Grant) -> Vec<Flaw>,
+    check_manifest: fn(&Manifest) -> Vec<Flaw>,
+    pub claim_rules: fn(&Grant) -> Vec<ClaimRule>,
+}
+
+impl Rules {
+    pub(super) fn of<P: Party>() -> Self {
+        Self {
+            grant_schema: SchemaGenerator::subschema_for::<Option<Grant<P::Settings>>>,
+            shared_schema: P::shared_schema,
+            check_grant: check_grant::<P>,
+            check_manifest: P::check_manifest,
+            claim_rules: |grant| {
+                grant.parse().map(|grant| P::claim_rules(&grant.settings)).unwrap_or_default()
+            },
+        }
+    }
+}
+
+fn blocks(generator: &mut SchemaGenerator) -> Vec<Blocks> {
+    let mut all = Vec::new();
+    for &kind in Kind::VARIANTS {
+        let mut grant = (kind.rules().grant_schema)(generator);
+        grant.insert("description".to_owned(), kind.info().description.into());
+        all.push(Blocks {
+            party: kind.into(),
+            grant,
+            shared: (kind.rules().shared_schema)(generator),
+        });
+    }
+    all
+}
+
+fn check(manifest: &mut Manifest) -> Vec<Flaw> {
+    let mut flaws = Vec::new();
+    let mut taken = Taken::default();
+    taken.connections.extend(built_in_connections().map(|name| (name.clone(), name)));
+    for (name, identity) in &mut manifest.identities {
+        let has_subject = identity.service_account.is_some() || identity.subject.is_some();
+        if !has_subject && identity.grants.iter().any(|grant| info(&grant.party).federates) {
+            flaws.push(Flaw::error(
+                &["identities", name.as_str()],
+                "it does not say whose tokens to trust",
+                "add `serviceAccount: <namespace>/<name>`, or `subject`",
+            ));
+        }
+        for grant in identity.grants.iter_mut() {
+            let Ok(kind) = grant.party.as_str().parse::<Kind>() else { continue };
+            let own = (kind.rules().check_grant)(grant);
+            let block = ["identities", name.as_str(), kind.into()];
+            flaws.extend(own.into_iter().chain(taken.add(grant)).map(|flaw| flaw.within(&block)));
+        }
+    }
+    flaws.extend(Kind::VARIANTS.iter().flat_map(|kind| (kind.rules().check_manifest)(manifest)));
+    flaws
+}
+
+/// Also writes the settings back with their defaults, so that a later release's cannot change what
+/// a stored manifest means.
+fn check_grant<P: Party>(grant: &mut Grant) -> Vec<Flaw> {
+    let parsed = match grant.parse() {
+        Ok(parsed) => parsed,
+        Err(problem) => return vec![Flaw::error(&[], problem.message, problem.hint)],
+    };
+    if let Value::Object(settings) = json!(parsed.settings) {
+        grant.settings = settings;
+    }
+    P::check(&parsed)
+}
+
+/// What earlier grants have used, and no later one may use otherwise.
+#[derive(Default)]
+struct Taken {
+    /// The party of each.
+    connections: BTreeMap<Name, Name>,
+    /// Each with its connection.
+    adopted: BTreeSet<(Name, String)>,
+    parameters: BTreeSet<String>,
+}
+
+impl Taken {
+    fn add(&mut self, grant: &Grant) -> Vec<Flaw> {
+        let mut flaws = Vec::new();
+        let connection = grant.connection();
+        let party = self.connections.entry(connection.clone()).or_insert(grant.party.clone());
+        if *party != grant.party {
+            let message = format!("`{connection}` is a connection to {party}");
+            flaws.push(Flaw::error(&["connection"], message, "give each party its own"));
+        }
+        if let Some(id) = &grant.adopt
+            && !self.adopted.insert((connection.clone(), id.clone()))
+        {
+            let message = "another identity adopts the same object";
+            flaws.push(Flaw::error(&["adopt"], message, "give each its own"));
+        }
+        let outputs = info(&grant.party).outputs;
+        for (field, name) in &grant.parameters {
+            let path = ["parameters", field];
+            let is_new = self.parameters.insert(name.clone());
+            if !outputs.contains(&field.as_str()) {
+                let message = format!("{} has no such output", grant.party);
+                flaws.push(Flaw::error(&path, message, format!("use {}", join(outputs))));
+            } else if !is_parameter_name(name) {
+                let hint = "write it as /a/b, with letters, digits and `_.-`, in up to 15 levels";
+                flaws.push(Flaw::error(&path, "this is not an SSM parameter name", hint));
+            } else if !is_new {
+                let message = format!("{name} is used twice");
+                flaws.push(Flaw::error(&path, message, "give each output its own name"));
+            }
+        }
+        flaws
+    }
+}
+
+fn is_parameter_name(name: &str) -> bool {
+    let is_segment = |segment: &str| {
+        !segment.is_empty()
+            && segment.chars().all(|c| c.is_ascii_alphanumeric() || "_.-".contains(c))
+    };
+    name.len() <= 900
+        && name.matches('/').count() <= 15
+        && name.strip_prefix('/').is_some_and(|rest| rest.split('/').all(is_segment))
+}

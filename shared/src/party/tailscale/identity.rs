@@ -1,0 +1,87 @@
+//! A federated identity, as Tailscale stores it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use keywell_model::change::{Action, Change};
+use keywell_model::pattern;
+use keywell_model::state::{Ownership, Resource};
+use keywell_model::text::join;
+use serde::{Deserialize, Serialize};
+
+use super::settings::{TailscaleOutputs, needs_tags};
+use crate::party::contract::Found;
+use crate::party::contract::rest::nullable;
+
+/// The writable fields of a federated identity. An update replaces them all.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub(crate) struct Federated {
+    pub(super) description: String,
+    pub(super) issuer: String,
+    pub(super) subject: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub(super) audience: String,
+    #[serde(deserialize_with = "nullable")]
+    pub(super) scopes: BTreeSet<String>,
+    #[serde(deserialize_with = "nullable")]
+    pub(super) tags: BTreeSet<String>,
+    #[serde(deserialize_with = "nullable")]
+    pub(super) custom_claim_rules: BTreeMap<String, String>,
+}
+
+impl Federated {
+    pub(super) fn found(self, id: String) -> Found<Self> {
+        let marker = self.description.clone();
+        Found { address: id.clone(), title: id.clone(), id, marker, object: Ok(self) }
+    }
+
+    pub(super) fn resource(&self, id: &str, ownership: Ownership) -> Resource {
+        let outputs =
+            TailscaleOutputs { client_id: id.to_owned(), audience: self.audience.clone() };
+        Resource::new(id, ownership, outputs)
+    }
+
+    /// As much of `desired` as adds no trust to `self`.
+    pub(super) fn common(&self, desired: &Self) -> Self {
+        let narrower = |old: &String, new: &String| {
+            if pattern::covers(old, new) { new.clone() } else { old.clone() }
+        };
+        let mut rules = desired.custom_claim_rules.clone();
+        for (claim, old) in &self.custom_claim_rules {
+            let rule = rules.get(claim).map_or_else(|| old.clone(), |new| narrower(old, new));
+            rules.insert(claim.clone(), rule);
+        }
+        let mut common = Self {
+            description: desired.description.clone(),
+            subject: narrower(&self.subject, &desired.subject),
+            scopes: &self.scopes & &desired.scopes,
+            tags: &self.tags & &desired.tags,
+            custom_claim_rules: rules,
+            ..self.clone()
+        };
+        // Tailscale takes no identity without a scope, nor some scopes without a tag.
+        if common.scopes.is_empty() {
+            common.scopes.clone_from(&self.scopes);
+        }
+        if common.tags.is_empty() && common.scopes.iter().any(|scope| needs_tags(scope)) {
+            common.tags.clone_from(&self.tags);
+        }
+        common
+    }
+
+    pub(super) fn diff(&self, to: &Self, action: Action, object: String) -> Change {
+        let Self { description, issuer, subject, audience, scopes, tags, custom_claim_rules } =
+            self;
+        let rules = |rules: &BTreeMap<_, _>| {
+            join(rules.iter().map(|(claim, rule)| format!("{claim}={rule}")))
+        };
+        Change::new(action, object)
+            .field("issuer", issuer, &to.issuer)
+            .field("subject", subject, &to.subject)
+            .field("audience", audience, &to.audience)
+            .field("scopes", join(scopes), join(&to.scopes))
+            .field("tags", join(tags), join(&to.tags))
+            .field("claims", rules(custom_claim_rules), rules(&to.custom_claim_rules))
+            .field("description", description, &to.description)
+    }
+}

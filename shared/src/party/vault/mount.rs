@@ -1,0 +1,76 @@
+//! An auth mount, as Vault stores it.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use keywell_model::state::{Ownership, Resource};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::party::contract::Scope;
+use crate::party::contract::rest::nullable;
+
+pub(crate) struct Mounts {
+    /// Whatever is at the [path](own_path) of the issuer's own mount.
+    pub(super) own: Option<Mount>,
+    /// By path.
+    pub(super) configs: BTreeMap<String, WholeConfig>,
+    /// The CAs with which Vault may reach the issuer, to be tried in order. Empty text is none.
+    pub(super) issuer_cas: Vec<String>,
+}
+
+impl Mounts {
+    /// The issuer's own mount, if keywell made it.
+    pub(super) fn ours(&self, scope: &Scope<'_>) -> Option<&Mount> {
+        self.own.as_ref().filter(|mount| mount.is_ours(scope))
+    }
+
+    pub(super) fn config(&self, path: &str) -> Config {
+        serde_json::from_value(self.whole_config(path).into()).unwrap_or_default()
+    }
+
+    pub(super) fn whole_config(&self, path: &str) -> WholeConfig {
+        self.configs.get(path).cloned().unwrap_or_default()
+    }
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Mount {
+    pub description: String,
+    /// New each time a mount is enabled.
+    pub accessor: String,
+}
+
+impl Mount {
+    pub(super) fn is_ours(&self, scope: &Scope<'_>) -> bool {
+        self.description == scope.marker
+            || scope.recorded.shared.as_ref().is_some_and(|recorded| recorded.id == self.accessor)
+    }
+
+    pub(super) fn resource(&self, keys_as_of: Option<Timestamp>) -> Resource {
+        Resource { keys_as_of, ..Resource::new(&self.accessor, Ownership::Owned, ()) }
+    }
+}
+
+/// A mount's configuration, with all that Vault gives of it.
+pub(super) type WholeConfig = Map<String, Value>;
+
+/// The part of it that keywell sets.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Config {
+    pub(super) oidc_discovery_url: String,
+    pub(super) oidc_discovery_ca_pem: String,
+    pub(super) bound_issuer: String,
+    #[serde(deserialize_with = "nullable")]
+    pub(super) jwt_supported_algs: Vec<String>,
+}
+
+pub(super) fn own_path(scope: &Scope<'_>) -> String {
+    format!("{}-{}", scope.stack.name, scope.issuer)
+}
+
+pub(super) fn describe(path: &str) -> String {
+    format!("Vault auth mount {path}")
+}

@@ -1,0 +1,104 @@
+//! What `register` is to do for one issuer, and what it expects to come of that. Pure.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use keywell_model::change::Change;
+use keywell_model::event::Preview;
+use keywell_model::stack::Stack;
+use keywell_model::{Name, Result};
+
+use super::issuer::Issuer;
+use super::observe::{Observed, Party};
+use super::outcome::Outcome;
+use super::outputs::{self, Parameters};
+use super::progress::{PartyPlans, Progress};
+use super::status;
+use crate::party::Call;
+use crate::party::contract::{self, Scope};
+use crate::stage::Health;
+
+pub(crate) struct Plan {
+    pub(super) issuer: Issuer,
+    pub(super) is_outdated: bool,
+    pub(super) parties: PartyPlans,
+    /// Their writes are planned again once the parties have given their IDs.
+    pub(super) parameters: Result<Parameters>,
+    preview: Preview,
+    /// `None` unless all is as the run would leave it.
+    settled: Option<Health>,
+}
+
+impl Plan {
+    pub(super) fn new(stack: &Stack, observed: Observed, now: Timestamp) -> Self {
+        let Observed { issuer, is_outdated, parties, parameters } = observed;
+        let parties = BTreeMap::from_iter(parties.into_iter().map(|(connection, party)| {
+            let plan = party.map(|party| admitted(&party, &issuer.scope(stack, &connection, now)));
+            (connection, plan)
+        }));
+
+        let mut expected = Progress::begin(stack, &issuer, &parties);
+        let mut changes = Vec::new();
+        for (connection, plan) in &parties {
+            let recorded = issuer.recorded(connection);
+            let outcome = match plan {
+                Ok(plan) => Outcome::expected(plan, recorded),
+                Err(problem) => Outcome::unobserved(problem.clone(), recorded),
+            };
+            expected.note_party(connection, outcome, now);
+            changes.extend(plan.iter().flat_map(party_changes));
+        }
+        let writes = expected.plan_parameters(&parameters);
+        let has_writes = !changes.is_empty() || !writes.is_empty();
+        if let Ok(parameters) = &parameters {
+            changes.extend(outputs::awaited(&expected.outputs(), parameters));
+        }
+        changes.extend(writes.into_iter().map(|write| write.change));
+        let preview =
+            Preview { changes, problems: expected.problems.clone(), ..Preview::default() };
+
+        let record = expected.into_record();
+        let status = status::build(stack, &issuer.published, &record, issuer.status(), now);
+        let is_settled = !has_writes
+            && issuer.stored.as_ref().is_some_and(|stored| stored.value == record)
+            && issuer.status() == Some(&status);
+        let settled = is_settled.then(|| status::health(&issuer.published, &record, &status));
+        Self { issuer, is_outdated, parties, parameters, preview, settled }
+    }
+
+    pub(super) fn settled(&self) -> Option<Result<Health>> {
+        self.settled.map(Ok)
+    }
+
+    pub(super) fn into_preview(self) -> Preview {
+        self.preview
+    }
+}
+
+/// A party's plan, with only the steps that may run.
+fn admitted(party: &Party, scope: &Scope<'_>) -> contract::Plan<Call> {
+    let mut plan = party.observation.plan(scope);
+    plan.admit(party.barrier.as_ref());
+    for object in plan.identities.values_mut().filter(|object| !object.steps.is_empty()) {
+        if let Some((claim, owner)) =
+            object.claims.iter().find_map(|it| party.owners.get_key_value(it))
+        {
+            object.problem = Some(claim.held_by(owner));
+            object.steps.clear();
+            plan.cleanup = None;
+        }
+    }
+    plan
+}
+
+fn party_changes(plan: &contract::Plan<Call>) -> Vec<Change> {
+    let identities = plan.identities.iter().map(|(name, object)| (Some(name), object));
+    let cleanup = plan.cleanup.iter().map(|object| (None::<&Name>, object));
+    let mut changes = Vec::new();
+    for (identity, object) in [(None, &plan.shared)].into_iter().chain(identities).chain(cleanup) {
+        for step in &object.steps {
+            changes.push(Change { identity: identity.cloned(), ..step.change.clone() });
+        }
+    }
+    changes
+}
