@@ -1,6 +1,6 @@
 //! How a piece of work fails.
 
-use keywell_shared::{Name, Problem, Reason};
+use keywell_model::{Name, Problem, Reason};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

@@ -2,8 +2,8 @@
 
 use std::str::FromStr;
 
-use keywell_shared::Result;
-use keywell_shared::keys::KeySet;
+use keywell_model::Result;
+use keywell_model::keys::KeySet;
 use secrecy::SecretString;
 
 /// Keys that may leave this machine: the type has no room for a private half.

@@ -1,10 +1,10 @@
 //! A manifest's way into service: its plan, its upload, and the wait until the issuer is ready.
 
-use keywell_shared::layout::Input;
-use keywell_shared::manifest::{KeySource, Manifest};
-use keywell_shared::state::ConditionType::{Accepted, KeysReady, Published, Registered};
-use keywell_shared::state::Status;
-use keywell_shared::{Period, Reason, text};
+use keywell_model::manifest::{KeySource, Manifest};
+use keywell_model::stack::layout::Input;
+use keywell_model::state::ConditionType::{Accepted, KeysReady, Published, Registered};
+use keywell_model::state::Status;
+use keywell_model::{Period, Reason, text};
 
 use super::plan::Plan;
 use super::source::Source;

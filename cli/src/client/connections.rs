@@ -2,14 +2,15 @@
 
 use aws_sdk_ssm::types::{ParameterTier, ParameterType};
 use jiff::Timestamp;
-use keywell_shared::connection::holds_secret;
-use keywell_shared::preview::CheckReply;
-use keywell_shared::sdk::SdkResult;
-use keywell_shared::{Name, Problem, Reason, Result, layout};
+use keywell_model::event::CheckReply;
+use keywell_model::stack::{StageName, layout};
+use keywell_model::{Name, Problem, Reason, Result};
+use keywell_shared::io::connection::holds_secret;
+use keywell_shared::io::sdk::SdkResult;
 use serde::Serialize;
 use serde_json::json;
 
-use super::stack::{Stack, Stage};
+use super::stack::Stack;
 use crate::base::{Progress, Waiting};
 
 /// What a party has to trust, for `register` to prove itself with no secret.
@@ -44,7 +45,7 @@ impl Stack {
 
     /// Has `register`, which alone may read a stored connection, log in with it.
     pub async fn check(&self, connection: &Name) -> Result<CheckReply> {
-        self.invoke(Stage::Register, json!({"check": connection})).await
+        self.invoke(StageName::Register, json!({"check": connection})).await
     }
 
     /// Checks a connection that has no secret and is not stored. `register` uses stored ones only,
@@ -80,7 +81,7 @@ impl Stack {
         let value = json!(connection).to_string();
         let mut put = aws_sdk_ssm::Client::new(&self.aws).put_parameter().name(parameter);
         if holds_secret(&value) {
-            let key: String = self.invoke(Stage::Register, json!({"secretsKey": true})).await?;
+            let key: String = self.invoke(StageName::Register, json!({"secretsKey": true})).await?;
             put = put.key_id(key);
         }
         // A CA can take a connection past the free tier's 4 KB.

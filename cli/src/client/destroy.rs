@@ -1,8 +1,8 @@
 //! Tearing an issuer down.
 
-use keywell_shared::layout::Input;
-use keywell_shared::state::{ConditionType, Lifecycle, Status};
-use keywell_shared::{Name, Period, Problem, Reason};
+use keywell_model::stack::layout::Input;
+use keywell_model::state::{ConditionType, Lifecycle, Status};
+use keywell_model::{Name, Period, Problem, Reason};
 
 use super::stack::Issuer;
 use super::status::problem_of;

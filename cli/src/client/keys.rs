@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use keywell_shared::layout::Input;
-use keywell_shared::manifest::KeySource;
-use keywell_shared::sdk::SdkResult;
-use keywell_shared::state::{ConditionType, IMPORTED, KeyState, Status};
-use keywell_shared::{Period, Problem, Reason};
+use keywell_model::manifest::KeySource;
+use keywell_model::stack::layout::Input;
+use keywell_model::state::{ConditionType, IMPORTED, KeyState, Status};
+use keywell_model::{Period, Problem, Reason};
+use keywell_shared::io::sdk::SdkResult;
 
 use super::plan::accepted;
 use super::source::{Source, check_takes_uploads};
@@ -71,13 +71,10 @@ impl Issuer<'_> {
     pub async fn rotate(&self, timeout: Period) -> Result<Status> {
         let (name, before) = (self.name, self.status().await?);
         if before.key_source != Some(KeySource::Kms) {
-            return Err(Error::failed(
-                Reason::InvalidInput,
-                format!(
-                    "keywell does not hold the private keys of {name}, so it cannot rotate them"
-                ),
-                "give the cluster a new key, after `keywell keys push --source next --wait`",
-            ));
+            let why = format!("keywell does not hold the private keys of {name}");
+            let hint = "give the cluster a new key, after `keywell keys push --source next --wait`";
+            let message = format!("{why}, so it cannot rotate them");
+            return Err(Error::failed(Reason::InvalidInput, message, hint));
         }
         let request = Timestamp::now().as_millisecond().to_string();
         let receipt = Upload::new(Input::Rotate(&request), []).send(self).await?;

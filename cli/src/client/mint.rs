@@ -1,7 +1,7 @@
 //! RFC 8693 token exchange at a stack's `MintUrl`.
 
-use keywell_shared::http::{Http, Method, Repeat, check_private_channel};
-use keywell_shared::{Name, Problem, Reason};
+use keywell_model::{Name, Problem, Reason};
+use keywell_shared::io::http::{Http, Method, Repeat, check_private_channel};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 

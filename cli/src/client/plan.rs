@@ -1,12 +1,14 @@
 //! Asking the functions what they would do. Nothing here writes.
 
-use keywell_shared::preview::{Change, Preview, PreviewRequest};
-use keywell_shared::{Name, Problem, Reason, Result};
+use keywell_model::change::Change;
+use keywell_model::event::{Preview, PreviewRequest};
+use keywell_model::stack::StageName;
+use keywell_model::{Name, Problem, Reason, Result};
 use serde::Serialize;
 use serde_json::json;
 
 use super::source::Source;
-use super::stack::{Issuer, Stage};
+use super::stack::Issuer;
 
 #[derive(Debug, Serialize)]
 pub struct Plan {
@@ -39,7 +41,10 @@ impl Issuer<'_> {
             return Ok(Preview::default());
         };
         let event = json!({"plan": PreviewRequest::Keyring(keyring.clone())});
-        Ok(Preview { keyring: Some(keyring), ..self.stack.invoke(Stage::Register, event).await? })
+        Ok(Preview {
+            keyring: Some(keyring),
+            ..self.stack.invoke(StageName::Register, event).await?
+        })
     }
 
     /// Fails if the uploads themselves would be refused.
@@ -49,7 +54,8 @@ impl Issuer<'_> {
         if let Some(keyring) = keyring {
             let event = json!({"plan": PreviewRequest::Keyring(keyring)});
             let ask = |stage| self.stack.invoke::<Preview>(stage, event.clone());
-            let (publish, register) = tokio::try_join!(ask(Stage::Publish), ask(Stage::Register))?;
+            let (publish, register) =
+                tokio::try_join!(ask(StageName::Publish), ask(StageName::Register))?;
             changes.extend(publish.changes.into_iter().chain(register.changes));
             for problem in publish.problems.into_iter().chain(register.problems) {
                 if !problems.contains(&problem) {
@@ -68,7 +74,7 @@ impl Issuer<'_> {
     ) -> Result<Preview> {
         let keys = source.iter().map(|source| (source.name.clone(), source.to_json())).collect();
         let request = PreviewRequest::Uploads { issuer: self.name.clone(), manifest, keys };
-        self.stack.invoke(Stage::Rotate, json!({"plan": request})).await
+        self.stack.invoke(StageName::Rotate, json!({"plan": request})).await
     }
 }
 

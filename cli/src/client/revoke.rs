@@ -1,27 +1,19 @@
 //! Withdrawing a key for good, and what that does not reach.
 
-use keywell_shared::keys::Fingerprint;
-use keywell_shared::layout::Input;
-use keywell_shared::manifest::KeySource;
-use keywell_shared::state::{ConditionType, KeyStatus, Status};
-use keywell_shared::{Period, Problem, Reason};
+use keywell_model::keys::Fingerprint;
+use keywell_model::manifest::KeySource;
+use keywell_model::stack::layout::Input;
+use keywell_model::state::{ConditionType, KeyStatus, Status};
+use keywell_model::{Period, Problem, Reason};
+use keywell_shared::party::Kind;
 use serde::Serialize;
+use strum::VariantArray;
 
 use super::stack::Issuer;
 use super::status::problem_of;
 use super::upload::Upload;
 use super::wait::{self, Verdict};
-use crate::base::{Error, Result, suggest};
-
-/// What outlives a revocation at each party, by the output that shows the party is in use.
-const SESSIONS: [(&str, &str); 3] = [
-    ("role-arn", "AWS role sessions last until they expire: use \"Revoke sessions\" on each role."),
-    (
-        "client-id",
-        "Tailscale API tokens last up to an hour; auth keys and devices made with them stay.",
-    ),
-    ("mount", "Vault tokens last for their TTL: run `vault lease revoke -prefix auth/MOUNT`."),
-];
+use crate::base::{Error, Result, suggest, unknown_parties};
 
 /// A revocation that has taken effect.
 #[derive(Debug, Serialize)]
@@ -127,16 +119,37 @@ pub fn exposure(status: &Status) -> Vec<String> {
         "Verifiers accept the key until they fetch the key set again: within {caching} if they \
          honour Cache-Control. To cut one off now, remove its identities."
     )];
-    let fields: Vec<_> = status.outputs.values().flat_map(|each| each.values()).collect();
-    let in_use =
-        SESSIONS.iter().filter(|(field, _)| fields.iter().any(|each| each.contains_key(*field)));
-    exposure.extend(in_use.map(|&(_, what)| what.to_owned()));
+    let connections: Vec<_> = status.outputs.values().flat_map(|each| each.keys()).collect();
+    for &party in Kind::VARIANTS {
+        if connections.iter().any(|connection| Kind::of(status, connection) == Some(party)) {
+            exposure.extend(sessions(party).map(str::to_owned));
+        }
+    }
+    for (_, Problem { message, hint, .. }) in unknown_parties(status) {
+        exposure.push(format!("More may stay exposed: {message} ({hint})."));
+    }
     if matches!(status.key_source, Some(KeySource::Upload | KeySource::Url)) {
         exposure.push(
             "The cluster itself trusts the key until every API server is rid of it.".to_owned(),
         );
     }
     exposure
+}
+
+/// What outlives a revocation at a party.
+fn sessions(party: Kind) -> Option<&'static str> {
+    Some(match party {
+        Kind::Aws => {
+            "AWS role sessions last until they expire: use \"Revoke sessions\" on each role."
+        }
+        Kind::Tailscale => {
+            "Tailscale API tokens last up to an hour; auth keys and devices made with them stay."
+        }
+        Kind::Vault => {
+            "Vault tokens last for their TTL: run `vault lease revoke -prefix auth/MOUNT`."
+        }
+        Kind::Grafana => return None,
+    })
 }
 
 #[cfg(test)]
@@ -151,5 +164,14 @@ mod tests {
         assert_eq!(refusal.problem.reason, Reason::NotFound);
         assert_eq!(key_to_revoke(&status, other.as_str(), Unseen::Revoke), Ok(other));
         assert!(key_to_revoke(&status, "../destroy", Unseen::Revoke).is_err());
+    }
+
+    #[test]
+    fn a_party_is_known_by_the_status_and_never_by_its_outputs() {
+        let says = |status: &Status, what| exposure(status).concat().contains(what);
+        let mut status = samples::with_vault_named("prod");
+        assert!(says(&status, "upgrade the stack") && !says(&status, "Vault tokens"));
+        status.parties.insert("prod".parse().unwrap(), Kind::Vault.name());
+        assert!(says(&status, "Vault tokens") && !says(&status, "`prod`"));
     }
 }

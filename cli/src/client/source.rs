@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use keywell_shared::keys::{Fingerprint, KeyFile};
-use keywell_shared::layout::Input;
-use keywell_shared::manifest::KeySource;
-use keywell_shared::state::{KeyState, KeyStatus, Status};
-use keywell_shared::{Name, Problem, Reason, Result};
+use keywell_model::keys::{Fingerprint, KeyFile};
+use keywell_model::manifest::KeySource;
+use keywell_model::stack::layout::Input;
+use keywell_model::state::{KeyState, KeyStatus, Status};
+use keywell_model::{Name, Problem, Reason, Result};
 
 use super::stack::{Issuer, Object};
 use super::upload::Upload;
@@ -116,7 +116,7 @@ pub fn check_takes_uploads(issuer: &Name, source: KeySource) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use keywell_shared::keys::KeySet;
+    use keywell_model::keys::KeySet;
 
     use super::*;
     use crate::samples::public_key;

@@ -7,8 +7,9 @@ use aws_config::timeout::TimeoutConfig;
 use aws_config::{Region, SdkConfig};
 use aws_sdk_cloudformation::error::SdkError;
 use aws_sdk_lambda::primitives::Blob;
-use keywell_shared::sdk::SdkResult;
-use keywell_shared::{Name, Problem, Reason, Result};
+use keywell_model::stack::StageName;
+use keywell_model::{Name, Problem, Reason, Result};
+use keywell_shared::io::sdk::SdkResult;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -28,7 +29,7 @@ pub struct Stack {
     pub(super) aws: SdkConfig,
     pub(super) s3: aws_sdk_s3::Client,
     lambda: aws_sdk_lambda::Client,
-    /// By [`Stage`].
+    /// By [`StageName`].
     functions: [String; 3],
 }
 
@@ -37,13 +38,6 @@ pub struct Issuer<'a> {
     pub stack: &'a Stack,
     pub name: &'a Name,
     pub progress: &'a dyn Progress,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Stage {
-    Rotate,
-    Publish,
-    Register,
 }
 
 /// The newest version of an object in the control bucket.
@@ -98,7 +92,7 @@ impl Stack {
 
     pub(super) async fn invoke<T: DeserializeOwned>(
         &self,
-        stage: Stage,
+        stage: StageName,
         event: Value,
     ) -> Result<T> {
         let function = &self.functions[stage as usize];
@@ -130,7 +124,7 @@ impl Issuer<'_> {
         const ROUNDS: usize = 3;
         for _ in 0..ROUNDS {
             let mut replies = Vec::new();
-            for stage in [Stage::Rotate, Stage::Publish, Stage::Register] {
+            for stage in [StageName::Rotate, StageName::Publish, StageName::Register] {
                 replies.push(self.stack.invoke(stage, json!({"issuer": self.name})).await);
             }
             let replies: Vec<Value> = replies.into_iter().collect::<Result<_>>()?;

@@ -1,11 +1,12 @@
 //! Reading what the functions report.
 
 use futures_util::stream::{self, StreamExt};
-use keywell_shared::layout::{self, Input, STATUS_PREFIX};
-use keywell_shared::manifest::Manifest;
-use keywell_shared::sdk::SdkResult;
-use keywell_shared::state::{self, Condition, Lifecycle, Status};
-use keywell_shared::{Name, Problem, Reason, Result};
+use keywell_model::manifest::Manifest;
+use keywell_model::stack::layout::{self, Input, STATUS_PREFIX};
+use keywell_model::state::{self, Condition, Lifecycle, Status};
+use keywell_model::{Name, Problem, Reason, Result};
+use keywell_shared::io::sdk::SdkResult;
+use keywell_shared::party::reader;
 
 use super::stack::{Issuer, Stack};
 use crate::base::suggest;
@@ -53,11 +54,8 @@ impl Issuer<'_> {
         let status = self.status_or_tombstone().await?;
         if status.lifecycle == Lifecycle::Destroyed {
             let hint = "`keywell apply` starts a new issuer of that name";
-            return Err(Problem::new(
-                Reason::Destroyed,
-                format!("{} was destroyed", self.name),
-                hint,
-            ));
+            let message = format!("{} was destroyed", self.name);
+            return Err(Problem::new(Reason::Destroyed, message, hint));
         }
         Ok(status)
     }
@@ -85,7 +83,7 @@ impl Issuer<'_> {
             return Ok(None);
         }
         let stored = self.stack.read(&Input::Manifest.key(self.name)).await?;
-        Ok(stored.and_then(|stored| Manifest::read(&stored.body).manifest))
+        Ok(stored.and_then(|stored| reader().read(&stored.body).manifest))
     }
 }
 

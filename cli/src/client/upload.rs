@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 
-use keywell_shared::layout::{Input, input_prefix};
-use keywell_shared::sdk::SdkResult;
-use keywell_shared::state::Status;
-use keywell_shared::{Problem, Reason, Result};
+use keywell_model::stack::layout::{Input, input_prefix};
+use keywell_model::state::Status;
+use keywell_model::{Problem, Reason, Result};
+use keywell_shared::io::sdk::SdkResult;
 
 use super::stack::{Issuer, Object};
 

@@ -9,9 +9,10 @@ use http::Request;
 use http::header::ACCEPT;
 use k8s_openapi::api::authentication::v1::TokenRequest;
 use k8s_openapi::api::core::v1 as core;
-use keywell_shared::issuer::KEY_SET_PATH;
-use keywell_shared::keys::{KeyFile, KeySet};
-use keywell_shared::{Problem, Reason, Result};
+use keywell_model::keys::discovery::KEY_SET_PATH;
+use keywell_model::keys::{KeyFile, KeySet};
+use keywell_model::{Problem, Reason, Result};
+use keywell_shared::io::http::root_cause;
 use kube::api::{ListParams, PostParams};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config};
@@ -97,7 +98,7 @@ impl Cluster {
                 return Ok(Err((404, "nothing has such a name".into())));
             }
             Ok(Err(error @ kube::Error::Auth(_))) => headline(&error),
-            Ok(Err(error)) => keywell_shared::http::root_cause(&error),
+            Ok(Err(error)) => root_cause(&error),
             Err(_) => "no answer in time".to_owned(),
         };
         let message = format!("cannot reach {}: {cause}", self.server);

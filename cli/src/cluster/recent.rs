@@ -1,6 +1,6 @@
 //! The keys that a cluster has served lately.
 
-use keywell_shared::keys::{KeySet, PublicKey};
+use keywell_model::keys::{KeySet, PublicKey};
 
 use crate::base::{ClusterId, Keys};
 

@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use keywell::base::Result;
-use keywell_shared::state::Status;
+use keywell_model::state::Status;
 use serde_json::json;
 
 use super::common::{Context, DesiredArgs, Timeout};

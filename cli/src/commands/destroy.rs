@@ -1,6 +1,6 @@
 use keywell::base::{Result, count};
-use keywell_shared::Name;
-use keywell_shared::state::{Lifecycle, Status};
+use keywell_model::Name;
+use keywell_model::state::{Lifecycle, Status};
 
 use super::common::{Context, Timeout};
 use crate::ui::{Text, bad, bold, caution, dim, spans};

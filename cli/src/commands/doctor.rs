@@ -5,9 +5,9 @@ use aws_config::SdkConfig;
 use keywell::base::{Error, Result, ServiceAccount, Waiting};
 use keywell::cluster::Cluster;
 use keywell::doctor::{Check, Examination, Observed, Outcome, Outside, Report, RoleArn};
-use keywell_shared::connection::Access;
-use keywell_shared::manifest::KeySource;
-use keywell_shared::{Name, Problem};
+use keywell_model::event::Access;
+use keywell_model::manifest::KeySource;
+use keywell_model::{Name, Problem};
 use secrecy::ExposeSecret;
 
 use super::common::{Context, Exit, files};

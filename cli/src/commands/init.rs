@@ -7,8 +7,8 @@ use std::str::FromStr;
 use clap::ValueEnum;
 use keywell::base::{Error, Progress, Result};
 use keywell::snippet::yaml;
-use keywell_shared::manifest::{self, Manifest};
-use keywell_shared::{Name, Reason};
+use keywell_model::{Name, Reason};
+use keywell_shared::party::reader;
 use serde_json::json;
 
 use super::common::{Context, files};
@@ -103,7 +103,7 @@ pub(crate) fn run(context: &Context, args: &Args) -> Result<()> {
     }
     write(&path, &text, args.force).map_err(|error| unwritable(&path, &error))?;
     let schema = path.with_file_name(SCHEMA_FILE);
-    if let Err(error) = write(&schema, &format!("{:#}\n", manifest::schema()), args.force)
+    if let Err(error) = write(&schema, &format!("{:#}\n", reader().schema()), args.force)
         && error.kind() != ErrorKind::AlreadyExists
     {
         context.ui.warn(&unwritable(&schema, &error).problem.message);
@@ -154,7 +154,7 @@ fn render(args: &Args) -> Result<String> {
         yaml(args.name.as_str()),
         identities(args)?,
     );
-    Manifest::parse(text.as_bytes()).map_err(|problem| {
+    reader().parse(text.as_bytes()).map_err(|problem| {
         Error::usage(format!("these options do not make a valid manifest: {problem}"), problem.hint)
     })?;
     Ok(text)
@@ -274,7 +274,7 @@ mod tests {
     fn the_commented_example_is_valid_too() {
         let example = NO_IDENTITIES.lines().skip(1).map(|line| format!("{}\n", &line[2..]));
         let text = init("home").unwrap() + &example.collect::<String>();
-        assert_eq!(Manifest::parse(text.as_bytes()).unwrap().0.identities.len(), 1);
+        assert_eq!(reader().parse(text.as_bytes()).unwrap().0.identities.len(), 1);
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! One module for each command: its `Args`, and `run`.
+//! One module for each command: its `Args`, and a `run` that calls the library and presents.
 
 mod apply;
 mod common;

@@ -1,6 +1,6 @@
 use keywell::base::{Error, Result, suggest};
-use keywell_shared::state::Status;
-use keywell_shared::{Name, Reason};
+use keywell_model::state::Status;
+use keywell_model::{Name, Reason};
 
 use super::common::Context;
 use crate::ui::Text;

@@ -1,5 +1,5 @@
 use keywell::base::Result;
-use keywell_shared::manifest;
+use keywell_shared::party::reader;
 
 use super::common::Context;
 
@@ -16,5 +16,5 @@ Editors find it by this line at the top of a manifest:
 pub(crate) struct Args {}
 
 pub(crate) fn run(context: &Context) -> Result<()> {
-    context.ui.json(manifest::schema())
+    context.ui.json(reader().schema())
 }

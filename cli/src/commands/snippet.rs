@@ -1,11 +1,12 @@
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
-use keywell::base::{Error, Progress, Result, ServiceAccount};
+use keywell::base::{Error, Progress, Result, ServiceAccount, unknown_parties};
 use keywell::snippet::{self, Distribution, Phase, Workload};
-use keywell_shared::state::{ConditionType, Lifecycle};
-use keywell_shared::{Name, Reason};
+use keywell_model::state::{ConditionType, Lifecycle};
+use keywell_model::{Name, Reason};
 use strum::{EnumIter, EnumMessage, EnumString, IntoEnumIterator, IntoStaticStr};
 
 use super::common::Context;
+use crate::ui::caution;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -108,6 +109,11 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
             snippet::systemd(status, &flags)?
         }
     };
+    if let Kind::Other(Other::TailscaleOperator | Other::AwsPod) = args.kind {
+        for (_, problem) in unknown_parties(status) {
+            context.ui.problem(caution("warning"), &problem);
+        }
+    }
     context.ui.show_file("snippet", &text)
 }
 

@@ -1,8 +1,8 @@
 use jiff::Timestamp;
 use keywell::base::{Result, relative};
 use keywell::client::problem_of;
-use keywell_shared::state::{KeyState, Lifecycle, Status};
-use keywell_shared::{Name, Reason};
+use keywell_model::state::{KeyState, Lifecycle, Status};
+use keywell_model::{Name, Reason};
 
 use super::common::{Context, Exit};
 use crate::ui::{Span, Text, accent, bad, bold, caution, dim, good, keys, outputs, spans};

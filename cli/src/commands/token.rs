@@ -4,8 +4,8 @@ use clap::ArgGroup;
 use keywell::base::{Error, Result, ServiceAccount, ServiceAccounts};
 use keywell::client::mint;
 use keywell::cluster::Cluster;
-use keywell_shared::http::check_private_channel;
-use keywell_shared::{Name, Reason};
+use keywell_model::{Name, Reason};
+use keywell_shared::io::http::check_private_channel;
 use secrecy::SecretString;
 
 use super::common::Context;

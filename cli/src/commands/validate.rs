@@ -1,7 +1,8 @@
 use std::path::PathBuf;
 
 use keywell::base::{Result, count};
-use keywell_shared::manifest::{Finding, Manifest, Reading};
+use keywell_model::manifest::{Finding, Manifest, Reading};
+use keywell_shared::party::reader;
 use serde::Serialize;
 
 use super::common::{Context, Exit, files};
@@ -41,7 +42,7 @@ pub(crate) fn run(context: &Context, args: &Args) -> Result<Exit> {
     let contents = args.files.iter().map(|path| Ok((files::name(path), files::read(path)?)));
     let (mut files, mut text) = (Vec::new(), Text::default());
     for (file, bytes) in contents.collect::<Result<Vec<_>>>()? {
-        let reading = Manifest::read(&bytes);
+        let reading = reader().read(&bytes);
         if !context.ui.mode.is_json {
             context.ui.findings(&file, &reading);
         }

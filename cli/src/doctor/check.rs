@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use keywell_shared::Problem;
+use keywell_model::Problem;
+use keywell_shared::party::Verdict;
 use serde::{Serialize, Serializer};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
@@ -40,6 +41,17 @@ impl Check {
 
     pub fn of_problem(outcome: Outcome, name: &str, problem: &Problem) -> Self {
         Self::new(outcome, name, &problem.message, &problem.hint)
+    }
+
+    /// A party's answer to the token, or why it was not asked.
+    pub(super) fn of_exchange(answer: Result<Verdict, Problem>) -> Self {
+        const NAME: &str = "exchange";
+        match answer {
+            Ok(Verdict::Accepted(what)) => Self::pass(NAME, what),
+            Ok(Verdict::LeftOpen(problem)) => Self::of_problem(Outcome::Warn, NAME, &problem),
+            Ok(Verdict::Refused(problem)) => Self::of_problem(Outcome::Fail, NAME, &problem),
+            Err(problem) => Self::of_problem(Outcome::Fail, NAME, &problem.about("not tried")),
+        }
     }
 
     pub fn new(

@@ -1,7 +1,7 @@
 //! What a token shows by itself: its algorithm, claims, times and issuer.
 
 use jiff::Timestamp;
-use keywell_shared::party::AWS_AUDIENCE;
+use keywell_shared::party::aws::DEFAULT_AUDIENCE as AWS_AUDIENCE;
 use serde_json::Value;
 use url::Url;
 
@@ -205,11 +205,8 @@ fn audience(token: &Token) -> Option<Check> {
         ),
         [only] if token.text("iss") == Some(only) => {
             let what = "is the issuer itself, as in the token that is meant for the API server";
-            Check::warn(
-                NAME,
-                format!("{listed} {what}"),
-                "ask for a token with the party's audience",
-            )
+            let hint = "ask for a token with the party's audience";
+            Check::warn(NAME, format!("{listed} {what}"), hint)
         }
         _ => Check::pass(NAME, listed),
     })

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use headers::{CacheControl, HeaderMapExt, Pragma};
 use jiff::Timestamp;
-use keywell_shared::http::Http;
-use keywell_shared::issuer::discovery_url;
+use keywell_model::keys::discovery::discovery_url;
+use keywell_shared::io::http::Http;
 use serde_json::Value;
 use url::Url;
 
@@ -100,11 +100,8 @@ impl Documents {
         const FIX: &str = "serve it as application/json; on S3, upload it with --content-type";
         let mut checks = Vec::new();
         if let Some(message) = wrong_type(&self.discovery, &["application/json"]) {
-            checks.push(Check::fail(
-                "content-type",
-                message + ", which OIDC Discovery requires",
-                FIX,
-            ));
+            let message = format!("{message}, which OIDC Discovery requires");
+            checks.push(Check::fail("content-type", message, FIX));
         }
         if let Some(key_set) = self.key_set.as_ref().filter(|it| it.json("key-set").is_ok()) {
             let message = wrong_type(key_set, &["application/json", "application/jwk-set+json"]);

@@ -4,17 +4,17 @@ use std::collections::BTreeMap;
 
 use aws_config::SdkConfig;
 use jiff::Timestamp;
-use keywell_shared::connection::Access;
-use keywell_shared::http::Http;
-use keywell_shared::manifest::KeySource;
-use keywell_shared::party::AWS_AUDIENCE;
-use keywell_shared::{Name, Problem};
+use keywell_model::event::Access;
+use keywell_model::manifest::KeySource;
+use keywell_model::{Name, Problem};
+use keywell_shared::io::http::Http;
+use keywell_shared::party::Caller;
+use keywell_shared::party::aws::DEFAULT_AUDIENCE;
 
 use super::aws::{self, RoleArn};
-use super::check::{Check, Outcome, Report};
+use super::check::{Check, Report};
 use super::documents::Documents;
-use super::grant::{Grant, Party};
-use super::login::{self, Api};
+use super::grant::Grant;
 use super::observed::Observed;
 use super::token::Token;
 use super::{claims, fresh};
@@ -80,7 +80,8 @@ impl<O: Outside> Examination<'_, O> {
         if !has_followed {
             // Before any workload is installed, any token still shows the issuer and the signing key.
             let account = account.cloned().unwrap_or(ServiceAccount::new("default", "default"));
-            match fresh::for_account(cluster, &account, audience.unwrap_or(AWS_AUDIENCE)).await {
+            match fresh::for_account(cluster, &account, audience.unwrap_or(DEFAULT_AUDIENCE)).await
+            {
                 Ok(token) => self.follow(&mut found, &token, &[]).await?,
                 Err(check) if self.grants().is_empty() => found.report.add([check]),
                 Err(_) => {}
@@ -120,7 +121,8 @@ impl<O: Outside> Examination<'_, O> {
 
         if let Some(role) = self.role {
             let _waiting = Waiting::start(self.progress, "trying the role");
-            report.add(aws::examine(self.outside.aws_config().await?, role, token).await);
+            report
+                .add(aws::examine(self.http, self.outside.aws_config().await?, role, token).await);
         }
         for grant in grants {
             report.add(grant.judge(token).into_iter().map(|check| check.within(grant)));
@@ -165,19 +167,15 @@ impl<O: Outside> Examination<'_, O> {
 
     async fn exchange(&self, grant: &Grant, token: &Token) -> Result<Vec<Check>> {
         let _waiting = Waiting::start(self.progress, &format!("trying {grant}"));
-        let api = async { Api::new(self.http, self.outside.access(&grant.connection).await?) };
-        let outcome = match &grant.party {
-            Party::Aws(role) => {
-                return Ok(aws::examine(self.outside.aws_config().await?, role, token).await);
-            }
-            Party::Tailscale { client_id } => {
-                async { api.await?.tailscale(client_id, token).await }.await
-            }
-            Party::Vault { mount, role } => {
-                async { api.await?.vault(mount, role, token).await }.await
-            }
+        let (http, sdk) = (self.http, self.outside.aws_config().await?);
+        if let Some(role) = &grant.role {
+            return Ok(aws::examine(http, sdk, role, token).await);
+        }
+        let answer = async {
+            let access = &self.outside.access(&grant.connection).await?;
+            let caller = Caller { http, sdk, access };
+            grant.party.exchange(&caller, &grant.outputs, token.secret()).await
         };
-        let untried = |problem| Check::of_problem(Outcome::Fail, login::NAME, &problem);
-        Ok(vec![outcome.map_err(|problem| problem.about("not tried")).unwrap_or_else(untried)])
+        Ok(vec![Check::of_exchange(answer.await)])
     }
 }

@@ -1,8 +1,8 @@
 //! One anonymous GET of a JSON document, and what its answer means.
 
 use jiff::Timestamp;
-use keywell_shared::http::{Http, Method, Repeat, Reply};
-use keywell_shared::{Result, text};
+use keywell_model::{Result, text};
+use keywell_shared::io::http::{Http, Method, Repeat, Reply};
 use serde_json::Value;
 use url::Url;
 
@@ -137,7 +137,7 @@ fn not_json(body: &[u8], error: &serde_json::Error) -> (String, &'static str) {
 
 #[cfg(test)]
 mod tests {
-    use keywell_shared::{Problem, Reason};
+    use keywell_model::{Problem, Reason};
 
     use super::super::fixtures::{canned, findings};
     use super::*;

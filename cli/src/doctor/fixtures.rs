@@ -6,7 +6,7 @@ use aws_lc_rs::rand::SystemRandom;
 use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair, KeyPair};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
 use jiff::Timestamp;
-use keywell_shared::http::Reply;
+use keywell_shared::io::http::Reply;
 use serde_json::{Value, json};
 
 use super::check::{Check, Outcome};

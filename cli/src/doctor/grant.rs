@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use keywell_shared::manifest::Manifest;
-use keywell_shared::state::Status;
-use keywell_shared::{Name, pattern};
-use serde_json::Value;
+use keywell_model::manifest::Manifest;
+use keywell_model::state::Status;
+use keywell_model::{Name, pattern};
+use keywell_shared::party::aws::AwsOutputs;
+use keywell_shared::party::{ClaimRule, Kind};
+use serde::Deserialize;
+use serde_json::{Value, json};
 
 use super::aws::RoleArn;
 use super::check::Check;
@@ -21,51 +24,41 @@ pub(super) struct Grant {
     /// The pattern for `sub`.
     pub subject: String,
     pub audience: String,
-    /// Patterns for further claims, by their path.
-    claims: BTreeMap<String, String>,
-    pub party: Party,
-}
-
-#[derive(Debug, Clone)]
-pub(super) enum Party {
-    Aws(RoleArn),
-    Tailscale { client_id: String },
-    Vault { mount: String, role: String },
+    claims: Vec<ClaimRule>,
+    pub party: Kind,
+    pub outputs: BTreeMap<String, String>,
+    /// The role whose trust can be read, besides being tried.
+    pub role: Option<RoleArn>,
 }
 
 impl Grant {
     /// The registered grants for which a token is exchanged.
     pub(super) fn list(status: &Status, manifest: Option<&Manifest>) -> Vec<Self> {
-        let grant = |identity: &Name, connection: &Name, fields: &BTreeMap<String, String>| {
-            let field = |name| fields.get(name).cloned();
-            let mut claims = BTreeMap::new();
-            let party = if let Some(arn) = field("role-arn") {
-                Party::Aws(arn.parse().ok()?)
-            } else if let Some(client_id) = field("client-id") {
-                let block = manifest.and_then(|manifest| {
-                    manifest.identities.get(identity)?.grants.tailscale.as_ref()
-                });
-                claims.extend(block.into_iter().flat_map(|block| block.settings.claims.clone()));
-                Party::Tailscale { client_id }
-            } else {
-                Party::Vault { mount: field("mount")?, role: field("role")? }
+        let grant = |identity: &Name, connection: &Name, outputs: &BTreeMap<String, String>| {
+            let party = Kind::of(status, connection)?;
+            let role = match party {
+                Kind::Aws => AwsOutputs::deserialize(json!(outputs)).ok()?.role_arn.parse().ok(),
+                Kind::Tailscale | Kind::Vault => None,
+                // It takes no issuer's tokens.
+                Kind::Grafana => return None,
             };
-            let (subject, audience) = (status.subjects.get(identity)?.clone(), field("audience")?);
+            let block = manifest.and_then(|it| it.identities.get(identity)?.grants.at(connection));
             Some(Self {
                 identity: identity.clone(),
                 connection: connection.clone(),
-                subject,
-                audience,
-                claims,
+                subject: status.subjects.get(identity)?.clone(),
+                audience: outputs.get("audience")?.clone(),
+                claims: block.map(|block| party.claim_rules(block)).unwrap_or_default(),
                 party,
+                outputs: outputs.clone(),
+                role,
             })
         };
-        let outputs = status.outputs.iter().flat_map(|(identity, connections)| {
-            connections.iter().map(move |(connection, fields)| (identity, connection, fields))
-        });
-        outputs
-            .filter_map(|(identity, connection, fields)| grant(identity, connection, fields))
-            .collect()
+        let mut grants = Vec::new();
+        for (identity, connections) in &status.outputs {
+            grants.extend(connections.iter().filter_map(|(name, it)| grant(identity, name, it)));
+        }
+        grants
     }
 
     /// The grants that a token fits. If there is none, the one that it was most likely meant for.
@@ -94,7 +87,7 @@ impl Grant {
     }
 
     pub(super) fn judge(&self, token: &Token) -> Vec<Check> {
-        let rules = self.claims.iter().filter_map(|(path, wanted)| claim_rule(token, path, wanted));
+        let rules = self.claims.iter().filter_map(|rule| claim_rule(token, rule));
         [self.judge_subject(token), self.judge_audience(token)].into_iter().chain(rules).collect()
     }
 
@@ -162,28 +155,26 @@ pub(super) fn widen(pattern: &str) -> String {
     format!("if the name's ending is generated, write {} in the manifest", quote(&line))
 }
 
-/// One of Tailscale's claim rules, if it fails. A dot descends, except between double quotes.
-fn claim_rule(token: &Token, path: &str, wanted: &str) -> Option<Check> {
-    let pieces = path.split('"').zip([false, true].into_iter().cycle());
-    let names = pieces.flat_map(|(piece, is_quoted)| piece.split(move |c| c == '.' && !is_quoted));
-    let claim = token.claim_at(&names.filter(|name| !name.is_empty()).collect::<Vec<_>>());
+/// The check of a rule that the token does not meet.
+fn claim_rule(
+    token: &Token,
+    ClaimRule { name, path, pattern: wanted }: &ClaimRule,
+) -> Option<Check> {
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    let actual: Vec<_> = match claim {
+    let actual: Vec<_> = match token.claim_at(path) {
         Some(Value::Array(items)) => items.iter().map(text).collect(),
         one => one.map(text).into_iter().collect(),
     };
     if actual.iter().any(|value| pattern::matches(wanted, value)) {
         return None;
     }
-    let (path, wanted, has) = (quote(path), quote(wanted), quote_all(actual));
-    let message = format!("the claim {path} must fit {wanted}, and the token has {has}");
+    let (name, wanted, has) = (quote(name), quote(wanted), quote_all(actual));
+    let message = format!("the claim {name} must fit {wanted}, and the token has {has}");
     Some(Check::fail("claims", message, "correct `claims` in the manifest"))
 }
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::super::fixtures::{findings, token};
     use super::*;
 
@@ -193,8 +184,10 @@ mod tests {
             connection: audience.parse().unwrap(),
             subject: format!("system:serviceaccount:{account}"),
             audience: audience.to_owned(),
-            claims: BTreeMap::new(),
-            party: Party::Tailscale { client_id: String::new() },
+            claims: Vec::new(),
+            party: Kind::Tailscale,
+            outputs: BTreeMap::new(),
+            role: None,
         }
     }
 
@@ -218,12 +211,11 @@ mod tests {
 
     #[test]
     fn each_disagreement_is_named() {
-        let claims = [
-            ("\"kubernetes.io\".namespace", "cross*"),
-            ("\"kubernetes.io\".pod.name", "*"),
-            ("ok", "true"),
-        ];
-        let claims = claims.map(|(path, pattern)| (path.to_owned(), pattern.to_owned())).into();
+        let claims = json!({
+            "\"kubernetes.io\".namespace": "cross*", "\"kubernetes.io\".pod.name": "*", "ok": "true",
+        });
+        let block = serde_json::from_value(json!({"scopes": [], "claims": claims})).unwrap();
+        let claims = Kind::Tailscale.claim_rules(&block);
         let grant = Grant { claims, ..grant("a", "crossplane:provider-terraform", "vault") };
         let token = token(json!({"kubernetes.io": {"namespace": "crossplane"}, "ok": true}));
         insta::assert_snapshot!(findings(grant.judge(&token)));

@@ -3,13 +3,14 @@
 use aws_lc_rs::signature::{
     RSA_PKCS1_2048_8192_SHA384, RSA_PKCS1_2048_8192_SHA512, RsaPublicKeyComponents,
 };
-use keywell_shared::keys::PublicKey;
+use keywell_model::keys::PublicKey;
+use keywell_model::text::base64;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::check::{Check, Outcome};
 use super::difference::{aside, quote, quote_all};
-use super::token::{Token, decode};
+use super::token::Token;
 use crate::base::count;
 
 const PUBLISH: &str =
@@ -57,7 +58,7 @@ impl<'a> Jwk<'a> {
     }
 
     fn number(self, member: &str) -> Vec<u8> {
-        let number = self.text(member).and_then(decode).unwrap_or_default();
+        let number = self.text(member).and_then(base64).unwrap_or_default();
         number.into_iter().skip_while(|&byte| byte == 0).collect()
     }
 
@@ -99,7 +100,7 @@ impl<'a> Jwk<'a> {
         }
         if let Some(certificate) = self.0["x5c"][0].as_str() {
             let number = [self.number("n"), self.number("x")].concat();
-            let der = decode(&certificate.replace(char::is_whitespace, "")).unwrap_or_default();
+            let der = base64(certificate).unwrap_or_default();
             if !number.is_empty() && !der.windows(number.len()).any(|window| window == number) {
                 add(outcome, "has an `x5c` certificate for another key", "remove `x5c`");
             }
@@ -109,7 +110,7 @@ impl<'a> Jwk<'a> {
         if numbers.clone().any(|number| number.contains(['+', '/'])) {
             add(outcome, "has numbers in standard base64, not base64url", rewrite);
         } else if numbers.any(|number| number.ends_with('='))
-            || self.text("n").and_then(decode).is_some_and(|n| n.starts_with(&[0]))
+            || self.text("n").and_then(base64).is_some_and(|n| n.starts_with(&[0]))
         {
             add(Outcome::Warn, "has padded numbers, which strict verifiers refuse", rewrite);
         }
@@ -138,13 +139,9 @@ fn overall(keys: &[Jwk]) -> Check {
     const NAME: &str = "key-set";
     let is_private = |key: &&Jwk| ["d", "p", "k"].iter().any(|member| key.text(member).is_some());
     if let Some(key) = keys.iter().find(is_private).map(|key| key.label()) {
-        let message =
-            format!("{key} is published with its private part, so anyone can sign with it");
-        return Check::fail(
-            NAME,
-            message,
-            "replace that key at once, and publish only public keys",
-        );
+        let flaw = "is published with its private part, so anyone can sign with it";
+        let hint = "replace that key at once, and publish only public keys";
+        return Check::fail(NAME, format!("{key} {flaw}"), hint);
     }
     for kind in ["RSA", "EC"] {
         let number = keys.iter().filter(|key| key.0["kty"] == kind).count();

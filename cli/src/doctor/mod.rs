@@ -14,7 +14,6 @@ mod fixtures;
 mod fresh;
 mod grant;
 mod key_set;
-mod login;
 mod observed;
 mod token;
 

@@ -1,13 +1,14 @@
 //! What the stack knows of an issuer: its status, and what its functions would change.
 
-use keywell_shared::preview::{Action, Change, Preview};
-use keywell_shared::state::{Condition, Keyring, Status};
-use keywell_shared::{Name, Problem, Reason};
+use keywell_model::change::{Action, Change};
+use keywell_model::event::Preview;
+use keywell_model::state::{Condition, Keyring, Status};
+use keywell_model::{Name, Problem, Reason};
 
 use super::check::{Check, Outcome};
 use super::difference::quote;
 use super::grant::Grant;
-use crate::base::{Error, Result, suggest};
+use crate::base::{Error, Result, suggest, unknown_parties};
 
 pub struct Observed {
     pub(super) status: Status,
@@ -41,6 +42,9 @@ impl Observed {
         }
         if let Some(only) = connection {
             let known: Vec<_> = grants.iter().map(|grant| &grant.connection).collect();
+            if let Some((_, problem)) = unknown_parties(&status).find(|(name, _)| *name == only) {
+                return Err(problem.into());
+            }
             if !known.contains(&only) {
                 return Err(unknown("token exchange registered at", only, known));
             }
@@ -71,6 +75,10 @@ impl Observed {
         checks.extend(problems.iter().map(|it| Check::of_problem(Outcome::Warn, "drift", it)));
         if checks.is_empty() && *ready {
             checks.push(Check::pass("drift", "nothing differs from the manifest"));
+        }
+        for (connection, problem) in unknown_parties(&self.status) {
+            let untried = problem.about("not tried");
+            checks.push(Check::of_problem(Outcome::Warn, "exchange", &untried).within(connection));
         }
         checks.extend(conditions.iter().filter(|it| !it.status).map(false_condition));
         if *ready {
@@ -106,4 +114,21 @@ fn false_condition(condition: &Condition) -> Check {
     let outcome = if is_pending { Outcome::Wait } else { Outcome::Fail };
     let message = format!("{:?} is false: {}", condition.kind, condition.message);
     Check::new(outcome, "status", message, condition.hint.clone().unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_connection_of_no_known_party_is_not_passed_over() {
+        let observe = |connection| {
+            let status = crate::samples::with_vault_named("prod");
+            Observed::new(status, Ok(Preview::default()), None, connection)
+        };
+        let checks = observe(None).unwrap().judge();
+        assert!(checks.iter().any(|check| check.name == "prod/exchange"), "{checks:?}");
+        let refusal = observe(Some(&"prod".parse().unwrap())).err().unwrap();
+        assert!(refusal.problem.hint.starts_with("upgrade the stack"));
+    }
 }

@@ -1,7 +1,6 @@
 //! Reads a JWT out of whatever a user saved or pasted.
 
-use base64::Engine;
-use base64::engine::general_purpose::URL_SAFE_NO_PAD;
+use keywell_model::text::{base64, decode};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Map, Value};
 
@@ -43,11 +42,11 @@ impl Token {
             let message = format!("this is not a JWT: its {part} is not {form}");
             Check::fail(NAME, message, "copy the whole token again, and nothing else")
         };
-        let object = |part| serde_json::from_slice(&decode(part)?).ok();
+        let object = |part| serde_json::from_slice(&base64(part)?).ok();
         Ok(Self {
             header: object(header).ok_or_else(|| damaged("header", "base64url JSON"))?,
             claims: object(claims).ok_or_else(|| damaged("payload", "base64url JSON"))?,
-            signature: decode(signature)
+            signature: base64(signature)
                 .ok_or_else(|| damaged("signature", "whole, valid base64url"))?,
             compact: compact.into(),
             wrappings,
@@ -68,14 +67,12 @@ impl Token {
     }
 
     /// For the party that was named, and for nothing else.
-    pub(super) fn expose(&self) -> &str {
-        self.compact.expose_secret()
+    pub(super) fn secret(&self) -> &SecretString {
+        &self.compact
     }
 
-    /// Takes the token out of a party's reply, which may echo it.
-    pub(super) fn redact(&self, text: &str) -> String {
-        let parts = self.expose().split('.').filter(|part| !part.is_empty());
-        parts.fold(text.to_owned(), |text, part| text.replace(part, "…"))
+    pub(super) fn expose(&self) -> &str {
+        self.compact.expose_secret()
     }
 
     /// The signed bytes and the signature.
@@ -93,7 +90,7 @@ impl Token {
     }
 
     /// A nested claim. An empty path gives nothing.
-    pub(super) fn claim_at(&self, path: &[&str]) -> Option<&Value> {
+    pub(super) fn claim_at(&self, path: &[String]) -> Option<&Value> {
         let (first, rest) = path.split_first()?;
         rest.iter().try_fold(self.claim(first)?, |value, name| value.get(name))
     }
@@ -121,7 +118,7 @@ impl Token {
 
 /// Peels off one wrapping at a time, since they nest in any order.
 fn unwrap(input: &[u8]) -> (String, Vec<&'static str>) {
-    let mut text = keywell_shared::text::decode(input).trim().to_owned();
+    let mut text = decode(input).trim().to_owned();
     let mut wrappings = match str::from_utf8(input) {
         Ok(utf8) if utf8.starts_with('\u{feff}') => vec!["a byte order mark"],
         Ok(_) => Vec::new(),
@@ -160,14 +157,9 @@ fn peel(text: &str) -> Option<(String, &'static str)> {
     } else if text.contains(is_invisible) {
         Some((text.replace(is_invisible, ""), "line breaks or spaces"))
     } else {
-        let inner = String::from_utf8(decode(text)?).ok().filter(|inner| inner.contains('.'))?;
+        let inner = String::from_utf8(base64(text)?).ok().filter(|inner| inner.contains('.'))?;
         Some((inner, "a layer of base64"))
     }
-}
-
-/// Takes either alphabet, with or without padding.
-pub(super) fn decode(text: &str) -> Option<Vec<u8>> {
-    URL_SAFE_NO_PAD.decode(text.trim_end_matches('=').replace('+', "-").replace('/', "_")).ok()
 }
 
 fn not_a_jwt(text: &str, parts: usize) -> Check {
@@ -193,7 +185,7 @@ fn not_a_jwt(text: &str, parts: usize) -> Check {
 
 #[cfg(test)]
 mod tests {
-    use base64::engine::general_purpose::STANDARD;
+    use ::base64::prelude::{BASE64_STANDARD, Engine};
     use serde_json::json;
 
     use super::super::fixtures::token;
@@ -210,9 +202,9 @@ mod tests {
             format!("token:      {clean}"),
             format!("  {start}\r\n  {end}%"),
             format!("‘{clean}\\n’"),
-            STANDARD.encode(format!("{clean}\n")),
+            BASE64_STANDARD.encode(format!("{clean}\n")),
             json!({"status": {"token": clean}}).to_string(),
-            json!({"data": {"token": STANDARD.encode(&clean)}}).to_string(),
+            json!({"data": {"token": BASE64_STANDARD.encode(&clean)}}).to_string(),
         ]
         .map(|pasted| {
             let token = Token::parse(&pasted).unwrap();
@@ -249,11 +241,5 @@ mod tests {
             let (start, end) = pasted.split_at(at);
             assert!(Token::parse(start).is_err() && (at == 0 || Token::parse(end).is_err()));
         }
-    }
-
-    #[test]
-    fn an_echoed_token_is_redacted() {
-        let token = token(json!({}));
-        assert_eq!(token.redact(&format!("bad jwt {}", token.expose())), "bad jwt ….….…");
     }
 }

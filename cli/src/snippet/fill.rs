@@ -1,13 +1,16 @@
 //! Picks a snippet's values out of an issuer's status.
 
-use keywell_shared::manifest::{KeySource, Manifest};
-use keywell_shared::preview::join;
-use keywell_shared::state::Status;
-use keywell_shared::{Name, Reason, pattern};
+use keywell_model::manifest::{KeySource, Manifest};
+use keywell_model::state::Status;
+use keywell_model::text::join;
+use keywell_model::{Name, Reason, pattern};
+use keywell_shared::party::Kind;
+use keywell_shared::party::aws::AwsOutputs;
+use keywell_shared::party::tailscale::{TailscaleOutputs, TailscaleSettings};
 
 use super::api_server::{self, Distribution, Phase};
 use super::workload::{self, Role, Store};
-use crate::base::{Error, Result, ServiceAccount, suggest};
+use crate::base::{Error, Result, ServiceAccount, suggest, unknown_parties};
 
 /// `current` lists the API server's issuers today, the one that signs first.
 pub fn api_server(
@@ -60,18 +63,19 @@ impl Workload<'_> {
     pub fn tailscale_operator(&self, manifest: Option<&Manifest>) -> Result<String> {
         let status = self.status;
         let usual = status.outputs.keys().find(|name| name.as_str() == "tailscale-operator");
-        let (identity, (client_id, audience)) =
-            choose(status, self.identity.or(usual), "tailscale", |name| {
-                with_audience(status, name, "client-id")
-            })?;
-        let block = manifest.and_then(|it| it.identities.get(identity)?.grants.tailscale.as_ref());
+        let outputs = |name: &Name| Kind::Tailscale.outputs(status, name).into_iter().next();
+        let (identity, (connection, TailscaleOutputs { client_id, audience })) =
+            choose(status, self.identity.or(usual), Kind::Tailscale.into(), outputs)?;
+        let grant = manifest.and_then(|it| it.identities.get(identity)?.grants.at(&connection));
+        let grant = grant.and_then(|grant| grant.parse::<TailscaleSettings>().ok());
         let tags: Vec<_> =
-            block.iter().flat_map(|it| &it.settings.tags).map(String::as_str).collect();
-        Ok(workload::tailscale_operator(self.subject(identity), client_id, audience, &tags))
+            grant.iter().flat_map(|it| &it.settings.tags).map(String::as_str).collect();
+        Ok(workload::tailscale_operator(self.subject(identity), &client_id, &audience, &tags))
     }
 
     pub fn aws_pod(&self) -> Result<String> {
-        let (identity, role) = choose(self.status, self.identity, "aws", |name| self.role(name))?;
+        let role = |name: &Name| self.role(name);
+        let (identity, role) = choose(self.status, self.identity, Kind::Aws.into(), role)?;
         Ok(workload::aws_pod(identity, &self.account(identity)?, &role))
     }
 
@@ -81,8 +85,10 @@ impl Workload<'_> {
         connection: Option<&Name>,
         store: Option<&str>,
     ) -> Result<String> {
-        let is_meant =
-            |name: &Name| connection.map_or(name.as_str() != "aws", |meant| meant == name);
+        let is_meant = |name: &Name| match connection {
+            Some(meant) => meant == name,
+            None => Kind::of(self.status, name) != Some(Kind::Aws),
+        };
         let copyable = |identity: &Name| {
             let connections = self.status.parameters.get(identity)?.iter();
             let meant: Vec<_> = connections.filter(|(name, _)| is_meant(name)).collect();
@@ -128,8 +134,9 @@ impl Workload<'_> {
     }
 
     fn role(&self, identity: &Name) -> Option<Role<'_>> {
-        let (arn, audience) = with_audience(self.status, identity, "role-arn")?;
-        Some(Role { arn, audience, region: self.region })
+        let (_, outputs) = Kind::Aws.outputs(self.status, identity).into_iter().next()?;
+        let AwsOutputs { role_arn, audience } = outputs;
+        Some(Role { arn: role_arn, audience, region: self.region })
     }
 
     fn subject(&self, identity: &Name) -> &str {
@@ -158,6 +165,7 @@ fn choose<'a, T>(
     };
     match fitting.len() {
         1 => Ok(fitting.remove(0)),
+        0 if let Some((_, problem)) = unknown_parties(status).next() => Err(problem.into()),
         0 if status.ready => {
             Err(Error::failed(Reason::NotFound, lacks, "add that to the manifest, and apply it"))
         }
@@ -167,17 +175,6 @@ fn choose<'a, T>(
             format!("pass --identity with one of {}", join(fitting.iter().map(|(name, _)| name))),
         )),
     }
-}
-
-/// One of an identity's outputs, and the audience that goes with it.
-fn with_audience<'a>(
-    status: &'a Status,
-    identity: &Name,
-    field: &str,
-) -> Option<(&'a str, &'a str)> {
-    let mut connections = status.outputs.get(identity)?.values();
-    connections
-        .find_map(|fields| Some((fields.get(field)?.as_str(), fields.get("audience")?.as_str())))
 }
 
 fn require_source(status: &Status, sources: &[KeySource], how: &str) -> Result<()> {

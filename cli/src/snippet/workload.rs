@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use keywell_shared::Name;
+use keywell_model::Name;
 
 use super::quote::{systemd, yaml};
 use crate::base::ServiceAccount;
 
 pub(super) struct Role<'a> {
-    pub arn: &'a str,
-    pub audience: &'a str,
+    pub arn: String,
+    pub audience: String,
     pub region: &'a str,
 }
 
@@ -46,7 +46,7 @@ oauth:
 
 pub(super) fn aws_pod(identity: &Name, account: &ServiceAccount, role: &Role) -> String {
     let (pod, namespace) = (yaml(identity.as_str()), yaml(&account.namespace));
-    let (arn, audience, region) = (yaml(role.arn), yaml(role.audience), yaml(role.region));
+    let (arn, audience, region) = (yaml(&role.arn), yaml(&role.audience), yaml(role.region));
     let account = yaml(&account.name);
     format!(
         "\
@@ -125,7 +125,7 @@ spec:
 
 fn own_store(store: &str, account: &ServiceAccount, role: &Role) -> String {
     let (namespace, account) = (yaml(&account.namespace), yaml(&account.name));
-    let (arn, audience, region) = (yaml(role.arn), yaml(role.audience), yaml(role.region));
+    let (arn, audience, region) = (yaml(&role.arn), yaml(&role.audience), yaml(role.region));
     format!(
         "\
 apiVersion: v1
@@ -188,16 +188,12 @@ WantedBy=multi-user.target
 mod tests {
     use super::*;
 
-    const ROLE: Role = Role {
-        arn: "arn:aws:iam::111122223333:role/keywell/workloads/keywell-home-web",
-        audience: "sts.amazonaws.com",
-        region: "eu-west-1",
-    };
-
     #[test]
     fn each_workload_snippet() {
         let (name, account) = ("web".parse().unwrap(), ServiceAccount::new("apps", "web"));
         let parameters = [("token".to_owned(), "/lab/grafana".to_owned())].into();
+        let arn = "arn:aws:iam::111122223333:role/keywell/workloads/keywell-home-web".into();
+        let role = Role { arn, audience: "sts.amazonaws.com".into(), region: "eu-west-1" };
         let snippets = [
             tailscale_operator(
                 "system:serviceaccount:tailscale:operator",
@@ -205,8 +201,8 @@ mod tests {
                 "api.tailscale.com/T1-k1",
                 &["tag:k8s-operator"],
             ),
-            aws_pod(&name, &account, &ROLE),
-            external_secrets(&name, &account, &Store::Own(ROLE), &parameters),
+            aws_pod(&name, &account, &role),
+            external_secrets(&name, &account, &Store::Own(role), &parameters),
             external_secrets(&name, &account, &Store::Shared("ssm"), &parameters),
             systemd_unit(&name, &["/opt/my tools/keywell", "keys", "push", "--context=100%"]),
         ];

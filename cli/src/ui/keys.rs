@@ -2,8 +2,8 @@
 
 use jiff::Timestamp;
 use keywell::base::{Result, moment, relative};
-use keywell_shared::keys::Algorithm;
-use keywell_shared::state::{KeyState, KeyStatus, Status};
+use keywell_model::keys::{Algorithm, KeySet};
+use keywell_model::state::{KeyState, KeyStatus, Status};
 use serde_json::json;
 
 use super::terminal::Ui;
@@ -12,6 +12,15 @@ use super::text::{Line, Text, accent, bad, caution, dim, good, spans};
 /// The result of every command that lists or changes keys.
 pub(crate) fn show(ui: &Ui, status: &Status) -> Result<()> {
     ui.show(&json!({"keys": status.keys}), render(status, Timestamp::now()))
+}
+
+pub(crate) fn show_set(ui: &Ui, set: &KeySet) -> Result<()> {
+    let rows = set.keys.iter().map(|key| {
+        let fingerprint = key.fingerprint().as_str();
+        let kid = if key.kid() == fingerprint { "(the fingerprint)" } else { key.kid() };
+        spans![fingerprint, key.algorithm().as_str(), kid]
+    });
+    ui.show(set, Text::listing(&["FINGERPRINT", "ALG", "KEY ID"], rows))
 }
 
 pub(crate) fn row(key: &KeyStatus, now: Timestamp) -> Line {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use keywell_shared::Name;
-use keywell_shared::state::Status;
+use keywell_model::Name;
+use keywell_model::state::Status;
 
 use super::text::{Line, Text, bold, dim, spans};
 

@@ -1,7 +1,7 @@
 //! The view of a plan.
 
 use keywell::client::{Plan, is_failure};
-use keywell_shared::preview::{Action, Change, FieldChange};
+use keywell_model::change::{Action, Change, FieldChange};
 
 use super::text::{Line, Span, Text, accent, bad, bold, caution, dim, good, spans};
 
@@ -31,28 +31,18 @@ fn summary(changes: &[Change]) -> String {
     for action in [Action::Create, Action::Update, Action::Delete, Action::Release] {
         let count = changes.iter().filter(|change| change.action == action).count();
         if count > 0 {
-            counts.push(format!("{count} to {}", verb(action)));
+            counts.push(format!("{count} to {action}"));
         }
     }
     if counts.is_empty() { "no changes".to_owned() } else { counts.join(", ") }
 }
 
 fn heading(action: Action) -> Span {
-    let verb = verb(action);
     match action {
-        Action::Create => good(format_args!("+ {verb}")),
-        Action::Update => caution(format_args!("~ {verb}")),
-        Action::Delete => bad(format_args!("- {verb}")),
-        Action::Release => accent(format_args!("< {verb}")),
-    }
-}
-
-fn verb(action: Action) -> &'static str {
-    match action {
-        Action::Create => "create",
-        Action::Update => "update",
-        Action::Delete => "delete",
-        Action::Release => "release",
+        Action::Create => good(format_args!("+ {action}")),
+        Action::Update => caution(format_args!("~ {action}")),
+        Action::Delete => bad(format_args!("- {action}")),
+        Action::Release => accent(format_args!("< {action}")),
     }
 }
 
@@ -70,7 +60,7 @@ fn field_rows(action: Action, FieldChange { field, from, to }: &FieldChange) -> 
 
 #[cfg(test)]
 mod tests {
-    use keywell_shared::{Problem, Reason};
+    use keywell_model::{Problem, Reason};
     use serde_json::json;
 
     use super::*;

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use keywell::base::{Error, ErrorKind, Progress, Result};
-use keywell_shared::manifest::Reading;
-use keywell_shared::{Problem, Reason};
+use keywell_model::manifest::Reading;
+use keywell_model::{Problem, Reason};
 use serde::Serialize;
 use serde_json::json;
 

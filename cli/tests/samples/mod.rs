@@ -1,8 +1,8 @@
 //! Plain values for the unit tests of both the library and the binary.
 
 use jiff::Timestamp;
-use keywell_shared::keys::PublicKey;
-use keywell_shared::state::Status;
+use keywell_model::keys::PublicKey;
+use keywell_model::state::Status;
 use serde_json::{Value, json};
 
 const POINTS: [(&str, &str); 4] = [
@@ -56,6 +56,16 @@ pub(crate) fn ready() -> Status {
         ],
     }))
     .unwrap()
+}
+
+/// The same as an earlier release wrote it, with another name for Vault's connection.
+#[allow(dead_code, reason = "only the library tells parties apart")]
+pub(crate) fn with_vault_named(name: &str) -> Status {
+    let mut status = ready();
+    let outputs = status.outputs.get_mut("crossplane").unwrap();
+    let vault = outputs.remove("vault").unwrap();
+    outputs.insert(name.parse().unwrap(), vault);
+    status
 }
 
 /// A KMS issuer in mid-rotation, with a refused manifest and a party that is down.

@@ -6,7 +6,7 @@ use clap::builder::NonEmptyStringValueParser;
 use keywell::base::{Error, Keys, Result};
 use keywell::client::{Desired, Source, check_takes_uploads};
 use keywell::cluster::Cluster;
-use keywell_shared::Period;
+use keywell_model::Period;
 
 use super::files;
 use crate::ui::Ui;

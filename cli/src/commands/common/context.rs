@@ -3,8 +3,8 @@
 use aws_config::SdkConfig;
 use keywell::base::{Error, Result};
 use keywell::client::{Issuer, Stack, aws_config};
-use keywell_shared::Name;
-use keywell_shared::http::Http;
+use keywell_model::Name;
+use keywell_shared::io::http::Http;
 use tokio::sync::OnceCell;
 
 use super::args::Globals;

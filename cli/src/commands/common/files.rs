@@ -8,9 +8,10 @@ use std::thread;
 use std::time::Duration;
 
 use keywell::base::{ClusterId, Error, Keys, Progress, count};
-use keywell_shared::keys::{KeyFile, KeySet};
-use keywell_shared::manifest::{Manifest, Reading, Severity};
-use keywell_shared::{Problem, Reason, Result, text};
+use keywell_model::keys::{KeyFile, KeySet};
+use keywell_model::manifest::{Manifest, Reading, Severity};
+use keywell_model::{Problem, Reason, Result, text};
+use keywell_shared::party::reader;
 use secrecy::SecretString;
 
 use crate::ui::Ui;
@@ -77,9 +78,9 @@ pub(crate) fn read_manifest(ui: &Ui, path: &Path) -> Result<(Manifest, Vec<u8>)>
     let (file, bytes) = (name(path), read(path)?);
     if ui.mode.is_json {
         // The one JSON document has to hold the mistakes themselves.
-        Manifest::parse(&bytes).map_err(|problem| problem.about(&file))?;
+        reader().parse(&bytes).map_err(|problem| problem.about(&file))?;
     }
-    let reading = Manifest::read(&bytes);
+    let reading = reader().read(&bytes);
     ui.findings(&file, &reading);
     let invalid =
         Problem::new(Reason::InvalidManifest, format!("{file} has {}", errors(&reading)), "");

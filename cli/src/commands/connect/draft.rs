@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 
 use keywell::base::{Error, Progress, Result};
 use keywell::client::Existing;
-use keywell_shared::connection::Connection;
-use keywell_shared::http::check_private_channel;
-use keywell_shared::keys::{Algorithm, holds_private_material};
-use keywell_shared::manifest::Identity;
-use keywell_shared::party::Grant;
-use keywell_shared::{Name, Problem, Reason, layout, text};
+use keywell_model::keys::{Algorithm, holds_private_material};
+use keywell_model::stack::layout;
+use keywell_model::{Name, Problem, Reason, text};
+use keywell_shared::io::http::check_private_channel;
+use keywell_shared::party::{Connection, Kind};
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use crate::commands::common::{Context, files};
@@ -33,63 +33,52 @@ pub(super) struct PartyArgs {
     algorithms: Vec<Algorithm>,
 }
 
-/// A connection that lacks only its credential, and what the manifests ask of it.
+/// What every party's connection has, and what the manifests ask of it.
 pub(super) struct Draft<S> {
+    party: Kind,
     name: Name,
-    pub connection: Connection,
+    algorithms: Option<Vec<Algorithm>>,
+    pub ca_pem: Option<String>,
     pub uses: Vec<S>,
 }
 
 impl PartyArgs {
-    pub(super) fn draft<S>(
-        &self,
-        ui: &Ui,
-        party: &str,
-        url: &str,
-        grant_of: fn(Identity) -> Option<Grant<S>>,
-    ) -> Result<Draft<S>> {
-        let default: Name = party.parse()?;
+    pub(super) fn draft<S: DeserializeOwned>(&self, ui: &Ui, party: Kind) -> Result<Draft<S>> {
         let mut grants = Vec::new();
         for path in &self.files {
-            let identities = files::read_manifest(ui, path)?.0.identities.into_values();
-            let named =
-                |grant: Grant<S>| (grant.connection.unwrap_or(default.clone()), grant.settings);
-            grants.extend(identities.filter_map(grant_of).map(named));
+            let (manifest, _) = files::read_manifest(ui, path)?;
+            for (_, grant) in manifest.grants().filter(|(_, grant)| grant.party == party.name()) {
+                grants.push((grant.connection().clone(), grant.parse::<S>()?.settings));
+            }
         }
-        let name =
-            self.name.as_ref().or(grants.first().map(|(name, _)| name)).unwrap_or(&default).clone();
-        if let Some((other, _)) =
-            grants.iter().find(|(each, _)| self.name.is_none() && *each != name)
-        {
+        let first = grants.first().map(|(name, _)| name);
+        let name = self.name.as_ref().or(first).cloned().unwrap_or(party.name());
+        let (own, others): (Vec<_>, Vec<_>) = grants.into_iter().partition(|(it, _)| *it == name);
+        if let (None, Some((other, _))) = (&self.name, others.first()) {
             let message = format!("the manifests use more than one {party} connection");
             return Err(Error::usage(message, format!("pass --name {name}, or --name {other}")));
         }
-        if name.as_str() == "aws" {
-            return Err(Error::usage(
-                "the name `aws` is taken by AWS itself",
-                "pass another --name",
-            ));
+        if let Some(owner) = Kind::built_in(&name).map(|kind| kind.to_string().to_uppercase()) {
+            let message = format!("the name `{name}` is taken by {owner} itself");
+            return Err(Error::usage(message, "pass another --name"));
         }
-        let uses: Vec<_> =
-            grants.into_iter().filter(|(each, _)| *each == name).map(|(_, s)| s).collect();
-        if uses.is_empty() && !self.files.is_empty() {
+        if own.is_empty() && !self.files.is_empty() {
             ui.warn(&format!("no identity in the manifests uses the {party} connection `{name}`"));
         }
-        let connection = Connection {
-            party: party.to_owned(),
-            url: url.to_owned(),
-            ca_pem: read_ca(self.ca.as_deref())?,
-            algorithms: Some(self.algorithms.clone()).filter(|listed| !listed.is_empty()),
-            ..Connection::default()
-        };
-        Ok(Draft { name, connection, uses })
+        let algorithms = Some(self.algorithms.clone()).filter(|listed| !listed.is_empty());
+        let uses = own.into_iter().map(|(_, settings)| settings).collect();
+        Ok(Draft { party, name, algorithms, ca_pem: read_ca(self.ca.as_deref())?, uses })
     }
 }
 
 impl<S> Draft<S> {
-    pub(super) async fn store(&self, context: &Context) -> Result<()> {
+    pub(super) fn with<'a, C>(&self, settings: &'a C) -> Connection<&'a C> {
+        Connection { party: self.party.to_string(), algorithms: self.algorithms.clone(), settings }
+    }
+
+    pub(super) async fn store(&self, context: &Context, settings: &impl Serialize) -> Result<()> {
         let parameter = layout::connection_parameter(&context.stack().await?.name, &self.name);
-        store(context, &parameter, &self.connection).await
+        store(context, &parameter, &self.with(settings)).await
     }
 }
 

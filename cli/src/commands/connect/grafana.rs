@@ -1,5 +1,6 @@
 use keywell::base::Result;
-use keywell_shared::party;
+use keywell_shared::party::grafana::{GrafanaConnection, GrafanaSettings};
+use keywell_shared::party::{self, Kind};
 
 use super::draft::{PartyArgs, parse_url};
 use crate::commands::common::Context;
@@ -25,12 +26,11 @@ pub(super) struct Args {
 }
 
 pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
-    let mut draft =
-        args.party.draft(&context.ui, "grafana", &args.url, |identity| identity.grants.grafana)?;
+    let draft = args.party.draft::<GrafanaSettings>(&context.ui, Kind::Grafana)?;
     // A wrong stack should show before the user goes to find a token.
     context.stack().await?;
-    draft.connection.token =
-        Some(read_secret(STDIN.as_ref(), "token of an Admin service account")?);
-    party::check(context.http().await?, &draft.connection).await?;
-    draft.store(context).await
+    let token = Some(read_secret(STDIN.as_ref(), "token of an Admin service account")?);
+    let settings = GrafanaConnection { url: args.url.clone(), ca_pem: draft.ca_pem.clone(), token };
+    party::check(context.http().await?, &draft.with(&settings)).await?;
+    draft.store(context, &settings).await
 }

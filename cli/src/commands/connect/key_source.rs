@@ -1,8 +1,9 @@
 use std::path::PathBuf;
 
 use keywell::base::{Result, count};
-use keywell_shared::connection::KeySourceConnection;
-use keywell_shared::{Name, layout};
+use keywell_model::Name;
+use keywell_model::stack::layout;
+use keywell_shared::io::key_source::KeySourceConnection;
 
 use super::draft::{parse_url, read_ca, store};
 use crate::commands::common::Context;

@@ -5,6 +5,7 @@ mod tailscale;
 mod vault;
 
 use keywell::base::Result;
+use keywell_shared::party::Kind;
 
 use crate::commands::common::Context;
 
@@ -31,6 +32,15 @@ enum Command {
     Grafana(grafana::Args),
     KeySource(key_source::Args),
 }
+
+// Does not compile until a new party has its subcommand, and so its file of flags.
+const _: fn(Kind) = |party| match party {
+    // The stack's own account needs no connection.
+    Kind::Aws => {}
+    Kind::Grafana => _ = Command::Grafana,
+    Kind::Tailscale => _ = Command::Tailscale,
+    Kind::Vault => _ = Command::Vault,
+};
 
 pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
     match &args.command {

@@ -2,10 +2,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use keywell::base::{Error, Progress, Result};
 use keywell::client::OwnIdentity;
-use keywell_shared::connection::Access;
-use keywell_shared::party::{self, TailscaleSettings, has_tailscale_scope};
-use keywell_shared::preview::join;
-use keywell_shared::{Problem, Reason};
+use keywell_model::event::Access;
+use keywell_model::text::join;
+use keywell_model::{Problem, Reason};
+use keywell_shared::party::tailscale::{TailscaleConnection, TailscaleSettings, has_scope};
+use keywell_shared::party::{self, Kind};
 use serde::Serialize;
 use serde_json::json;
 
@@ -54,8 +55,7 @@ pub(super) struct Args {
 
 pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
     let ui = &context.ui;
-    let mut draft =
-        args.party.draft(ui, "tailscale", &args.url, |identity| identity.grants.tailscale)?;
+    let draft = args.party.draft(ui, Kind::Tailscale)?;
     let policy = if args.edit_policy { Policy::Edit } else { Policy::Report };
     let needs = Needs::of(&draft.uses, policy);
     let stack = context.stack().await?;
@@ -72,15 +72,19 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
     let client_id = client_id.filter(|id| !id.is_empty()).ok_or_else(|| {
         Error::usage("no client ID was given", "create that credential, and pass --client-id")
     })?;
-    let connection = &mut draft.connection;
-    connection.client_id = Some(client_id);
-    connection.edit_policy = args.edit_policy;
-    connection.audience.clone_from(&args.audience);
+    let mut settings = TailscaleConnection {
+        url: args.url.clone(),
+        ca_pem: draft.ca_pem.clone(),
+        client_id: Some(client_id),
+        client_secret: None,
+        edit_policy: args.edit_policy,
+        audience: args.audience.clone(),
+    };
     let access = if args.with_secret {
-        connection.client_secret = Some(read_secret(STDIN.as_ref(), "client secret")?);
-        party::check(context.http().await?, connection).await?
+        settings.client_secret = Some(read_secret(STDIN.as_ref(), "client secret")?);
+        party::check(context.http().await?, &draft.with(&settings)).await?
     } else {
-        stack.try_out(connection, ui).await?.map_err(|problem| match problem.reason {
+        stack.try_out(&draft.with(&settings), ui).await?.map_err(|problem| match problem.reason {
             Reason::Denied | Reason::Refused => problem.with_hint(
                 "compare the credential with --print-setup; for an OAuth client, pass --with-secret",
             ),
@@ -90,7 +94,7 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
     for warning in needs.check(&access)? {
         ui.warn(&warning);
     }
-    draft.store(context).await
+    draft.store(context, &settings).await
 }
 
 /// What the manifests ask of keywell's own credential.
@@ -152,10 +156,10 @@ impl Needs {
 
     /// Fails on what `access` certainly lacks, and returns warnings about the rest.
     fn check(&self, access: &Access) -> Result<Vec<String>, Problem> {
-        let scopes = self.scopes.iter().filter(|scope| !has_tailscale_scope(&access.scopes, scope));
+        let scopes = self.scopes.iter().filter(|scope| !has_scope(&access.scopes, scope));
         let mut lacking: Vec<_> = scopes.map(|scope| format!("the scope {scope}")).collect();
         let mut warnings = Vec::new();
-        let owns_every_tag = access.tags.is_empty() && has_tailscale_scope(&access.scopes, "all");
+        let owns_every_tag = access.tags.is_empty() && has_scope(&access.scopes, "all");
         for (tag, owners) in &self.tags {
             match owners.first() {
                 _ if owns_every_tag => {}

@@ -2,8 +2,9 @@ use std::path::PathBuf;
 
 use keywell::base::Result;
 use keywell::client::OwnIdentity;
-use keywell_shared::connection::Connection;
-use keywell_shared::{Reason, party};
+use keywell_model::Reason;
+use keywell_shared::party::vault::{VaultConnection, VaultSettings};
+use keywell_shared::party::{self, Kind};
 use serde_json::json;
 
 use super::draft::{PartyArgs, parse_url, read_ca};
@@ -50,27 +51,31 @@ pub(super) struct Args {
 
 pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
     let ui = &context.ui;
-    let mut draft = args.party.draft(ui, "vault", &args.url, |identity| identity.grants.vault)?;
+    let draft = args.party.draft::<VaultSettings>(ui, Kind::Vault)?;
     let stack = context.stack().await?;
-    let connection = &mut draft.connection;
-    connection.namespace.clone_from(&args.namespace);
-    connection.issuer_ca_pem = read_ca(args.issuer_ca.as_deref())?;
+    let mut settings = VaultConnection {
+        url: args.url.clone(),
+        ca_pem: draft.ca_pem.clone(),
+        namespace: args.namespace.clone(),
+        issuer_ca_pem: read_ca(args.issuer_ca.as_deref())?,
+        ..VaultConnection::default()
+    };
     let own = if args.with_secret {
         None
     } else {
-        connection.mount = Some(args.mount.clone());
-        connection.role = Some(args.role.as_ref().unwrap_or(&stack.name).clone());
+        settings.mount = Some(args.mount.clone());
+        settings.role = Some(args.role.as_ref().unwrap_or(&stack.name).clone());
         Some(stack.own_identity().await?)
     };
-    let script = setup(&stack.name, connection, own.as_ref());
+    let script = setup(&stack.name, &settings, own.as_ref());
     if args.print_setup {
         return ui.show(&json!({"script": script}), script.lines().collect::<Text>());
     }
 
     if args.with_secret {
-        connection.token = Some(read_secret(STDIN.as_ref(), "Vault token")?);
-        party::check(context.http().await?, connection).await?;
-    } else if let Err(problem) = stack.try_out(connection, ui).await? {
+        settings.token = Some(read_secret(STDIN.as_ref(), "Vault token")?);
+        party::check(context.http().await?, &draft.with(&settings)).await?;
+    } else if let Err(problem) = stack.try_out(&draft.with(&settings), ui).await? {
         if !matches!(problem.reason, Reason::Denied | Reason::Refused | Reason::NotFound) {
             return Err(problem.into());
         }
@@ -80,14 +85,14 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
             let hint = "run the commands above, and then this one again";
             return Err(problem.with_hint(hint).into());
         }
-        stack.try_out(connection, ui).await??;
+        stack.try_out(&draft.with(&settings), ui).await??;
     }
-    draft.store(context).await
+    draft.store(context, &settings).await
 }
 
 /// The commands that give keywell its own mounts and no others.
-fn setup(stack: &str, connection: &Connection, own: Option<&OwnIdentity>) -> String {
-    let Connection { url, namespace, mount, role, .. } = connection;
+fn setup(stack: &str, connection: &VaultConnection, own: Option<&OwnIdentity>) -> String {
+    let VaultConnection { url, namespace, mount, role, .. } = connection;
     let url = quote(url);
     let namespace =
         namespace.as_ref().map(|name| format!(" VAULT_NAMESPACE={name}")).unwrap_or_default();
@@ -136,12 +141,12 @@ mod tests {
 
     #[test]
     fn the_setup_without_a_secret() {
-        let connection = Connection {
+        let connection = VaultConnection {
             url: "https://vault.example/$(id)".into(),
             namespace: Some("team/a".into()),
             mount: Some("aws-identity".into()),
             role: Some("keywell".into()),
-            ..Connection::default()
+            ..VaultConnection::default()
         };
         let own = OwnIdentity {
             issuer: "https://a1b2.tokens.sts.global.api.aws".into(),

@@ -1,5 +1,5 @@
 use keywell::base::{Error, Result};
-use keywell_shared::{Name, Period};
+use keywell_model::{Name, Period};
 
 use super::watch;
 use crate::commands::common::{Context, SourceArgs, Timeout};

@@ -1,8 +1,8 @@
 use keywell::base::{Progress, Result};
 use keywell::client::{Unseen, key_to_revoke};
-use keywell_shared::Name;
-use keywell_shared::keys::Fingerprint;
-use keywell_shared::state::KeyState::{Current, Next};
+use keywell_model::Name;
+use keywell_model::keys::Fingerprint;
+use keywell_model::state::KeyState::{Current, Next};
 use serde_json::json;
 
 use crate::commands::common::{Context, Timeout};

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use keywell::base::{Error, ErrorKind, Keys, Result};
 use keywell::cluster::{Cluster, RecentKeys};
-use keywell_shared::{Period, Reason};
+use keywell_model::{Period, Reason};
 use tokio::signal;
 
 use crate::ui::{Ui, caution};

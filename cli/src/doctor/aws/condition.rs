@@ -2,8 +2,16 @@
 
 use wildmatch::WildMatch;
 
-use super::policy::Attempt;
 use crate::doctor::difference::{aside, nearest, quote, quote_all, wider_pattern};
+use crate::doctor::token::Token;
+
+/// A token on its way to a role.
+pub(super) struct Attempt<'a> {
+    pub token: &'a Token,
+    /// The issuer without `https://`: the start of its condition keys.
+    pub provider: &'a str,
+    pub provider_arn: &'a str,
+}
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Verdict {

@@ -9,18 +9,27 @@ use std::str::FromStr;
 
 use aws_config::{Region, SdkConfig};
 use jiff::Timestamp;
-use keywell_shared::Result;
-use keywell_shared::sdk::SdkResult;
-use percent_encoding::percent_decode_str;
+use keywell_model::Result;
+use keywell_model::event::Access;
+use keywell_model::iam::Policy;
+use keywell_shared::io::http::Http;
+use keywell_shared::io::sdk::SdkResult;
+use keywell_shared::party::Caller;
 
-use self::policy::{Attempt, TrustPolicy};
+use self::condition::Attempt;
+use self::policy::is_built_in;
 use super::check::{Check, Outcome};
 use super::difference::{aside, nearest, quote, quote_all};
 use super::token::Token;
 
 const NO_SUCH_ENTITY: &[&str] = &["NoSuchEntity"];
 
-pub(super) async fn examine(aws: &SdkConfig, role: &RoleArn, token: &Token) -> Vec<Check> {
+pub(super) async fn examine(
+    http: &Http,
+    aws: &SdkConfig,
+    role: &RoleArn,
+    token: &Token,
+) -> Vec<Check> {
     // IAM is global, and the STS of any Region in the partition gives the same verdict.
     let any_region = match role.partition.as_str() {
         "aws-cn" => "cn-north-1",
@@ -46,7 +55,8 @@ pub(super) async fn examine(aws: &SdkConfig, role: &RoleArn, token: &Token) -> V
         Ok(Account { role: Ok(Some(role)), .. }) if is_sound => Some(role.created),
         _ => None,
     };
-    checks.push(exchange::attempt(&aws, role, token, created).await);
+    let caller = Caller { http, sdk: &aws, access: &Access::default() };
+    checks.push(exchange::attempt(&caller, role.to_string(), token, created).await);
     checks
 }
 
@@ -112,7 +122,7 @@ enum Provider {
 
 struct Role {
     arn: String,
-    trust_policy: String,
+    trust_policy: Option<Policy>,
     created: Timestamp,
 }
 
@@ -142,8 +152,8 @@ impl Account {
         match self.role.as_ref().map(|role| trust_policy(role.as_ref(), arn)) {
             Ok(Ok(policy)) => {
                 let (provider, provider_arn) = (provider_name(issuer), &arn.provider_arn(issuer));
-                checks.extend(policy.judge(&Attempt { token, provider, provider_arn }));
-                trusts_itself = policy.trusts_itself(&arn.to_string(), &arn.account);
+                checks.extend(policy::judge(policy, &Attempt { token, provider, provider_arn }));
+                trusts_itself = policy::trusts_itself(policy, &arn.to_string(), &arn.account);
             }
             Ok(Err(check)) => checks.push(check),
             Err(problem) => checks.push(Check::of_problem(Outcome::Warn, "trust-policy", problem)),
@@ -202,18 +212,15 @@ impl Role {
     async fn read(iam: &aws_sdk_iam::Client, arn: &RoleArn) -> Result<Option<Self>> {
         let reply = iam.get_role().role_name(arn.name()).send().await;
         let role = reply.unless(NO_SUCH_ENTITY, "read the role")?.and_then(|reply| reply.role);
-        Ok(role.map(|role| {
-            let encoded = role.assume_role_policy_document().unwrap_or_default();
-            Self {
-                trust_policy: percent_decode_str(encoded).decode_utf8_lossy().into_owned(),
-                created: Timestamp::from_second(role.create_date.secs()).unwrap_or_default(),
-                arn: role.arn,
-            }
+        Ok(role.map(|role| Self {
+            trust_policy: role.assume_role_policy_document().and_then(Policy::decode),
+            created: Timestamp::from_second(role.create_date.secs()).unwrap_or_default(),
+            arn: role.arn,
         }))
     }
 }
 
-fn trust_policy(role: Option<&Role>, arn: &RoleArn) -> Result<TrustPolicy, Check> {
+fn trust_policy<'a>(role: Option<&'a Role>, arn: &RoleArn) -> Result<&'a Policy, Check> {
     let Some(role) = role else {
         let message = format!("account {} has no role {}", arn.account, quote(arn.name()));
         let hint = "correct the ARN: STS says `Not authorized` for a missing role too";
@@ -224,10 +231,8 @@ fn trust_policy(role: Option<&Role>, arn: &RoleArn) -> Result<TrustPolicy, Check
             format!("the role's ARN is {}{}", quote(&role.arn), aside(&role.arn, &arn.to_string()));
         return Err(Check::fail("role", message, "give the workload that ARN, with its path"));
     }
-    TrustPolicy::parse(&role.trust_policy).map_err(|error| {
-        let message = format!("the trust policy was not understood: {error}");
-        Check::warn("trust-policy", message, "check it by hand")
-    })
+    let message = "the trust policy was not understood: it is not a JSON object";
+    role.trust_policy.as_ref().ok_or(Check::warn("trust-policy", message, "check it by hand"))
 }
 
 fn client_id(client_ids: &[String], token: &Token) -> Check {
@@ -255,11 +260,6 @@ fn client_id(client_ids: &[String], token: &Token) -> Check {
 
 fn provider_name(issuer: &str) -> &str {
     issuer.strip_prefix("https://").unwrap_or(issuer)
-}
-
-/// Issuers that a trust policy names directly, with no IAM provider.
-fn is_built_in(provider: &str) -> bool {
-    matches!(provider, "accounts.google.com" | "cognito-identity.amazonaws.com")
 }
 
 #[cfg(test)]
