@@ -1,16 +1,20 @@
 PYTHON ?= python3
 # x86_64 or arm64, for `make dist`.
 ARCH ?= x86_64
+# Which scenarios `make test-stack` runs.
+MARK ?= not slow
 
 BIN := .tools/test/bin
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 RELEASE := keywell-$(VERSION)-$(ARCH)
 FUNCTIONS := Rotate Publish Register Mint
+# A macro declares the parties' modules, and rustfmt does not look into it.
+PARTIES := $(wildcard shared/src/party/*/mod.rs)
 SAM := PATH="$(CURDIR)/.tools/sam/bin:$$PATH" SAM_CLI_TELEMETRY=0 AWS_EC2_METADATA_DISABLED=true sam
 
 export PATH := $(CURDIR)/.tools/conda/bin:$(PATH)
 
-.PHONY: help demo local test test-rust test-stack test-install lint bench dist build tools servers
+.PHONY: help demo local check test test-slow test-rust test-stack test-install format lint bench dist build tools servers
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -22,19 +26,28 @@ demo: tools build ## Run the main job once, on loopback
 local: tools build ## The same stack, left running until Ctrl-C
 	@$(BIN)/python tests/demo.py --stay
 
-test: lint dist test-install test-rust test-stack ## Run everything
+check: lint test-rust ## The inner loop: lints and Rust tests
+
+test: check test-stack ## That, and the scenarios
+
+test-slow: dist test-install ## The release build, installs, and the longest scenarios
+	$(MAKE) test-stack MARK=slow
 
 test-rust: ## Unit, property and snapshot tests
 	cargo test --locked --workspace
 
 test-stack: tools servers build ## Scenarios on the deployed template; ARGS goes to pytest
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -m "$(MARK)" $(ARGS)
 
 test-install: ## Install the CLI from Git and from its packages
 	tests/install.sh
 
+format: tools ## Format the Rust and the Python
+	cargo fmt --all -- $(PARTIES)
+	$(BIN)/ruff format --quiet tests
+
 lint: tools servers ## Formatting, lints, types, licences and the template
-	cargo fmt --all --check
+	cargo fmt --all --check -- $(PARTIES)
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(BIN)/ruff format --check --quiet tests
 	$(BIN)/ruff check --quiet tests

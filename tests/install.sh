@@ -14,16 +14,19 @@ export AWS_LC_SYS_NO_JITTER_ENTROPY=1 CARGO_PROFILE_DEV_DEBUG=false
 
 cargo install --quiet --locked --debug --root "$scratch/git" --git "file://$checkout" keywell
 
-cargo package --quiet --locked --no-verify --allow-dirty -p keywell-shared -p keywell \
-  --target-dir "$scratch"
+cargo package --quiet --locked --no-verify --allow-dirty -p keywell-model -p keywell-shared \
+  -p keywell --target-dir "$scratch"
 cd "$scratch"
 for package in package/*.crate; do tar -xzf "$package"; done
 
-# The library is on no registry yet. Point the package's lock file at the other package.
-patch="patch.crates-io.keywell-shared.path='$(echo "$scratch"/keywell-shared-*)'"
+# The libraries are on no registry yet. Point the package's lock file at the other packages.
+patches=()
+for library in keywell-model keywell-shared; do
+  patches+=(--config "patch.crates-io.$library.path='$(echo "$scratch/$library"-*)'")
+done
 cd keywell-[0-9]*
-cargo metadata --quiet --format-version 1 --config "$patch" >/dev/null
-cargo install --quiet --locked --debug --root "$scratch/packaged" --path . --config "$patch"
+cargo metadata --quiet --format-version 1 "${patches[@]}" >/dev/null
+cargo install --quiet --locked --debug --root "$scratch/packaged" --path . "${patches[@]}"
 
 for origin in git packaged; do
   keywell=$scratch/$origin/bin/keywell

@@ -201,3 +201,45 @@ fn change(action: Action, name: &str, purpose: &Purpose) -> Change {
         ..Change::new(action, format!("parameter {name}"))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn purpose() -> Purpose {
+        Purpose { identity: Some(Name::literal("app")), connection: Some(Name::literal("party")) }
+    }
+
+    /// The writes and the problems, when the output is to be `/lab/new` and SSM holds `existing`.
+    fn planned(value: Option<&str>, existing: &str, maker: Maker) -> Vec<String> {
+        let value = value.map(str::to_owned);
+        let output = Output { purpose: purpose(), value, is_custom: true, ..Output::default() };
+        let desired = [("/lab/new".to_owned(), output)].into();
+        let mut observed = Parameters::new([(existing.to_owned(), "old".to_owned())].into());
+        for name in observed.untraced(&desired) {
+            observed.makers.insert(name, maker.clone());
+        }
+        let plan = plan(&desired, &[(existing.to_owned(), purpose())].into(), &observed, |_| true);
+        let writes = plan.writes.iter().map(|write| write.change.to_string());
+        writes.chain(plan.problems.iter().map(|problem| problem.reason.to_string())).collect()
+    }
+
+    #[test]
+    fn only_the_issuers_own_parameter_is_overwritten() {
+        let over = |maker| planned(Some("id"), "/lab/new", maker);
+        assert_eq!(over(Maker::ThisIssuer), ["update parameter /lab/new (value)"]);
+        assert_eq!(over(Maker::Unknown), ["Foreign"]);
+        assert_eq!(over(Maker::OtherIssuer(Name::literal("lab"))), ["Claimed"]);
+    }
+
+    #[test]
+    fn a_moved_parameter_goes_only_once_its_successor_has_a_value() {
+        let create = "create parameter /lab/new";
+        assert_eq!(
+            planned(Some("id"), "/lab/old", Maker::ThisIssuer),
+            [create, "delete parameter /lab/old"]
+        );
+        assert_eq!(planned(None, "/lab/old", Maker::ThisIssuer), [""; 0]);
+        assert_eq!(planned(Some("id"), "/lab/old", Maker::Unknown), [create]);
+    }
+}
