@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use strum::VariantArray;
 
-use super::contract::{self, Cloud, Desired, Observed, Party, Plan, Scope, Services};
+use super::contract::{self, Cloud, Desired, Observed, Party, Plan, Query, Scope, Services};
 use super::{Kind, info};
 use crate::io::cache::{Cache, Freshness};
 use crate::io::http::Http;
@@ -133,8 +133,8 @@ pub(super) async fn open<P: Party>(
 ) -> Result<Rc<dyn Client>> {
     // Read apart, since serde places an error in a flattened part at the end of the whole.
     let Connection::<()> { algorithms, .. } = parse(json)?;
-    let party = Box::pin(P::connect(services, parse(json)?)).await?;
-    Ok(Rc::new(LoggedIn { kind, party, algorithms }))
+    let (party, access) = Box::pin(P::connect(services, parse(json)?)).await?;
+    Ok(Rc::new(LoggedIn { kind, party, access, algorithms }))
 }
 
 fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
@@ -144,12 +144,13 @@ fn parse<T: DeserializeOwned>(json: &str) -> Result<T> {
 struct LoggedIn<P> {
     kind: Kind,
     party: P,
+    access: Access,
     algorithms: Option<Vec<Algorithm>>,
 }
 
 impl<P: Party> Client for LoggedIn<P> {
     fn access(&self) -> Access {
-        self.party.access()
+        self.access.clone()
     }
 
     fn accepts(&self, algorithm: Algorithm) -> bool {
@@ -163,7 +164,8 @@ impl<P: Party> Client for LoggedIn<P> {
     ) -> LocalBoxFuture<'a, Result<Box<dyn Observation>>> {
         Box::pin(async move {
             let desired = contract::desired(scope, &self.kind.name(), info)?;
-            let observed = self.party.observe(scope, &desired, freshness).await?;
+            let observed =
+                self.party.observe(&Query { scope, desired: &desired, freshness }).await?;
             Ok(Box::new(Snapshot { client: self, desired, observed }) as Box<dyn Observation>)
         })
     }
@@ -171,7 +173,7 @@ impl<P: Party> Client for LoggedIn<P> {
 
 struct Snapshot<P: Party> {
     client: Rc<LoggedIn<P>>,
-    desired: Vec<Desired<P::Settings>>,
+    desired: Vec<Desired<P>>,
     observed: Observed<P>,
 }
 

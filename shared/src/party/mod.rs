@@ -10,15 +10,14 @@ use std::rc::Rc;
 use keywell_model::manifest::Grant;
 use keywell_model::state::Status;
 use keywell_model::{Name, Problem, Reason, Result};
-use secrecy::SecretString;
 use serde::de::DeserializeOwned;
 use strum::VariantArray;
 
 pub(crate) use self::client::{Call, Client, Clients, Observation};
 pub use self::client::{Connection, check};
 pub use self::contract::{Caller, ClaimRule, Info, Verdict};
-use self::contract::{Party, Services};
-use self::rules::Rules;
+use self::contract::{Party, Rules, Services};
+use self::rules::Checks;
 pub use self::rules::reader;
 
 macro_rules! parties {
@@ -40,22 +39,21 @@ macro_rules! parties {
                 }
             }
 
-            /// Trades a token for an identity's access, as its workload would. `outputs` are from
-            /// the status. An error means that it could not be tried.
+            /// Trades the caller's token as an identity's workload would. `outputs` are from the
+            /// status. An error means that it could not be tried.
             pub async fn exchange(
                 self,
                 caller: &Caller<'_>,
                 outputs: &BTreeMap<String, String>,
-                token: &SecretString,
             ) -> Result<Verdict> {
                 match self {
-                    $(Self::$party => $folder::$party::exchange(caller, typed(outputs)?, token).await,)*
+                    $(Self::$party => $folder::$party::exchange(caller, typed(outputs)?).await,)*
                 }
             }
 
-            fn rules(self) -> Rules {
+            fn checks(self) -> Checks {
                 match self {
-                    $(Self::$party => Rules::of::<$folder::$party>(),)*
+                    $(Self::$party => Checks::of::<$folder::$party>(),)*
                 }
             }
 
@@ -102,7 +100,7 @@ impl Kind {
 
     /// What a token must claim for this grant, besides its subject and audience.
     pub fn claim_rules(self, grant: &Grant) -> Vec<ClaimRule> {
-        (self.rules().claim_rules)(grant)
+        (self.checks().claim_rules)(grant)
     }
 }
 

@@ -11,7 +11,7 @@ use schemars::{Schema, SchemaGenerator};
 use serde_json::{Value, json};
 use strum::VariantArray;
 
-use super::contract::{ClaimRule, Party};
+use super::contract::{ClaimRule, Rules};
 use super::{Kind, built_in_connections, info};
 
 /// The reader that knows every party.
@@ -20,9 +20,9 @@ pub fn reader() -> &'static Reader {
     &READER
 }
 
-/// The pure part of a party, without its types. A function that only reads manifests so links
+/// A party's [`Rules`], without its types. A function that only reads manifests so links
 /// none of the party's client.
-pub(super) struct Rules {
+pub(super) struct Checks {
     grant_schema: fn(&mut SchemaGenerator) -> Schema,
     shared_schema: fn(&mut SchemaGenerator) -> Option<Schema>,
     check_grant: fn(&mut Grant) -> Vec<Flaw>,
@@ -30,8 +30,8 @@ pub(super) struct Rules {
     pub claim_rules: fn(&Grant) -> Vec<ClaimRule>,
 }
 
-impl Rules {
-    pub(super) fn of<P: Party>() -> Self {
+impl Checks {
+    pub(super) fn of<P: Rules>() -> Self {
         Self {
             grant_schema: SchemaGenerator::subschema_for::<Option<Grant<P::Settings>>>,
             shared_schema: P::shared_schema,
@@ -47,12 +47,12 @@ impl Rules {
 fn blocks(generator: &mut SchemaGenerator) -> Vec<Blocks> {
     let mut all = Vec::new();
     for &kind in Kind::VARIANTS {
-        let mut grant = (kind.rules().grant_schema)(generator);
+        let mut grant = (kind.checks().grant_schema)(generator);
         grant.insert("description".to_owned(), kind.info().description.into());
         all.push(Blocks {
             party: kind.into(),
             grant,
-            shared: (kind.rules().shared_schema)(generator),
+            shared: (kind.checks().shared_schema)(generator),
         });
     }
     all
@@ -73,18 +73,18 @@ fn check(manifest: &mut Manifest) -> Vec<Flaw> {
         }
         for grant in identity.grants.iter_mut() {
             let Ok(kind) = grant.party.as_str().parse::<Kind>() else { continue };
-            let own = (kind.rules().check_grant)(grant);
+            let own = (kind.checks().check_grant)(grant);
             let block = ["identities", name.as_str(), kind.into()];
             flaws.extend(own.into_iter().chain(taken.add(grant)).map(|flaw| flaw.within(&block)));
         }
     }
-    flaws.extend(Kind::VARIANTS.iter().flat_map(|kind| (kind.rules().check_manifest)(manifest)));
+    flaws.extend(Kind::VARIANTS.iter().flat_map(|kind| (kind.checks().check_manifest)(manifest)));
     flaws
 }
 
 /// Also writes the settings back with their defaults, so that a later release's cannot change what
 /// a stored manifest means.
-fn check_grant<P: Party>(grant: &mut Grant) -> Vec<Flaw> {
+fn check_grant<P: Rules>(grant: &mut Grant) -> Vec<Flaw> {
     let parsed = match grant.parse() {
         Ok(parsed) => parsed,
         Err(problem) => return vec![Flaw::error(&[], problem.message, problem.hint)],

@@ -16,26 +16,20 @@ use std::rc::Rc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use keywell_model::Result;
-use keywell_model::change::Change;
 use keywell_model::event::Access;
-use keywell_model::manifest::{Flaw, Grant, Manifest};
-use keywell_model::stack::layout::PROVIDER_ARN;
 use keywell_model::state::{Keyring, Lifecycle, Published, Record, Resource};
-use schemars::{Schema, SchemaGenerator};
-use secrecy::SecretString;
 use serde::de::IgnoredAny;
 
 use self::iam::{Iam, Trusting};
 use self::plan::{Account, RELEASED, Users, Write};
 use self::role::Role;
+use self::settings::ROLE_ARN;
 pub use self::settings::{AwsOutputs, AwsSettings, DEFAULT_AUDIENCE};
-use self::settings::{ProviderSettings, ROLE_ARN};
 use crate::io::Environment;
-use crate::io::cache::{Cache, Freshness};
+use crate::io::cache::Cache;
 use crate::io::store::Control;
 use crate::party::contract::{
-    Caller, Desired, Found, Info, OVERLAP, ObjectPlan, Observed, Pair, Pairing, Party, Removal,
-    Scope, Services, Verdict,
+    Caller, Found, OVERLAP, Observed, Party, Query, Scope, Services, Verdict,
 };
 
 pub(crate) struct Aws {
@@ -45,60 +39,21 @@ pub(crate) struct Aws {
 }
 
 impl Party for Aws {
-    const INFO: Info = Info {
-        description: "An IAM role.",
-        outputs: &[ROLE_ARN, "audience"],
-        secret_output: None,
-        shared_outputs: &[PROVIDER_ARN],
-        federates: true,
-        is_built_in: true,
-    };
-
-    type Settings = AwsSettings;
-    /// The function's own credentials reach the stack's account.
     type Connection = IgnoredAny;
     type Outputs = AwsOutputs;
-    type Shared = Account;
-    type Object = Role;
-    type Write = Write;
 
-    fn check(grant: &Grant<AwsSettings>) -> Vec<Flaw> {
-        rules::check(grant)
-    }
-
-    fn check_manifest(manifest: &Manifest) -> Vec<Flaw> {
-        rules::check_manifest(manifest)
-    }
-
-    fn shared_schema(generator: &mut SchemaGenerator) -> Option<Schema> {
-        let description = "Ask for the IAM OIDC provider even if no identity has an `aws` block.";
-        let mut schema = generator.subschema_for::<Option<ProviderSettings>>();
-        schema.insert("description".to_owned(), description.into());
-        Some(schema)
-    }
-
-    async fn connect(services: &Services, _: IgnoredAny) -> Result<Self> {
+    async fn connect(services: &Services, _: IgnoredAny) -> Result<(Self, Access)> {
         let env = Rc::clone(&services.cloud()?.env);
-        Ok(Self { iam: Iam::new(&env.sdk), env, workload_roles: Cache::default() })
+        Ok((
+            Self { iam: Iam::new(&env.sdk), env, workload_roles: Cache::default() },
+            Access::default(),
+        ))
     }
 
-    fn access(&self) -> Access {
-        Access::default()
-    }
-
-    fn address(scope: &Scope<'_>, desired: &Desired<AwsSettings>) -> Option<String> {
-        Some(role::address(&settings::role_name(scope, desired)))
-    }
-
-    async fn observe(
-        &self,
-        scope: &Scope<'_>,
-        desired: &[Desired<AwsSettings>],
-        freshness: Freshness,
-    ) -> Result<Observed<Self>> {
+    async fn observe(&self, query: &Query<'_, Self>) -> Result<Observed<Self>> {
+        let scope = query.scope;
         let arn = policy::provider_arn(scope.stack, scope.url);
-        let (provider, roles) =
-            tokio::join!(self.iam.provider(&arn), self.roles(scope, desired, &arn, freshness));
+        let (provider, roles) = tokio::join!(self.iam.provider(&arn), self.roles(query, &arn));
         let roles = roles?;
         let is_spare = provider.iter().flatten().any(|provider| provider.is_spare(scope));
         // If the documents go too, no one can use the provider, and it must not outlive them.
@@ -110,36 +65,6 @@ impl Party for Aws {
         };
         let found = roles.into_values().flatten().collect();
         Ok(Observed { shared: Account { provider, users }, found })
-    }
-
-    fn plan_shared(
-        plan: &mut ObjectPlan<Write>,
-        scope: &Scope<'_>,
-        account: &Account,
-        _: &Pairing<'_, AwsSettings, Role>,
-    ) -> Result<()> {
-        plan::provider(plan, scope, account)
-    }
-
-    fn plan_object(
-        plan: &mut ObjectPlan<Write>,
-        scope: &Scope<'_>,
-        _: &Account,
-        pair: &Pair<'_, AwsSettings, Role>,
-    ) -> Result<()> {
-        plan::role(plan, scope, pair)
-    }
-
-    fn remove(_: &Scope<'_>, removal: &Removal<'_, Role>) -> (Change, Write) {
-        plan::remove_role(removal)
-    }
-
-    fn remove_shared(
-        scope: &Scope<'_>,
-        account: &Account,
-        pairing: &Pairing<'_, AwsSettings, Role>,
-    ) -> Option<ObjectPlan<Write>> {
-        plan::remove_provider(scope, account, pairing)
     }
 
     async fn apply(&self, write: &Write) -> Result<Option<Resource>> {
@@ -163,12 +88,8 @@ impl Party for Aws {
         Ok(None)
     }
 
-    async fn exchange(
-        caller: &Caller<'_>,
-        outputs: AwsOutputs,
-        token: &SecretString,
-    ) -> Result<Verdict> {
-        Ok(sts::assume(caller.sdk, &outputs.role_arn, token).await)
+    async fn exchange(caller: &Caller<'_>, outputs: AwsOutputs) -> Result<Verdict> {
+        Ok(sts::assume(caller.sdk, &outputs.role_arn, caller.token).await)
     }
 }
 
@@ -177,13 +98,8 @@ type Roles = BTreeMap<String, Option<Found<Role>>>;
 
 impl Aws {
     /// Those that are recorded or desired, and the workloads' roles that trust `provider`.
-    async fn roles(
-        &self,
-        scope: &Scope<'_>,
-        desired: &[Desired<AwsSettings>],
-        provider: &str,
-        freshness: Freshness,
-    ) -> Result<Roles> {
+    async fn roles(&self, query: &Query<'_, Self>, provider: &str) -> Result<Roles> {
+        let &Query { scope, desired, freshness } = query;
         let path = &role::workload_path(scope.stack);
         let recorded = BTreeMap::from_iter(scope.recorded.identities.values().filter_map(|it| {
             Some((role::address(settings::name_in(it.outputs.get(ROLE_ARN)?)), &it.id))

@@ -3,11 +3,17 @@
 use std::collections::BTreeMap;
 
 use keywell_model::manifest::{Flaw, Grant, Manifest};
+use keywell_model::stack::layout::PROVIDER_ARN;
+use schemars::{Schema, SchemaGenerator};
 use serde_json::json;
 use url::Url;
 
-use super::settings::{self, AWS, AwsSettings, MAX_INLINE_POLICY, MAX_ROLE_NAME, stated_role_name};
-use crate::party::contract::text_flaw;
+use super::Aws;
+use super::settings::{
+    self, AWS, AwsSettings, MAX_INLINE_POLICY, MAX_ROLE_NAME, ProviderSettings, ROLE_ARN,
+    stated_role_name,
+};
+use crate::party::contract::{Info, Rules, text_flaw};
 
 /// About what keywell's own inline policies take of IAM's limit, at most.
 const OWN_POLICIES: usize = 2_800;
@@ -16,73 +22,96 @@ const MAX_AUDIENCES: usize = 100;
 /// IAM's quota, unless the account has had it raised.
 const USUAL_MANAGED_POLICIES: usize = 10;
 
-pub(super) fn check(grant: &Grant<AwsSettings>) -> Vec<Flaw> {
-    let AwsSettings { policies, inline_policy, role_name, audience } = &grant.settings;
-    let mut flaws = Vec::new();
-    if grant.connection().as_str() != AWS {
-        let hint = "remove it: roles are made in the stack's account";
-        flaws.push(Flaw::error(&["connection"], "aws takes no connection", hint));
-    }
-    for arn in policies.iter().filter(|arn| !is_policy_arn(arn)) {
-        let hint = "write it as arn:aws:iam::aws:policy/NAME, or with your account's ID for `aws`";
-        flaws.push(Flaw::error(&["policies"], format!("`{arn}` is not a policy's ARN"), hint));
-    }
-    if policies.len() > USUAL_MANAGED_POLICIES {
-        let message = format!("IAM's default quota is {USUAL_MANAGED_POLICIES} for a role");
-        flaws.push(Flaw::warning(&["policies"], message, "merge some, or have it raised"));
-    }
-    if let Some(policy) = inline_policy {
-        let (path, size) = (&["inlinePolicy"], json!(policy).to_string().len());
-        if !policy.contains_key("Statement") {
-            let message = "the policy has no `Statement`";
-            flaws.push(Flaw::error(path, message, "write an IAM policy document"));
-        } else if size > MAX_INLINE_POLICY {
-            let message = "the policy is over IAM's 10,240 characters";
-            flaws.push(Flaw::error(path, message, "use a managed policy"));
-        } else if size + OWN_POLICIES >= MAX_INLINE_POLICY {
-            let message = "with keywell's own inline policies, it may pass IAM's 10,240 characters";
-            flaws.push(Flaw::warning(path, message, "use a managed policy"));
-        }
-    }
-    let stated = stated_role_name(grant);
-    if stated.is_some_and(|name| !is_role_name(name)) {
-        let field = if grant.adopt.is_some() { "adopt" } else { "roleName" };
-        let hint = "use up to 64 letters, digits and `_+=,.@-`";
-        flaws.push(Flaw::error(&[field], "this is not an IAM role's name", hint));
-    } else if role_name.is_some() && role_name.as_deref() != stated {
-        flaws.push(Flaw::error(&["roleName"], "`adopt` names another role", "remove `roleName`"));
-    }
-    flaws.extend(audience.iter().filter_map(|audience| text_flaw(&["audience"], audience)));
-    flaws
-}
+impl Rules for Aws {
+    const INFO: Info = Info {
+        shared_outputs: &[PROVIDER_ARN],
+        is_built_in: true,
+        ..Info::federated("An IAM role.", &[ROLE_ARN, "audience"])
+    };
 
-pub(super) fn check_manifest(manifest: &Manifest) -> Vec<Flaw> {
-    let stated = settings::provider(manifest).unwrap_or_default().audiences;
-    let path = [AWS, "audiences"];
-    let mut flaws = Vec::from_iter(stated.iter().filter_map(|text| text_flaw(&path, text)));
-    let count = settings::audiences(manifest).len();
-    if let Some(flaw) = Flaw::limit(&path, stated.len(), MAX_AUDIENCES) {
-        flaws.push(flaw);
-    } else if count > MAX_AUDIENCES {
-        let message =
-            format!("they need {count} audiences at AWS, and the limit is {MAX_AUDIENCES}");
-        flaws.push(Flaw::error(&["identities"], message, "let roles share an `audience`"));
-    }
-    if count > 0
-        && let Some(Ok(url)) = manifest.keys.issuer.as_deref().map(Url::parse)
-    {
-        flaws.extend(check_external_issuer(&url));
-    }
-    let mut names = BTreeMap::new();
-    for (identity, grant) in settings::roles(manifest) {
-        let Some(name) = stated_role_name(&grant) else { continue };
-        if let Some(first) = names.insert(name.to_lowercase(), identity) {
-            let message = format!("the identity {first} has the same role");
-            let path = ["identities", identity.as_str(), AWS];
-            flaws.push(Flaw::error(&path, message, "give each its own"));
+    type Settings = AwsSettings;
+
+    fn check(grant: &Grant<AwsSettings>) -> Vec<Flaw> {
+        let AwsSettings { policies, inline_policy, role_name, audience } = &grant.settings;
+        let mut flaws = Vec::new();
+        if grant.connection().as_str() != AWS {
+            let hint = "remove it: roles are made in the stack's account";
+            flaws.push(Flaw::error(&["connection"], "aws takes no connection", hint));
         }
+        for arn in policies.iter().filter(|arn| !is_policy_arn(arn)) {
+            let hint =
+                "write it as arn:aws:iam::aws:policy/NAME, or with your account's ID for `aws`";
+            flaws.push(Flaw::error(&["policies"], format!("`{arn}` is not a policy's ARN"), hint));
+        }
+        if policies.len() > USUAL_MANAGED_POLICIES {
+            let message = format!("IAM's default quota is {USUAL_MANAGED_POLICIES} for a role");
+            flaws.push(Flaw::warning(&["policies"], message, "merge some, or have it raised"));
+        }
+        if let Some(policy) = inline_policy {
+            let (path, size) = (&["inlinePolicy"], json!(policy).to_string().len());
+            if !policy.contains_key("Statement") {
+                let message = "the policy has no `Statement`";
+                flaws.push(Flaw::error(path, message, "write an IAM policy document"));
+            } else if size > MAX_INLINE_POLICY {
+                let message = "the policy is over IAM's 10,240 characters";
+                flaws.push(Flaw::error(path, message, "use a managed policy"));
+            } else if size + OWN_POLICIES >= MAX_INLINE_POLICY {
+                let message =
+                    "with keywell's own inline policies, it may pass IAM's 10,240 characters";
+                flaws.push(Flaw::warning(path, message, "use a managed policy"));
+            }
+        }
+        let stated = stated_role_name(grant);
+        if stated.is_some_and(|name| !is_role_name(name)) {
+            let field = if grant.adopt.is_some() { "adopt" } else { "roleName" };
+            let hint = "use up to 64 letters, digits and `_+=,.@-`";
+            flaws.push(Flaw::error(&[field], "this is not an IAM role's name", hint));
+        } else if role_name.is_some() && role_name.as_deref() != stated {
+            flaws.push(Flaw::error(
+                &["roleName"],
+                "`adopt` names another role",
+                "remove `roleName`",
+            ));
+        }
+        flaws.extend(audience.iter().filter_map(|audience| text_flaw(&["audience"], audience)));
+        flaws
     }
-    flaws
+
+    fn check_manifest(manifest: &Manifest) -> Vec<Flaw> {
+        let stated = settings::provider(manifest).unwrap_or_default().audiences;
+        let path = [AWS, "audiences"];
+        let mut flaws = Vec::from_iter(stated.iter().filter_map(|text| text_flaw(&path, text)));
+        let count = settings::audiences(manifest).len();
+        if let Some(flaw) = Flaw::limit(&path, stated.len(), MAX_AUDIENCES) {
+            flaws.push(flaw);
+        } else if count > MAX_AUDIENCES {
+            let message =
+                format!("they need {count} audiences at AWS, and the limit is {MAX_AUDIENCES}");
+            flaws.push(Flaw::error(&["identities"], message, "let roles share an `audience`"));
+        }
+        if count > 0
+            && let Some(Ok(url)) = manifest.keys.issuer.as_deref().map(Url::parse)
+        {
+            flaws.extend(check_external_issuer(&url));
+        }
+        let mut names = BTreeMap::new();
+        for (identity, grant) in settings::roles(manifest) {
+            let Some(name) = stated_role_name(&grant) else { continue };
+            if let Some(first) = names.insert(name.to_lowercase(), identity) {
+                let message = format!("the identity {first} has the same role");
+                let path = ["identities", identity.as_str(), AWS];
+                flaws.push(Flaw::error(&path, message, "give each its own"));
+            }
+        }
+        flaws
+    }
+
+    fn shared_schema(generator: &mut SchemaGenerator) -> Option<Schema> {
+        let description = "Ask for the IAM OIDC provider even if no identity has an `aws` block.";
+        let mut schema = generator.subschema_for::<Option<ProviderSettings>>();
+        schema.insert("description".to_owned(), description.into());
+        Some(schema)
+    }
 }
 
 fn check_external_issuer(url: &Url) -> Option<Flaw> {

@@ -9,6 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use super::Aws;
 use crate::party::contract::{Desired, Scope};
 
 pub const DEFAULT_AUDIENCE: &str = "sts.amazonaws.com";
@@ -82,7 +83,7 @@ pub(super) fn audiences(manifest: &Manifest) -> BTreeSet<String> {
     all
 }
 
-pub(super) fn role_name(scope: &Scope<'_>, desired: &Desired<AwsSettings>) -> String {
+pub(super) fn role_name(scope: &Scope<'_>, desired: &Desired<Aws>) -> String {
     match stated_role_name(&desired.grant) {
         Some(stated) => stated.to_owned(),
         None => {

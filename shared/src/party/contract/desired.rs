@@ -8,9 +8,8 @@ use keywell_model::manifest::{Grant, Manifest};
 use keywell_model::stack::Stack;
 use keywell_model::state::{Resources, Revocation};
 use keywell_model::{Name, Problem, Reason, Result};
-use serde::de::DeserializeOwned;
 
-use super::Info;
+use super::{Info, Rules};
 
 /// One issuer at one connection.
 pub(crate) struct Scope<'a> {
@@ -42,21 +41,21 @@ pub(crate) struct KeyRemoval {
 }
 
 /// One identity, as the manifest wants it at a party.
-pub(crate) struct Desired<S> {
+pub(crate) struct Desired<P: Rules> {
     pub name: Name,
     /// The pattern for a token's `sub`.
     pub subject: String,
-    pub grant: Grant<S>,
+    pub grant: Grant<P::Settings>,
     /// The SSM names of the identity's secret outputs, at whichever party.
     pub secrets: Vec<String>,
 }
 
 /// The identities that the manifest wants at a connection to `party`, by name.
-pub(crate) fn desired<S: DeserializeOwned>(
+pub(crate) fn desired<P: Rules>(
     scope: &Scope<'_>,
     party: &Name,
     info: fn(&Name) -> Info,
-) -> Result<Vec<Desired<S>>> {
+) -> Result<Vec<Desired<P>>> {
     let mut all = Vec::new();
     for (name, identity) in scope.manifest.iter().flat_map(|manifest| &manifest.identities) {
         let Some(grant) = identity.grants.at(scope.connection) else { continue };

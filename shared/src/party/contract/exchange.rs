@@ -8,13 +8,14 @@ use serde_json::Value;
 
 use crate::io::http::{Http, Reply};
 
-/// What stands in for a workload: the network, and no credential.
+/// What stands in for a workload: the network, and a token.
 pub struct Caller<'a> {
     pub http: &'a Http,
     /// Only its Region and endpoints are used.
     pub sdk: &'a SdkConfig,
     /// Where the connection leads.
     pub access: &'a Access,
+    pub token: &'a SecretString,
 }
 
 /// A party's answer to a token.

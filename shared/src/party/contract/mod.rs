@@ -16,7 +16,6 @@ use keywell_model::event::Access;
 use keywell_model::manifest::{Flaw, Grant, Manifest};
 use keywell_model::state::Resource;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
-use secrecy::SecretString;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -31,26 +30,12 @@ use crate::io::cache::Freshness;
 /// How many calls one issuer has under way at one service.
 pub(crate) const OVERLAP: usize = 4;
 
-/// A service that is told to trust an issuer's tokens. A value is a logged-in client that serves
-/// one run.
-///
-/// Which object is whose, and what may go, is not the party's to decide. Nor does it hold back
-/// steps that widen trust, take claims, write outputs to SSM or report drift.
-pub(crate) trait Party: Sized + 'static {
+/// A party's blocks in a manifest.
+pub(crate) trait Rules: Sized + 'static {
     const INFO: Info;
 
     /// The party's own fields in an identity's block. Their doc comments become the schema.
     type Settings: Serialize + DeserializeOwned + JsonSchema;
-    /// The party's own fields in a stored connection.
-    type Connection: DeserializeOwned;
-    /// What a workload needs to know of its object: [`Info::outputs`], less the secret.
-    type Outputs: Serialize + DeserializeOwned;
-    /// What is observed besides the identities' objects, such as the issuer's provider or mount.
-    type Shared;
-    /// One identity's role or account.
-    type Object;
-    /// One write, in so much detail that [`apply`](Self::apply) has no choice left.
-    type Write: 'static;
 
     /// For `validate`. Paths are relative to the block.
     fn check(grant: &Grant<Self::Settings>) -> Vec<Flaw>;
@@ -69,67 +54,64 @@ pub(crate) trait Party: Sized + 'static {
     fn claim_rules(_: &Self::Settings) -> Vec<ClaimRule> {
         Vec::new()
     }
+}
 
-    /// Logs in, and so checks the credential.
-    async fn connect(services: &Services, connection: Self::Connection) -> Result<Self>;
-
-    fn access(&self) -> Access;
+/// How a party converges or removes one object. All of it is pure, and an error counts as a failed
+/// first step. Which object is whose, and what may go, is not the party's to decide.
+pub(crate) trait Planner: Rules {
+    /// What is observed besides the identities' objects, such as the issuer's provider or mount.
+    type Shared;
+    /// One identity's role or account.
+    type Object;
+    /// One write, in so much detail that [`Party::apply`] has no choice left.
+    type Write: 'static;
 
     /// Where an identity's object has to be. `None` where the party chooses IDs, and so only the
     /// marker and the record tell.
-    fn address(scope: &Scope<'_>, desired: &Desired<Self::Settings>) -> Option<String>;
+    fn address(_: &Scope<'_>, desired: &Desired<Self>) -> Option<String> {
+        desired.grant.adopt.clone()
+    }
 
-    /// Reads, and never writes. It must find every object that is at a desired address, recorded,
-    /// or marked as the issuer's, and must not call absent what it could not see.
-    async fn observe(
-        &self,
-        scope: &Scope<'_>,
-        desired: &[Desired<Self::Settings>],
-        freshness: Freshness,
-    ) -> Result<Observed<Self>>;
-
-    /// Plans what the identities have in common. An error counts as a failed first step.
-    fn plan_shared(
-        _: &mut ObjectPlan<Self::Write>,
-        _: &Scope<'_>,
-        _: &Self::Shared,
-        _: &Pairing<'_, Self::Settings, Self::Object>,
-    ) -> Result<()> {
+    /// Plans what the identities have in common.
+    fn plan_shared(_: &mut ObjectPlan<Self::Write>, _: &Pairing<'_, Self>) -> Result<()> {
         Ok(())
     }
 
     /// Plans one identity's object, which must carry [`Pair::marker`] from its first write. Once
     /// the steps are applied, planning again gives none.
-    fn plan_object(
-        plan: &mut ObjectPlan<Self::Write>,
-        scope: &Scope<'_>,
-        shared: &Self::Shared,
-        pair: &Pair<'_, Self::Settings, Self::Object>,
-    ) -> Result<()>;
+    fn plan_object(plan: &mut ObjectPlan<Self::Write>, pair: &Pair<'_, Self>) -> Result<()>;
 
     /// Deletes one object, or takes its marker off.
-    fn remove(scope: &Scope<'_>, removal: &Removal<'_, Self::Object>) -> (Change, Self::Write);
+    fn remove(scope: &Scope<'_>, removal: &Removal<'_, Self>) -> (Change, Self::Write);
 
     /// `None` unless keywell has a shared object that the issuer no longer needs. If objects go
     /// first, this is planned again from what is observed after that.
-    fn remove_shared(
-        _: &Scope<'_>,
-        _: &Self::Shared,
-        _: &Pairing<'_, Self::Settings, Self::Object>,
-    ) -> Option<ObjectPlan<Self::Write>> {
+    fn remove_shared(_: &Pairing<'_, Self>) -> Option<ObjectPlan<Self::Write>> {
         None
     }
+}
+
+/// A service that is told to trust an issuer's tokens. A value is a logged-in client that serves
+/// one run.
+pub(crate) trait Party: Planner {
+    /// The party's own fields in a stored connection.
+    type Connection: DeserializeOwned;
+    /// What a workload needs to know of its object: [`Info::outputs`], less the secret.
+    type Outputs: DeserializeOwned;
+
+    /// Logs in, and so checks the credential.
+    async fn connect(io: &Services, connection: Self::Connection) -> Result<(Self, Access)>;
+
+    /// Reads, and never writes. It must find every object that is at a desired address, recorded,
+    /// or marked as the issuer's, and must not call absent what it could not see.
+    async fn observe(&self, query: &Query<'_, Self>) -> Result<Observed<Self>>;
 
     /// Returns the resource if the write created the object. A create is never repeated blindly;
     /// deleting what is already gone succeeds.
     async fn apply(&self, write: &Self::Write) -> Result<Option<Resource>>;
 
-    /// Trades a token as a workload would, and drops what it gets.
-    async fn exchange(
-        caller: &Caller<'_>,
-        outputs: Self::Outputs,
-        token: &SecretString,
-    ) -> Result<Verdict>;
+    /// Trades the caller's token as a workload would, and drops what it gets.
+    async fn exchange(caller: &Caller<'_>, outputs: Self::Outputs) -> Result<Verdict>;
 }
 
 /// What is known of a party without its types.
@@ -149,8 +131,32 @@ pub struct Info {
     pub is_built_in: bool,
 }
 
+impl Info {
+    /// The usual party: it takes tokens, needs a connection, and has no secret or shared output.
+    pub(crate) const fn federated(
+        description: &'static str,
+        outputs: &'static [&'static str],
+    ) -> Self {
+        let (secret_output, shared_outputs) = (None, &[]);
+        Self {
+            description,
+            outputs,
+            secret_output,
+            shared_outputs,
+            federates: true,
+            is_built_in: false,
+        }
+    }
+}
+
+pub(crate) struct Query<'a, P: Rules> {
+    pub scope: &'a Scope<'a>,
+    pub desired: &'a [Desired<P>],
+    pub freshness: Freshness,
+}
+
 /// What one issuer has at one connection.
-pub(crate) struct Observed<P: Party> {
+pub(crate) struct Observed<P: Planner> {
     pub shared: P::Shared,
     pub found: Vec<Found<P::Object>>,
 }

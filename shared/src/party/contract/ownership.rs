@@ -6,9 +6,10 @@ use keywell_model::manifest::{DeletionPolicy, Grant};
 use keywell_model::state::{Marker, Ownership};
 use keywell_model::{Name, Problem, Reason, Result};
 
-use super::{Desired, Scope};
+use super::{Desired, Observed, Planner, Scope};
 
 /// An object at a party, whoever made it.
+#[derive(Clone)]
 pub(crate) struct Found<O> {
     /// What the party's API and `adopt` know it by.
     pub address: String,
@@ -22,11 +23,13 @@ pub(crate) struct Found<O> {
     pub object: Result<O>,
 }
 
-pub(crate) struct Pairing<'a, S, O> {
-    pub desired: &'a [Desired<S>],
+pub(crate) struct Pairing<'a, P: Planner> {
+    pub scope: &'a Scope<'a>,
+    pub shared: &'a P::Shared,
+    pub desired: &'a [Desired<P>],
     /// For each desired identity: its object, or why it can have none.
-    pub pairs: BTreeMap<&'a Name, Result<Pair<'a, S, O>>>,
-    pub removals: Vec<Removal<'a, O>>,
+    pub pairs: BTreeMap<&'a Name, Result<Pair<'a, P>>>,
+    pub removals: Vec<Removal<'a, P>>,
     /// Objects that are not desired and could not be read, each with its identity if that is known.
     pub unreadable: Vec<(Option<Name>, &'a Problem)>,
     /// The addresses of the objects that will be there afterwards, foreign ones included.
@@ -34,20 +37,22 @@ pub(crate) struct Pairing<'a, S, O> {
 }
 
 /// A desired identity, and the object that may serve it.
-pub(crate) struct Pair<'a, S, O> {
-    pub desired: &'a Desired<S>,
+pub(crate) struct Pair<'a, P: Planner> {
+    pub scope: &'a Scope<'a>,
+    pub shared: &'a P::Shared,
+    pub desired: &'a Desired<P>,
     /// Its address and itself. `None` if it is to be created.
-    pub current: Option<(&'a str, &'a O)>,
+    pub current: Option<(&'a str, &'a P::Object)>,
     pub ownership: Ownership,
     /// What the object is to carry.
     pub marker: String,
 }
 
 /// An object of keywell's that no identity has a use for.
-pub(crate) struct Removal<'a, O> {
+pub(crate) struct Removal<'a, P: Planner> {
     pub identity: Name,
     pub address: &'a str,
-    pub object: &'a O,
+    pub object: &'a P::Object,
     pub disposal: Disposal,
     /// Whether the identity is moving to another object, which has to be in service first.
     pub awaits_successor: bool,
@@ -60,15 +65,14 @@ pub(crate) enum Disposal {
     Release,
 }
 
-/// Pairs what is desired with what was found. `address` is the party's.
-pub(crate) fn pair<'a, S, O>(
-    scope: &Scope<'_>,
-    desired: &'a [Desired<S>],
-    found: &'a [Found<O>],
-    address: impl Fn(&Desired<S>) -> Option<String>,
-) -> Pairing<'a, S, O> {
+/// Pairs what is desired with what was found.
+pub(crate) fn pair<'a, P: Planner>(
+    scope: &'a Scope<'a>,
+    desired: &'a [Desired<P>],
+    Observed { shared, found }: &'a Observed<P>,
+) -> Pairing<'a, P> {
     let addresses: BTreeMap<&Name, Option<String>> =
-        desired.iter().map(|desired| (&desired.name, address(desired))).collect();
+        desired.iter().map(|desired| (&desired.name, P::address(scope, desired))).collect();
     let named: BTreeSet<&String> = addresses.values().flatten().collect();
     let owners = scope.owners();
     let objects = Vec::from_iter(found.iter().map(|it| (it, owners.of(&it.id, &it.marker))));
@@ -89,7 +93,7 @@ pub(crate) fn pair<'a, S, O>(
                 .min_by_key(|(found, _)| !scope.records(name, &found.id)),
         };
         in_use.extend(addresses[name].clone().or(object.map(|(found, _)| found.address.clone())));
-        pairs.insert(name, take(scope, desired, object));
+        pairs.insert(name, take(scope, shared, desired, object));
     }
 
     let (mut removals, mut unreadable) = (Vec::new(), Vec::new());
@@ -119,18 +123,19 @@ pub(crate) fn pair<'a, S, O>(
         let address = &found.address;
         removals.push(Removal { identity, address, object, disposal, awaits_successor });
     }
-    Pairing { desired, pairs, removals, unreadable, staying }
+    Pairing { scope, shared, desired, pairs, removals, unreadable, staying }
 }
 
 /// Whether `desired` may have the object or a new one, and on what terms.
-fn take<'a, S, O>(
-    scope: &Scope<'_>,
-    desired: &'a Desired<S>,
-    object: Option<&(&'a Found<O>, Option<Owner>)>,
-) -> Result<Pair<'a, S, O>> {
+fn take<'a, P: Planner>(
+    scope: &'a Scope<'a>,
+    shared: &'a P::Shared,
+    desired: &'a Desired<P>,
+    object: Option<&(&'a Found<P::Object>, Option<Owner>)>,
+) -> Result<Pair<'a, P>> {
     let pair = |current, ownership| {
         let marker = Marker::new(&desired.name, ownership).text(&scope.marker);
-        Ok(Pair { desired, current, ownership, marker })
+        Ok(Pair { scope, shared, desired, current, ownership, marker })
     };
     let asked = asked_ownership(&desired.grant);
     let Some(&(found, ref owner)) = object else {

@@ -1,24 +1,23 @@
 //! A party's plan, put together from the pairing and from what the party says of each object.
 
 use super::ownership::pair;
-use super::{Desired, ObjectPlan, Observed, Party, Plan, Scope, Step};
+use super::{Desired, ObjectPlan, Observed, Plan, Planner, Scope, Step};
 
 /// Pure.
-pub(crate) fn plan<P: Party>(
+pub(crate) fn plan<P: Planner>(
     scope: &Scope<'_>,
-    desired: &[Desired<P::Settings>],
-    Observed { shared, found }: &Observed<P>,
+    desired: &[Desired<P>],
+    observed: &Observed<P>,
 ) -> Plan<P::Write> {
-    let pairing = pair(scope, desired, found, |desired| P::address(scope, desired));
+    let pairing = pair(scope, desired, observed);
     let mut plan = Plan {
-        shared: ObjectPlan::with(|plan| P::plan_shared(plan, scope, shared, &pairing)),
-        cleanup: P::remove_shared(scope, shared, &pairing),
+        shared: ObjectPlan::with(|plan| P::plan_shared(plan, &pairing)),
+        cleanup: P::remove_shared(&pairing),
         ..Plan::default()
     };
     for (&name, pair) in &pairing.pairs {
-        let object = ObjectPlan::with(|plan| {
-            P::plan_object(plan, scope, shared, pair.as_ref().map_err(Clone::clone)?)
-        });
+        let object =
+            ObjectPlan::with(|plan| P::plan_object(plan, pair.as_ref().map_err(Clone::clone)?));
         plan.identities.insert(name.clone(), object);
     }
     for removal in &pairing.removals {

@@ -7,10 +7,9 @@ use keywell_model::Name;
 use keywell_model::manifest::Manifest;
 use keywell_model::stack::Stack;
 use keywell_model::state::{Marker, Ownership, Resource, Resources};
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{Desired, Effect, Found, Info, KeyRemoval, Observed, Party, Plan, Scope};
+use super::{Desired, Effect, Found, Info, KeyRemoval, Observed, Plan, Planner, Rules, Scope};
 
 pub(crate) const URL: &str = "https://id.example/home";
 
@@ -66,12 +65,12 @@ impl Scene {
         }
     }
 
-    pub(crate) fn desired<S: DeserializeOwned>(&self) -> Vec<Desired<S>> {
+    pub(crate) fn desired<P: Rules>(&self) -> Vec<Desired<P>> {
         super::desired(&self.scope(), &self.connection, |_| Info::default()).unwrap()
     }
 
     /// With only the steps that may run.
-    pub(crate) fn plan<P: Party>(
+    pub(crate) fn plan<P: Planner>(
         &self,
         shared: P::Shared,
         found: impl IntoIterator<Item = Found<P::Object>>,

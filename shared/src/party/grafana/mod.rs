@@ -8,9 +8,7 @@ mod settings;
 use std::collections::BTreeMap;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use keywell_model::change::Change;
 use keywell_model::event::Access;
-use keywell_model::manifest::{Flaw, Grant};
 use keywell_model::state::Resource;
 use keywell_model::{Name, Problem, Reason, Result};
 use secrecy::SecretString;
@@ -18,17 +16,16 @@ use serde::Deserialize;
 use serde_json::json;
 
 use self::account::Account;
-use self::plan::{StoredTokens, Write};
+use self::plan::Write;
 use self::rotation::{NewToken, StoredToken};
+use self::settings::token_parameter;
 pub use self::settings::{GrafanaConnection, GrafanaRole, GrafanaSettings};
-use self::settings::{TOKEN, token_parameter};
 use crate::io::cache::{Cache, Freshness};
 use crate::io::http::{Method, Repeat};
 use crate::io::store::Labels;
 use crate::party::contract::rest::{Rest, nullable, required};
 use crate::party::contract::{
-    Caller, Desired, Found, Info, OVERLAP, ObjectPlan, Observed, Pair, Party, Removal, Scope,
-    Services, Verdict,
+    Caller, Desired, Found, OVERLAP, Observed, Party, Query, Scope, Services, Verdict,
 };
 
 const ACCOUNTS: &str = "serviceaccounts";
@@ -42,49 +39,21 @@ pub(crate) struct Grafana {
 }
 
 impl Party for Grafana {
-    const INFO: Info = Info {
-        description: "A Grafana service account, with an expiring token in SSM.",
-        outputs: &[TOKEN],
-        secret_output: Some(TOKEN),
-        shared_outputs: &[],
-        federates: false,
-        is_built_in: false,
-    };
-
-    type Settings = GrafanaSettings;
     type Connection = GrafanaConnection;
     type Outputs = BTreeMap<String, String>;
-    type Shared = StoredTokens;
-    type Object = Account;
-    type Write = Write;
 
-    fn check(grant: &Grant<GrafanaSettings>) -> Vec<Flaw> {
-        settings::check(grant)
-    }
-
-    async fn connect(services: &Services, connection: GrafanaConnection) -> Result<Self> {
+    async fn connect(services: &Services, connection: GrafanaConnection) -> Result<(Self, Access)> {
         let GrafanaConnection { url, ca_pem, token } = connection;
         let mut api = Rest::new(&services.http, &url, ca_pem.as_deref(), "/api")?;
         api.authenticate(required(token.as_ref(), "token")?.clone());
+        let access = api.access();
         let grafana = Self { api, services: services.clone(), accounts: Cache::default() };
         grafana.accounts.get(Freshness::Cached, grafana.list()).await?;
-        Ok(grafana)
+        Ok((grafana, access))
     }
 
-    fn access(&self) -> Access {
-        self.api.access()
-    }
-
-    fn address(_: &Scope<'_>, desired: &Desired<GrafanaSettings>) -> Option<String> {
-        desired.grant.adopt.clone()
-    }
-
-    async fn observe(
-        &self,
-        scope: &Scope<'_>,
-        desired: &[Desired<GrafanaSettings>],
-        freshness: Freshness,
-    ) -> Result<Observed<Self>> {
+    async fn observe(&self, query: &Query<'_, Self>) -> Result<Observed<Self>> {
+        let &Query { scope, desired, freshness } = query;
         let listed = self.accounts.get(freshness, self.list()).await?;
         let adopted = Vec::from_iter(desired.iter().filter_map(|it| it.grant.adopt.clone()));
         let accounts = listed.values().filter(|account| {
@@ -98,19 +67,6 @@ impl Party for Grafana {
             stored.buffered(OVERLAP).try_collect()
         )?;
         Ok(Observed { shared: stored.into_iter().flatten().collect(), found })
-    }
-
-    fn plan_object(
-        plan: &mut ObjectPlan<Write>,
-        scope: &Scope<'_>,
-        stored: &StoredTokens,
-        pair: &Pair<'_, GrafanaSettings, Account>,
-    ) -> Result<()> {
-        plan::account(plan, scope, stored, pair)
-    }
-
-    fn remove(scope: &Scope<'_>, removal: &Removal<'_, Account>) -> (Change, Write) {
-        plan::remove(scope, removal)
     }
 
     async fn apply(&self, write: &Write) -> Result<Option<Resource>> {
@@ -139,7 +95,7 @@ impl Party for Grafana {
         Ok(None)
     }
 
-    async fn exchange(_: &Caller<'_>, _: Self::Outputs, _: &SecretString) -> Result<Verdict> {
+    async fn exchange(_: &Caller<'_>, _: Self::Outputs) -> Result<Verdict> {
         let hint = "give the workload the token that SSM holds";
         Err(Problem::new(Reason::Refused, "Grafana takes no issuer's tokens", hint))
     }
@@ -186,7 +142,7 @@ impl Grafana {
     async fn stored_token(
         &self,
         scope: &Scope<'_>,
-        identity: &Desired<GrafanaSettings>,
+        identity: &Desired<Self>,
     ) -> Result<Option<(Name, StoredToken)>> {
         let parameters = &self.services.cloud()?.secrets.parameters;
         let name = token_parameter(scope, identity);

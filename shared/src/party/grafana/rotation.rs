@@ -7,8 +7,9 @@
 use jiff::Timestamp;
 use keywell_model::Period;
 
+use super::Grafana;
 use super::account::Token;
-use super::settings::{GrafanaSettings, token_parameter};
+use super::settings::token_parameter;
 use crate::party::contract::{Desired, Scope};
 
 /// For this long, SSM may answer as if a write had not happened.
@@ -48,7 +49,7 @@ pub(crate) struct NewToken {
 
 pub(super) struct Rotation<'a> {
     pub scope: &'a Scope<'a>,
-    pub identity: &'a Desired<GrafanaSettings>,
+    pub identity: &'a Desired<Grafana>,
     pub stored: Option<&'a StoredToken>,
 }
 

@@ -6,8 +6,9 @@ use schemars::JsonSchema;
 use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 
+use super::Grafana;
 use crate::io::connection::expose;
-use crate::party::contract::{Desired, Scope};
+use crate::party::contract::{Desired, Info, Rules, Scope};
 
 pub(super) const TOKEN: &str = "token";
 
@@ -64,20 +65,34 @@ pub struct GrafanaConnection {
     pub token: Option<SecretString>,
 }
 
-pub(super) fn token_parameter(scope: &Scope<'_>, identity: &Desired<GrafanaSettings>) -> String {
+pub(super) fn token_parameter(scope: &Scope<'_>, identity: &Desired<Grafana>) -> String {
     identity.grant.parameter(&scope.stack.name, scope.issuer, &identity.name, TOKEN)
 }
 
-pub(super) fn check(grant: &Grant<GrafanaSettings>) -> Vec<Flaw> {
-    let mut flaws = Vec::new();
-    if grant.settings.rotate_every.as_secs() == 0 {
-        flaws.push(Flaw::error(&["rotateEvery"], "a token needs time to be used", "use 7d, say"));
+impl Rules for Grafana {
+    const INFO: Info = Info {
+        secret_output: Some(TOKEN),
+        federates: false,
+        ..Info::federated("A Grafana service account, with an expiring token in SSM.", &[TOKEN])
+    };
+
+    type Settings = GrafanaSettings;
+
+    fn check(grant: &Grant<GrafanaSettings>) -> Vec<Flaw> {
+        let mut flaws = Vec::new();
+        if grant.settings.rotate_every.as_secs() == 0 {
+            flaws.push(Flaw::error(
+                &["rotateEvery"],
+                "a token needs time to be used",
+                "use 7d, say",
+            ));
+        }
+        if let Some(id) = &grant.adopt
+            && !id.parse::<u64>().is_ok_and(|number| number.to_string() == *id)
+        {
+            let hint = "give the number that the API calls `id`, in quotes";
+            flaws.push(Flaw::error(&["adopt"], "this is not a service account's ID", hint));
+        }
+        flaws
     }
-    if let Some(id) = &grant.adopt
-        && !id.parse::<u64>().is_ok_and(|number| number.to_string() == *id)
-    {
-        let hint = "give the number that the API calls `id`, in quotes";
-        flaws.push(Flaw::error(&["adopt"], "this is not a service account's ID", hint));
-    }
-    flaws
 }

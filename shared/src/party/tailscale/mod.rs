@@ -11,9 +11,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use keywell_model::change::Change;
 use keywell_model::event::Access;
-use keywell_model::manifest::{Flaw, Grant};
 use keywell_model::state::Resource;
 use keywell_model::text::join;
 use keywell_model::{Problem, Reason, Result};
@@ -26,13 +24,10 @@ use self::identity::Federated;
 use self::plan::{Tailnet, Write};
 use self::policy::TagOwners;
 pub use self::settings::{TailscaleConnection, TailscaleOutputs, TailscaleSettings, has_scope};
-use crate::io::cache::{Cache, Freshness};
+use crate::io::cache::Cache;
 use crate::io::http::{Method, Repeat};
 use crate::party::contract::rest::{Rest, is_path_safe, nullable, required};
-use crate::party::contract::{
-    Caller, ClaimRule, Desired, Found, Info, OVERLAP, ObjectPlan, Observed, Pair, Party, Removal,
-    Scope, Services, Verdict,
-};
+use crate::party::contract::{Caller, Found, OVERLAP, Observed, Party, Query, Services, Verdict};
 
 const ROOT: &str = "/api/v2";
 const EXCHANGE: &str = "oauth/token-exchange";
@@ -72,31 +67,13 @@ impl Key {
 }
 
 impl Party for Tailscale {
-    const INFO: Info = Info {
-        description: "A Tailscale federated identity.",
-        outputs: &["client-id", settings::AUDIENCE],
-        secret_output: None,
-        shared_outputs: &[],
-        federates: true,
-        is_built_in: false,
-    };
-
-    type Settings = TailscaleSettings;
     type Connection = TailscaleConnection;
     type Outputs = TailscaleOutputs;
-    type Shared = Tailnet;
-    type Object = Federated;
-    type Write = Write;
 
-    fn check(grant: &Grant<TailscaleSettings>) -> Vec<Flaw> {
-        settings::check(grant)
-    }
-
-    fn claim_rules(settings: &TailscaleSettings) -> Vec<ClaimRule> {
-        settings.claims.iter().map(|(name, pattern)| settings::claim_rule(name, pattern)).collect()
-    }
-
-    async fn connect(services: &Services, connection: TailscaleConnection) -> Result<Self> {
+    async fn connect(
+        services: &Services,
+        connection: TailscaleConnection,
+    ) -> Result<(Self, Access)> {
         #[derive(Deserialize)]
         struct Token {
             access_token: SecretString,
@@ -128,34 +105,21 @@ impl Party for Tailscale {
         let words = |text: &str| {
             text.split([' ', ',']).filter(|word| !word.is_empty()).map(str::to_owned).collect()
         };
-        Ok(Self {
-            access: Access {
-                scopes: words(&token.scope),
-                tags: words(&token.tags),
-                ..api.access()
-            },
+        let access =
+            Access { scopes: words(&token.scope), tags: words(&token.tags), ..api.access() };
+        let tailscale = Self {
+            access: access.clone(),
             api,
             may_edit_policy: connection.edit_policy,
             listing: Cache::default(),
             tag_owners: Cache::default(),
             editing: Mutex::default(),
-        })
+        };
+        Ok((tailscale, access))
     }
 
-    fn access(&self) -> Access {
-        self.access.clone()
-    }
-
-    fn address(_: &Scope<'_>, desired: &Desired<TailscaleSettings>) -> Option<String> {
-        desired.grant.adopt.clone()
-    }
-
-    async fn observe(
-        &self,
-        scope: &Scope<'_>,
-        desired: &[Desired<TailscaleSettings>],
-        freshness: Freshness,
-    ) -> Result<Observed<Self>> {
+    async fn observe(&self, query: &Query<'_, Self>) -> Result<Observed<Self>> {
+        let &Query { scope, desired, freshness } = query;
         // Without this scope the list leaves identities out and a GET is a 404: all seem absent.
         if !has_scope(&self.access.scopes, "federated_keys") {
             let message = "the connection's credential lacks the scope federated_keys";
@@ -184,19 +148,6 @@ impl Party for Tailscale {
         Ok(Observed { shared, found: identities? })
     }
 
-    fn plan_object(
-        plan: &mut ObjectPlan<Write>,
-        scope: &Scope<'_>,
-        tailnet: &Tailnet,
-        pair: &Pair<'_, TailscaleSettings, Federated>,
-    ) -> Result<()> {
-        plan::identity(plan, scope, tailnet, pair)
-    }
-
-    fn remove(_: &Scope<'_>, removal: &Removal<'_, Federated>) -> (Change, Write) {
-        plan::remove(removal)
-    }
-
     async fn apply(&self, write: &Write) -> Result<Option<Resource>> {
         match write {
             Write::AddTagOwners(owners) => self.add_tag_owners(owners).await?,
@@ -212,11 +163,8 @@ impl Party for Tailscale {
         Ok(None)
     }
 
-    async fn exchange(
-        Caller { http, access, .. }: &Caller<'_>,
-        outputs: TailscaleOutputs,
-        token: &SecretString,
-    ) -> Result<Verdict> {
+    async fn exchange(caller: &Caller<'_>, outputs: TailscaleOutputs) -> Result<Verdict> {
+        let Caller { http, access, token, .. } = caller;
         let api = Rest::new(http, &access.url, access.ca_pem.as_deref(), ROOT)?;
         let form = [("client_id", outputs.client_id.as_str()), ("jwt", token.expose_secret())];
         let request = api.request(Method::POST, EXCHANGE).form(&form);

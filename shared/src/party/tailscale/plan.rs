@@ -7,12 +7,11 @@ use keywell_model::state::{Claim, Ownership};
 use keywell_model::text::join;
 use keywell_model::{Name, Problem, Reason, Result};
 
+use super::Tailscale;
 use super::identity::Federated;
 use super::policy::{self, TagOwners};
-use super::settings::{AUDIENCE, TailscaleSettings, has_scope};
-use crate::party::contract::{self, Disposal, ObjectPlan, Removal, Scope, Step};
-
-type Pair<'a> = contract::Pair<'a, TailscaleSettings, Federated>;
+use super::settings::{AUDIENCE, has_scope};
+use crate::party::contract::{Disposal, ObjectPlan, Pair, Planner, Removal, Scope, Step};
 
 /// Tailscale's limit on a description.
 const MAX_DESCRIPTION: usize = 50;
@@ -33,60 +32,67 @@ pub(crate) enum Write {
     Delete(String),
 }
 
-pub(super) fn identity(
-    plan: &mut ObjectPlan<Write>,
-    scope: &Scope<'_>,
-    tailnet: &Tailnet,
-    pair: &Pair<'_>,
-) -> Result<()> {
-    let object = describe(&pair.desired.name);
-    let tag_owners = &pair.desired.grant.settings.tag_owners;
-    let desired = desired(scope, pair);
-    let Some((id, current)) = pair.current else {
-        check_scopes(&desired, tailnet)?;
-        add_tag_owners(plan, tag_owners, tailnet)?;
-        let change = Federated::default().diff(&desired, Action::Create, object);
-        plan.steps.push(Step::widening(change, Write::Create(desired, pair.ownership)));
-        return Ok(());
-    };
+impl Planner for Tailscale {
+    type Shared = Tailnet;
+    type Object = Federated;
+    type Write = Write;
 
-    if pair.ownership == Ownership::Adopted {
-        plan.claims.push(Claim::new("Tailscale identity", id));
+    fn plan_object(plan: &mut ObjectPlan<Write>, pair: &Pair<'_, Self>) -> Result<()> {
+        let tailnet = pair.shared;
+        let object = describe(&pair.desired.name);
+        let tag_owners = &pair.desired.grant.settings.tag_owners;
+        let desired = desired(pair);
+        let Some((id, current)) = pair.current else {
+            check_scopes(&desired, tailnet)?;
+            add_tag_owners(plan, tag_owners, tailnet)?;
+            let change = Federated::default().diff(&desired, Action::Create, object);
+            plan.steps.push(Step::widening(change, Write::Create(desired, pair.ownership)));
+            return Ok(());
+        };
+
+        if pair.ownership == Ownership::Adopted {
+            plan.claims.push(Claim::new("Tailscale identity", id));
+        }
+        plan.resource = Some(desired.resource(id, pair.ownership));
+        // A problem with the policy or the credential must not hold up an update that narrows.
+        let policy = add_tag_owners(plan, tag_owners, tailnet);
+        if *current == desired {
+            return policy;
+        }
+        let change = current.diff(&desired, Action::Update, object);
+        let write = |identity: &Federated| Write::Update(id.to_owned(), identity.clone());
+        plan.steps.push(Step::replacing(
+            change,
+            [current, &current.common(&desired), &desired],
+            write,
+        ));
+        policy.and(check_scopes(&desired, tailnet))
     }
-    plan.resource = Some(desired.resource(id, pair.ownership));
-    // A problem with the policy or the credential must not hold up an update that narrows.
-    let policy = add_tag_owners(plan, tag_owners, tailnet);
-    if *current == desired {
-        return policy;
+
+    fn remove(_: &Scope<'_>, removal: &Removal<'_, Self>) -> (Change, Write) {
+        let (object, id) = (describe(&removal.identity), removal.address.to_owned());
+        match removal.disposal {
+            Disposal::Delete => {
+                let change =
+                    Change::new(Action::Delete, object).note(format!("{id} stops working"));
+                (change, Write::Delete(id))
+            }
+            Disposal::Release => {
+                let description = removal.identity.shortened(MAX_DESCRIPTION).to_string();
+                let unmarked = Federated { description, ..removal.object.clone() };
+                (Change::new(Action::Release, object), Write::Update(id, unmarked))
+            }
+        }
     }
-    let change = current.diff(&desired, Action::Update, object);
-    let write = |identity: &Federated| Write::Update(id.to_owned(), identity.clone());
-    plan.steps.push(Step::replacing(change, [current, &current.common(&desired), &desired], write));
-    policy.and(check_scopes(&desired, tailnet))
 }
 
-pub(super) fn remove(removal: &Removal<'_, Federated>) -> (Change, Write) {
-    let (object, id) = (describe(&removal.identity), removal.address.to_owned());
-    match removal.disposal {
-        Disposal::Delete => {
-            let change = Change::new(Action::Delete, object).note(format!("{id} stops working"));
-            (change, Write::Delete(id))
-        }
-        Disposal::Release => {
-            let description = removal.identity.shortened(MAX_DESCRIPTION).to_string();
-            let unmarked = Federated { description, ..removal.object.clone() };
-            (Change::new(Action::Release, object), Write::Update(id, unmarked))
-        }
-    }
-}
-
-fn desired(scope: &Scope<'_>, pair: &Pair<'_>) -> Federated {
+fn desired(pair: &Pair<'_, Tailscale>) -> Federated {
     let settings = &pair.desired.grant.settings;
     Federated {
         description: pair.marker.clone(),
-        issuer: scope.url.to_owned(),
+        issuer: pair.scope.url.to_owned(),
         subject: pair.desired.subject.clone(),
-        audience: settings.audience.clone().unwrap_or_else(|| audience_in_use(scope, pair)),
+        audience: settings.audience.clone().unwrap_or_else(|| audience_in_use(pair)),
         scopes: settings.scopes.clone(),
         tags: settings.tags.clone(),
         custom_claim_rules: settings.claims.clone(),
@@ -94,11 +100,11 @@ fn desired(scope: &Scope<'_>, pair: &Pair<'_>) -> Federated {
 }
 
 /// The one that workloads are set up with. Empty for a new identity: Tailscale then generates one.
-fn audience_in_use(scope: &Scope<'_>, pair: &Pair<'_>) -> String {
+fn audience_in_use(pair: &Pair<'_, Tailscale>) -> String {
     let Some((id, current)) = pair.current else {
         return String::new();
     };
-    let recorded = scope.recorded.identities.get(&pair.desired.name);
+    let recorded = pair.scope.recorded.identities.get(&pair.desired.name);
     let recorded = recorded.filter(|resource| resource.id == id);
     recorded
         .and_then(|resource| resource.outputs.get(AUDIENCE))

@@ -7,9 +7,10 @@ use schemars::JsonSchema;
 use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 
+use super::Tailscale;
 use crate::io::connection::expose;
 use crate::party::contract::rest::is_path_safe;
-use crate::party::contract::{ClaimRule, text_flaw};
+use crate::party::contract::{ClaimRule, Info, Rules, text_flaw};
 
 pub(super) const AUDIENCE: &str = "audience";
 
@@ -59,36 +60,46 @@ pub struct TailscaleOutputs {
     pub audience: String,
 }
 
-pub(super) fn check(grant: &Grant<TailscaleSettings>) -> Vec<Flaw> {
-    let TailscaleSettings { scopes, tags, tag_owners, audience, claims } = &grant.settings;
-    let mut flaws = Vec::new();
-    if scopes.is_empty() {
-        let hint = "the Kubernetes operator needs [auth_keys, devices:core, services]";
-        flaws.push(Flaw::error(&["scopes"], "an identity needs at least one scope", hint));
+impl Rules for Tailscale {
+    const INFO: Info = Info::federated("A Tailscale federated identity.", &["client-id", AUDIENCE]);
+
+    type Settings = TailscaleSettings;
+
+    fn check(grant: &Grant<TailscaleSettings>) -> Vec<Flaw> {
+        let TailscaleSettings { scopes, tags, tag_owners, audience, claims } = &grant.settings;
+        let mut flaws = Vec::new();
+        if scopes.is_empty() {
+            let hint = "the Kubernetes operator needs [auth_keys, devices:core, services]";
+            flaws.push(Flaw::error(&["scopes"], "an identity needs at least one scope", hint));
+        }
+        flaws.extend(scopes.iter().filter_map(|scope| text_flaw(&["scopes"], scope)));
+        if tags.is_empty()
+            && let Some(scope) = scopes.iter().find(|scope| needs_tags(scope))
+        {
+            let message = format!("the scope {scope} needs at least one tag");
+            flaws.push(Flaw::error(&["scopes"], message, "add `tags`, such as [tag:k8s-operator]"));
+        }
+        flaws.extend(tags.iter().filter_map(|tag| tag_flaw(&["tags"], tag)));
+        for (tag, owners) in tag_owners {
+            let path = ["tagOwners", tag];
+            flaws.extend(tag_flaw(&path, tag));
+            flaws.extend(owners.iter().filter_map(|owner| text_flaw(&path, owner)));
+        }
+        flaws.extend(audience.iter().filter_map(|audience| text_flaw(&["audience"], audience)));
+        for claim in claims.keys().filter(|claim| ["iss", "sub", "aud"].contains(&claim.as_str())) {
+            let message = format!("Tailscale reserves the claim `{claim}`");
+            flaws.push(Flaw::error(&["claims", claim], message, "use `subject` or `audience`"));
+        }
+        if grant.adopt.as_ref().is_some_and(|id| id.contains('/') || !is_path_safe(id)) {
+            let hint = "give the client ID that the admin console shows";
+            flaws.push(Flaw::error(&["adopt"], "this is not a Tailscale client ID", hint));
+        }
+        flaws
     }
-    flaws.extend(scopes.iter().filter_map(|scope| text_flaw(&["scopes"], scope)));
-    if tags.is_empty()
-        && let Some(scope) = scopes.iter().find(|scope| needs_tags(scope))
-    {
-        let message = format!("the scope {scope} needs at least one tag");
-        flaws.push(Flaw::error(&["scopes"], message, "add `tags`, such as [tag:k8s-operator]"));
+
+    fn claim_rules(settings: &TailscaleSettings) -> Vec<ClaimRule> {
+        settings.claims.iter().map(|(name, pattern)| claim_rule(name, pattern)).collect()
     }
-    flaws.extend(tags.iter().filter_map(|tag| tag_flaw(&["tags"], tag)));
-    for (tag, owners) in tag_owners {
-        let path = ["tagOwners", tag];
-        flaws.extend(tag_flaw(&path, tag));
-        flaws.extend(owners.iter().filter_map(|owner| text_flaw(&path, owner)));
-    }
-    flaws.extend(audience.iter().filter_map(|audience| text_flaw(&["audience"], audience)));
-    for claim in claims.keys().filter(|claim| ["iss", "sub", "aud"].contains(&claim.as_str())) {
-        let message = format!("Tailscale reserves the claim `{claim}`");
-        flaws.push(Flaw::error(&["claims", claim], message, "use `subject` or `audience`"));
-    }
-    if grant.adopt.as_ref().is_some_and(|id| id.contains('/') || !is_path_safe(id)) {
-        let hint = "give the client ID that the admin console shows";
-        flaws.push(Flaw::error(&["adopt"], "this is not a Tailscale client ID", hint));
-    }
-    flaws
 }
 
 /// In a claim's name a dot descends, except between double quotes.

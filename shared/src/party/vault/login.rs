@@ -38,13 +38,10 @@ pub(super) async fn as_keywell(services: &Services, connection: &VaultConnection
     Ok(api)
 }
 
-pub(super) async fn as_workload(
-    Caller { http, access, .. }: &Caller<'_>,
-    VaultOutputs { mount, role, .. }: VaultOutputs,
-    token: &SecretString,
-) -> Result<Verdict> {
+pub(super) async fn as_workload(caller: &Caller<'_>, outputs: VaultOutputs) -> Result<Verdict> {
+    let Caller { http, access, token, .. } = caller;
     let mut api = api(http, &access.url, access.ca_pem.as_deref(), access.namespace.as_deref())?;
-    let login = request(&api, &mount, &role, token);
+    let login = request(&api, &outputs.mount, &outputs.role, token);
     let reply = api.send_unchecked(login, Repeat::Unsafe, "reach Vault").await?;
     let Ok(Login { auth }) = reply.json() else {
         let hint = "mend any check above; otherwise see that Vault can reach the issuer, and trusts its CA";

@@ -12,12 +12,9 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use keywell_model::change::Change;
 use keywell_model::event::Access;
-use keywell_model::manifest::{Flaw, Grant};
 use keywell_model::state::Resource;
 use keywell_model::{Problem, Reason, Result};
-use secrecy::SecretString;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -29,14 +26,10 @@ pub use self::settings::{VaultConnection, VaultOutputs, VaultSettings};
 use crate::io::cache::{Cache, Freshness};
 use crate::io::http::{Method, Repeat};
 use crate::party::contract::rest::{Rest, is_path_safe};
-use crate::party::contract::{
-    Caller, Desired, Info, OVERLAP, ObjectPlan, Observed, Pair, Pairing, Party, Removal, Scope,
-    Services, Verdict,
-};
+use crate::party::contract::{Caller, OVERLAP, Observed, Party, Query, Services, Verdict};
 
 pub(crate) struct Vault {
     api: Rest,
-    access: Access,
     issuer_cas: Vec<String>,
     mounts: Cache<MountTable>,
 }
@@ -50,53 +43,20 @@ struct Envelope<T> {
 }
 
 impl Party for Vault {
-    const INFO: Info = Info {
-        description: "A role on a Vault or OpenBao JWT auth mount.",
-        outputs: &["mount", "role", "audience"],
-        secret_output: None,
-        shared_outputs: &[],
-        federates: true,
-        is_built_in: false,
-    };
-
-    type Settings = VaultSettings;
     type Connection = VaultConnection;
     type Outputs = VaultOutputs;
-    type Shared = Mounts;
-    type Object = Role;
-    type Write = Write;
 
-    fn check(grant: &Grant<VaultSettings>) -> Vec<Flaw> {
-        settings::check(grant)
-    }
-
-    async fn connect(services: &Services, connection: VaultConnection) -> Result<Self> {
+    async fn connect(services: &Services, connection: VaultConnection) -> Result<(Self, Access)> {
         let api = login::as_keywell(services, &connection).await?;
-        let vault = Self {
-            access: Access { namespace: connection.namespace.clone(), ..api.access() },
-            api,
-            issuer_cas: issuer_cas(connection),
-            mounts: Cache::default(),
-        };
+        let access = Access { namespace: connection.namespace.clone(), ..api.access() };
+        let vault = Self { api, issuer_cas: issuer_cas(connection), mounts: Cache::default() };
         vault.mounts.get(Freshness::Cached, vault.list_mounts()).await?;
-        Ok(vault)
-    }
-
-    fn access(&self) -> Access {
-        self.access.clone()
-    }
-
-    fn address(scope: &Scope<'_>, desired: &Desired<VaultSettings>) -> Option<String> {
-        Some(role::id(scope, desired))
+        Ok((vault, access))
     }
 
     /// Finds all roles on the issuer's own mount, and on others those recorded or to be adopted.
-    async fn observe(
-        &self,
-        scope: &Scope<'_>,
-        desired: &[Desired<VaultSettings>],
-        freshness: Freshness,
-    ) -> Result<Observed<Self>> {
+    async fn observe(&self, query: &Query<'_, Self>) -> Result<Observed<Self>> {
+        let &Query { scope, desired, freshness } = query;
         let table = self.mounts.get(freshness, self.list_mounts()).await?;
         let find_mount = |path: &str| table.get(&format!("{path}/"));
         let path = mount::own_path(scope);
@@ -119,36 +79,6 @@ impl Party for Vault {
             shared: Mounts { own, configs, issuer_cas: self.issuer_cas.clone() },
             found: roles.into_iter().map(|(id, role)| role.found(id)).collect(),
         })
-    }
-
-    fn plan_shared(
-        plan: &mut ObjectPlan<Write>,
-        scope: &Scope<'_>,
-        mounts: &Mounts,
-        pairing: &Pairing<'_, VaultSettings, Role>,
-    ) -> Result<()> {
-        plan::mount(plan, scope, mounts, pairing)
-    }
-
-    fn plan_object(
-        plan: &mut ObjectPlan<Write>,
-        scope: &Scope<'_>,
-        mounts: &Mounts,
-        pair: &Pair<'_, VaultSettings, Role>,
-    ) -> Result<()> {
-        plan::role(plan, scope, mounts, pair)
-    }
-
-    fn remove(_: &Scope<'_>, removal: &Removal<'_, Role>) -> (Change, Write) {
-        plan::remove_role(removal)
-    }
-
-    fn remove_shared(
-        scope: &Scope<'_>,
-        mounts: &Mounts,
-        pairing: &Pairing<'_, VaultSettings, Role>,
-    ) -> Option<ObjectPlan<Write>> {
-        plan::remove_mount(scope, mounts, pairing)
     }
 
     async fn apply(&self, write: &Write) -> Result<Option<Resource>> {
@@ -188,12 +118,8 @@ impl Party for Vault {
         Ok(None)
     }
 
-    async fn exchange(
-        caller: &Caller<'_>,
-        outputs: VaultOutputs,
-        token: &SecretString,
-    ) -> Result<Verdict> {
-        login::as_workload(caller, outputs, token).await
+    async fn exchange(caller: &Caller<'_>, outputs: VaultOutputs) -> Result<Verdict> {
+        login::as_workload(caller, outputs).await
     }
 }
 

@@ -8,14 +8,14 @@ use keywell_model::state::{Claim, Ownership, Resource};
 use keywell_model::text::join;
 use keywell_model::{Problem, Reason, Result};
 
+use super::Vault;
 use super::mount::{self, Config, Mounts, WholeConfig};
 use super::refetch::{self, KeyCache, Staleness};
 use super::role::{self, Role, split};
-use super::settings::{VaultOutputs, VaultSettings};
-use crate::party::contract::{self, Disposal, Effect, ObjectPlan, Removal, Scope, Step, foreign};
-
-type Pair<'a> = contract::Pair<'a, VaultSettings, Role>;
-type Pairing<'a> = contract::Pairing<'a, VaultSettings, Role>;
+use super::settings::VaultOutputs;
+use crate::party::contract::{
+    Desired, Disposal, Effect, ObjectPlan, Pair, Pairing, Planner, Removal, Scope, Step, foreign,
+};
 
 #[derive(Debug)]
 pub(crate) enum Write {
@@ -48,160 +48,162 @@ pub(crate) enum Write {
     DeleteRole(String),
 }
 
-/// The issuer's own mount.
-pub(super) fn mount(
-    plan: &mut ObjectPlan<Write>,
-    scope: &Scope<'_>,
-    mounts: &Mounts,
-    pairing: &Pairing<'_>,
-) -> Result<()> {
-    let path = mount::own_path(scope);
-    let cache = KeyCache::of(scope, scope.recorded.shared.as_ref());
-    let roles = pairing.pairs.values().flatten().filter_map(|pair| pair.current);
-    let refetch = refetch_step(mounts, &path, cache, roles.filter(|(id, _)| split(id).0 == path));
-    if !is_desired(scope, &path, pairing) {
-        // Roles that were retained, or that others made, still trust this issuer's keys.
-        if let Some(found) = mounts.ours(scope)
-            && has_staying_roles(&path, pairing)
-            && scope.manifest.is_some()
-        {
-            plan.resource = Some(found.resource(cache.as_of));
-            plan.steps.extend(refetch);
-        }
-        return Ok(());
+impl Planner for Vault {
+    type Shared = Mounts;
+    type Object = Role;
+    type Write = Write;
+
+    fn address(scope: &Scope<'_>, desired: &Desired<Vault>) -> Option<String> {
+        Some(role::id(scope, desired))
     }
 
-    let (object, marker) = (mount::describe(&path), scope.marker.clone());
-    match &mounts.own {
-        None => {
-            let write = Write::Enable { mount: path.clone(), marker, keys_as_of: cache.as_of };
-            plan.steps.push(Step::widening(Change::new(Action::Create, &object), write));
-        }
-        Some(found) if found.is_ours(scope) => {
-            plan.resource = Some(found.resource(cache.as_of));
-            if found.description != marker {
-                let change = Change::new(Action::Update, &object);
-                let change = change.field("description", &found.description, &marker);
-                plan.steps
-                    .push(Step::narrowing(change, Write::Mark { mount: path.clone(), marker }));
+    /// The issuer's own mount.
+    fn plan_shared(plan: &mut ObjectPlan<Write>, pairing: &Pairing<'_, Self>) -> Result<()> {
+        let (scope, mounts) = (pairing.scope, pairing.shared);
+        let path = mount::own_path(scope);
+        let cache = KeyCache::of(scope, scope.recorded.shared.as_ref());
+        let roles = pairing.pairs.values().flatten().filter_map(|pair| pair.current);
+        let refetch =
+            refetch_step(mounts, &path, cache, roles.filter(|(id, _)| split(id).0 == path));
+        if !is_desired(&path, pairing) {
+            // Roles that were retained, or that others made, still trust this issuer's keys.
+            if let Some(found) = mounts.ours(scope)
+                && has_staying_roles(&path, pairing)
+                && scope.manifest.is_some()
+            {
+                plan.resource = Some(found.resource(cache.as_of));
+                plan.steps.extend(refetch);
             }
-        }
-        Some(_) if pairing.desired.iter().all(|desired| desired.grant.adopt.is_some()) => {
             return Ok(());
         }
-        Some(_) => {
-            let hint = "move that mount, or manage a role on it with `adopt: MOUNT/ROLE`";
-            return Err(foreign(&object).with_hint(hint));
-        }
-    }
-    plan.claims.push(Claim::new("Vault mount", format_args!("{path} at {}", scope.connection)));
-    match configure(scope, mounts, path) {
-        // While the right configuration has to wait, the wrong one must still forget a key.
-        Some((change, write)) => {
-            let effect = Effect::Widens { narrowing: refetch.map(|step| step.write) };
-            plan.steps.push(Step { change, effect, write });
-        }
-        None => plan.steps.extend(refetch),
-    }
-    Ok(())
-}
 
-pub(super) fn remove_mount(
-    scope: &Scope<'_>,
-    mounts: &Mounts,
-    pairing: &Pairing<'_>,
-) -> Option<ObjectPlan<Write>> {
-    let path = mount::own_path(scope);
-    if mounts.ours(scope).is_none()
-        || is_desired(scope, &path, pairing)
-        || has_staying_roles(&path, pairing)
-    {
-        return None;
-    }
-    let change = Change::new(Action::Delete, mount::describe(&path))
-        .note("this revokes every Vault token that was issued through it");
-    let steps = vec![Step::narrowing(change, Write::Disable { mount: path })];
-    Some(ObjectPlan { steps, ..ObjectPlan::default() })
-}
-
-pub(super) fn role(
-    plan: &mut ObjectPlan<Write>,
-    scope: &Scope<'_>,
-    mounts: &Mounts,
-    pair: &Pair<'_>,
-) -> Result<()> {
-    let id = role::id(scope, pair.desired);
-    let (path, name) = split(&id);
-    let is_own_mount = path == mount::own_path(scope) && mounts.ours(scope).is_some();
-    if pair.desired.grant.adopt.is_some() && !is_own_mount {
-        check_trusts_issuer(scope, mounts, path)?;
-    }
-    if pair.ownership == Ownership::Adopted {
-        plan.claims.push(Claim::new("Vault role", format_args!("{id} at {}", scope.connection)));
-    }
-    let audience = pair.desired.grant.settings.audience.as_deref();
-    let audience = audience.unwrap_or(scope.connection.as_str());
-    let desired = Role::desired(pair.desired, audience, &pair.marker);
-    let outputs = VaultOutputs { mount: path.into(), role: name.into(), audience: audience.into() };
-    let mut resource = Resource::new(&id, pair.ownership, outputs);
-    let write = |role: &Role| Write::PutRole(id.clone(), Box::new(role.clone()));
-    let Some((_, current)) = pair.current else {
-        let change = Role::default().diff(&desired, Action::Create, &id);
-        plan.steps.push(Step::widening(change, write(&desired)));
-        plan.resource = Some(resource);
-        return Ok(());
-    };
-
-    // The own mount's record says how old its keys are. On another's mount, the role's record does.
-    let mut cache = KeyCache::of(scope, scope.recorded.shared.as_ref());
-    if !is_own_mount {
-        let recorded = scope.recorded.identities.get(&pair.desired.name);
-        cache = KeyCache::of(scope, recorded.filter(|recorded| recorded.id == id));
-        resource.keys_as_of = cache.as_of;
-        let config = mounts.whole_config(path);
-        if let Some(problem) = refetch::reason_to_close(scope, &config, &id, current, cache) {
-            let closed = desired.closed();
-            if cache.staleness == Staleness::Revoked || *current != closed {
-                let change = current.diff(&closed, Action::Update, &id);
-                plan.steps.push(Step::upkeep(change, Write::Close(Box::new(closed), resource)));
+        let (object, marker) = (mount::describe(&path), scope.marker.clone());
+        match &mounts.own {
+            None => {
+                let write = Write::Enable { mount: path.clone(), marker, keys_as_of: cache.as_of };
+                plan.steps.push(Step::widening(Change::new(Action::Create, &object), write));
             }
-            return Err(problem);
+            Some(found) if found.is_ours(scope) => {
+                plan.resource = Some(found.resource(cache.as_of));
+                if found.description != marker {
+                    let change = Change::new(Action::Update, &object);
+                    let change = change.field("description", &found.description, &marker);
+                    plan.steps
+                        .push(Step::narrowing(change, Write::Mark { mount: path.clone(), marker }));
+                }
+            }
+            Some(_) if pairing.desired.iter().all(|desired| desired.grant.adopt.is_some()) => {
+                return Ok(());
+            }
+            Some(_) => {
+                let hint = "move that mount, or manage a role on it with `adopt: MOUNT/ROLE`";
+                return Err(foreign(&object).with_hint(hint));
+            }
         }
-        if refetch::is_possible(&config) {
-            plan.steps.extend(refetch_step(mounts, path, cache, [(id.as_str(), current)]));
+        plan.claims.push(Claim::new("Vault mount", format_args!("{path} at {}", scope.connection)));
+        match configure(scope, mounts, path) {
+            // While the right configuration has to wait, the wrong one must still forget a key.
+            Some((change, write)) => {
+                let effect = Effect::Widens { narrowing: refetch.map(|step| step.write) };
+                plan.steps.push(Step { change, effect, write });
+            }
+            None => plan.steps.extend(refetch),
+        }
+        Ok(())
+    }
+
+    fn plan_object(plan: &mut ObjectPlan<Write>, pair: &Pair<'_, Self>) -> Result<()> {
+        let (scope, mounts) = (pair.scope, pair.shared);
+        let id = role::id(scope, pair.desired);
+        let (path, name) = split(&id);
+        let is_own_mount = path == mount::own_path(scope) && mounts.ours(scope).is_some();
+        if pair.desired.grant.adopt.is_some() && !is_own_mount {
+            check_trusts_issuer(scope, mounts, path)?;
+        }
+        if pair.ownership == Ownership::Adopted {
+            plan.claims
+                .push(Claim::new("Vault role", format_args!("{id} at {}", scope.connection)));
+        }
+        let audience = pair.desired.grant.settings.audience.as_deref();
+        let audience = audience.unwrap_or(scope.connection.as_str());
+        let desired = Role::desired(pair.desired, audience, &pair.marker);
+        let outputs =
+            VaultOutputs { mount: path.into(), role: name.into(), audience: audience.into() };
+        let mut resource = Resource::new(&id, pair.ownership, outputs);
+        let write = |role: &Role| Write::PutRole(id.clone(), Box::new(role.clone()));
+        let Some((_, current)) = pair.current else {
+            let change = Role::default().diff(&desired, Action::Create, &id);
+            plan.steps.push(Step::widening(change, write(&desired)));
+            plan.resource = Some(resource);
+            return Ok(());
+        };
+
+        // The own mount's record says how old its keys are. On another's mount, the role's record does.
+        let mut cache = KeyCache::of(scope, scope.recorded.shared.as_ref());
+        if !is_own_mount {
+            let recorded = scope.recorded.identities.get(&pair.desired.name);
+            cache = KeyCache::of(scope, recorded.filter(|recorded| recorded.id == id));
+            resource.keys_as_of = cache.as_of;
+            let config = mounts.whole_config(path);
+            if let Some(problem) = refetch::reason_to_close(scope, &config, &id, current, cache) {
+                let closed = desired.closed();
+                if cache.staleness == Staleness::Revoked || *current != closed {
+                    let change = current.diff(&closed, Action::Update, &id);
+                    plan.steps.push(Step::upkeep(change, Write::Close(Box::new(closed), resource)));
+                }
+                return Err(problem);
+            }
+            if refetch::is_possible(&config) {
+                plan.steps.extend(refetch_step(mounts, path, cache, [(id.as_str(), current)]));
+            }
+        }
+        plan.resource = Some(resource);
+        if *current != desired {
+            let change = current.diff(&desired, Action::Update, &id);
+            plan.steps.push(match cache.staleness {
+                // Even a narrower role would undo the closing, if it comes to that.
+                Staleness::Revoked => Step::widening(change, write(&desired)),
+                _ => Step::replacing(change, [current, &current.common(&desired), &desired], write),
+            });
+        }
+        Ok(())
+    }
+
+    fn remove(_: &Scope<'_>, removal: &Removal<'_, Self>) -> (Change, Write) {
+        let (object, id) = (role::describe(removal.address), removal.address.to_owned());
+        match removal.disposal {
+            Disposal::Delete => {
+                let change = Change::new(Action::Delete, object);
+                (change.note("its tokens last until they expire"), Write::DeleteRole(id))
+            }
+            Disposal::Release => {
+                let unmarked = Box::new(removal.object.unmarked());
+                (Change::new(Action::Release, object), Write::PutRole(id, unmarked))
+            }
         }
     }
-    plan.resource = Some(resource);
-    if *current != desired {
-        let change = current.diff(&desired, Action::Update, &id);
-        plan.steps.push(match cache.staleness {
-            // Even a narrower role would undo the closing, if it comes to that.
-            Staleness::Revoked => Step::widening(change, write(&desired)),
-            _ => Step::replacing(change, [current, &current.common(&desired), &desired], write),
-        });
-    }
-    Ok(())
-}
 
-pub(super) fn remove_role(removal: &Removal<'_, Role>) -> (Change, Write) {
-    let (object, id) = (role::describe(removal.address), removal.address.to_owned());
-    match removal.disposal {
-        Disposal::Delete => {
-            let change = Change::new(Action::Delete, object);
-            (change.note("its tokens last until they expire"), Write::DeleteRole(id))
+    fn remove_shared(pairing: &Pairing<'_, Self>) -> Option<ObjectPlan<Write>> {
+        let (scope, mounts) = (pairing.scope, pairing.shared);
+        let path = mount::own_path(scope);
+        if mounts.ours(scope).is_none()
+            || is_desired(&path, pairing)
+            || has_staying_roles(&path, pairing)
+        {
+            return None;
         }
-        Disposal::Release => {
-            let unmarked = Box::new(removal.object.unmarked());
-            (Change::new(Action::Release, object), Write::PutRole(id, unmarked))
-        }
+        let change = Change::new(Action::Delete, mount::describe(&path))
+            .note("this revokes every Vault token that was issued through it");
+        let steps = vec![Step::narrowing(change, Write::Disable { mount: path })];
+        Some(ObjectPlan { steps, ..ObjectPlan::default() })
     }
 }
 
-fn is_desired(scope: &Scope<'_>, path: &str, pairing: &Pairing<'_>) -> bool {
-    pairing.desired.iter().any(|desired| split(&role::id(scope, desired)).0 == path)
+fn is_desired(path: &str, pairing: &Pairing<'_, Vault>) -> bool {
+    pairing.desired.iter().any(|desired| split(&role::id(pairing.scope, desired)).0 == path)
 }
 
-fn has_staying_roles(path: &str, pairing: &Pairing<'_>) -> bool {
+fn has_staying_roles(path: &str, pairing: &Pairing<'_, Vault>) -> bool {
     pairing.staying.iter().any(|id| split(id).0 == path)
 }
 

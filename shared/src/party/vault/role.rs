@@ -8,8 +8,7 @@ use keywell_model::text::join;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::mount;
-use super::settings::VaultSettings;
+use super::{Vault, mount};
 use crate::party::contract::rest::nullable;
 use crate::party::contract::{Desired, Found, Scope};
 
@@ -50,7 +49,7 @@ pub(crate) struct Role {
 }
 
 impl Role {
-    pub(super) fn desired(desired: &Desired<VaultSettings>, audience: &str, marker: &str) -> Self {
+    pub(super) fn desired(desired: &Desired<Vault>, audience: &str, marker: &str) -> Self {
         let settings = &desired.grant.settings;
         let role = Self {
             role_type: "jwt".to_owned(),
@@ -139,7 +138,7 @@ impl Role {
     }
 }
 
-pub(super) fn id(scope: &Scope<'_>, desired: &Desired<VaultSettings>) -> String {
+pub(super) fn id(scope: &Scope<'_>, desired: &Desired<Vault>) -> String {
     let standard = || format!("{}/{}", mount::own_path(scope), desired.name);
     desired.grant.adopt.clone().unwrap_or_else(standard)
 }

@@ -8,9 +8,10 @@ use schemars::JsonSchema;
 use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 
+use super::Vault;
 use crate::io::connection::expose;
 use crate::party::contract::rest::is_path_safe;
-use crate::party::contract::text_flaw;
+use crate::party::contract::{Info, Rules, text_flaw};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "Vault")]
@@ -57,21 +58,30 @@ pub struct VaultOutputs {
     pub audience: String,
 }
 
-pub(super) fn check(grant: &Grant<VaultSettings>) -> Vec<Flaw> {
-    let VaultSettings { policies, ttl: _, audience } = &grant.settings;
-    let mut flaws: Vec<_> =
-        policies.iter().filter_map(|name| text_flaw(&["policies"], name)).collect();
-    if policies.iter().any(|name| name.eq_ignore_ascii_case("root")) {
-        flaws.push(Flaw::error(
-            &["policies"],
-            "a login cannot give `root`",
-            "name a policy of your own",
-        ));
+impl Rules for Vault {
+    const INFO: Info = Info::federated(
+        "A role on a Vault or OpenBao JWT auth mount.",
+        &["mount", "role", "audience"],
+    );
+
+    type Settings = VaultSettings;
+
+    fn check(grant: &Grant<VaultSettings>) -> Vec<Flaw> {
+        let VaultSettings { policies, ttl: _, audience } = &grant.settings;
+        let mut flaws: Vec<_> =
+            policies.iter().filter_map(|name| text_flaw(&["policies"], name)).collect();
+        if policies.iter().any(|name| name.eq_ignore_ascii_case("root")) {
+            flaws.push(Flaw::error(
+                &["policies"],
+                "a login cannot give `root`",
+                "name a policy of your own",
+            ));
+        }
+        flaws.extend(audience.iter().filter_map(|audience| text_flaw(&["audience"], audience)));
+        if grant.adopt.as_ref().is_some_and(|id| !is_path_safe(id) || !id.contains('/')) {
+            let hint = "write it as MOUNT/ROLE, such as jwt/deploy";
+            flaws.push(Flaw::error(&["adopt"], "this does not name a role on a mount", hint));
+        }
+        flaws
     }
-    flaws.extend(audience.iter().filter_map(|audience| text_flaw(&["audience"], audience)));
-    if grant.adopt.as_ref().is_some_and(|id| !is_path_safe(id) || !id.contains('/')) {
-        let hint = "write it as MOUNT/ROLE, such as jwt/deploy";
-        flaws.push(Flaw::error(&["adopt"], "this does not name a role on a mount", hint));
-    }
-    flaws
 }

@@ -30,7 +30,7 @@ fn only(path: &str, config: Value) -> Mounts {
 
 /// The role of `scene`'s identity, as keywell writes it.
 fn made(scene: &Scene, ownership: Ownership) -> Found<Role> {
-    let desired = &scene.desired()[0];
+    let desired = &scene.desired::<Vault>()[0];
     let role = Role::desired(desired, "vault", &scene.marker("app", ownership));
     role.found(role::id(&scene.scope(), desired))
 }

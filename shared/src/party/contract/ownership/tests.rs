@@ -1,10 +1,44 @@
+use keywell_model::change::Change;
+use keywell_model::manifest::Flaw;
+
+use crate::party::contract::{Info, ObjectPlan, Rules};
 use Ownership::{Adopted, Owned, Retained};
 use serde_json::{Value, json};
 
 use super::*;
 use crate::party::contract::testing::Scene;
 
-/// One identity, `app`, with this block. The party chooses IDs, unless the block has an `at`.
+/// A party that chooses IDs, unless a block has an `at`.
+struct Plain;
+
+impl Rules for Plain {
+    const INFO: Info = Info::federated("", &[]);
+    type Settings = BTreeMap<String, String>;
+
+    fn check(_: &Grant<Self::Settings>) -> Vec<Flaw> {
+        Vec::new()
+    }
+}
+
+impl Planner for Plain {
+    type Shared = ();
+    type Object = ();
+    type Write = ();
+
+    fn address(_: &Scope<'_>, Desired { grant, .. }: &Desired<Self>) -> Option<String> {
+        grant.adopt.clone().or(grant.settings.get("at").cloned())
+    }
+
+    fn plan_object(_: &mut ObjectPlan<()>, _: &Pair<'_, Self>) -> Result<()> {
+        unreachable!("pairing plans nothing")
+    }
+
+    fn remove(_: &Scope<'_>, _: &Removal<'_, Self>) -> (Change, ()) {
+        unreachable!("pairing removes nothing")
+    }
+}
+
+/// One identity, `app`, with this block.
 fn scene(block: Value) -> Scene {
     Scene::new("party", json!({"app": {"party": block}}))
 }
@@ -15,11 +49,10 @@ fn found(id: &str, marker: &str) -> Found<()> {
 }
 
 /// What each identity gets, and then what goes.
-fn verdicts(scene: &Scene, found: &[Found<()>]) -> Vec<String> {
-    let desired = scene.desired::<BTreeMap<String, String>>();
-    let pairing = pair(&scene.scope(), &desired, found, |desired| {
-        desired.grant.adopt.clone().or(desired.grant.settings.get("at").cloned())
-    });
+fn verdicts(scene: &Scene, found: impl Into<Vec<Found<()>>>) -> Vec<String> {
+    let (scope, desired) = (scene.scope(), scene.desired());
+    let observed = Observed::<Plain> { shared: (), found: found.into() };
+    let pairing = pair(&scope, &desired, &observed);
     let pairs = pairing.pairs.iter().map(|(name, pair)| match pair {
         Ok(pair) => {
             format!("{name}: {} {:?}", pair.current.map_or("new", |(id, ())| id), pair.ownership)
@@ -39,16 +72,16 @@ fn verdicts(scene: &Scene, found: &[Found<()>]) -> Vec<String> {
 #[test]
 fn a_look_alike_is_neither_used_nor_deleted() {
     let theirs = [found("a", "app")];
-    assert_eq!(verdicts(&scene(json!({})), &theirs), ["app: new Owned"]);
-    assert_eq!(verdicts(&scene(json!({"at": "a"})), &theirs), ["app: Foreign"]);
+    assert_eq!(verdicts(&scene(json!({})), theirs.as_slice()), ["app: new Owned"]);
+    assert_eq!(verdicts(&scene(json!({"at": "a"})), theirs.as_slice()), ["app: Foreign"]);
 }
 
 #[test]
 fn the_marker_or_the_record_is_enough() {
     let mut scene = scene(json!({}));
-    assert_eq!(verdicts(&scene, &[found("a", &scene.marker("app", Owned))]), ["app: a Owned"]);
+    assert_eq!(verdicts(&scene, [found("a", &scene.marker("app", Owned))]), ["app: a Owned"]);
     scene.record("app", "a", Owned);
-    assert_eq!(verdicts(&scene, &[found("a", "erased")]), ["app: a Owned"]);
+    assert_eq!(verdicts(&scene, [found("a", "erased")]), ["app: a Owned"]);
 }
 
 #[test]
@@ -56,8 +89,8 @@ fn another_issuers_marker_outweighs_the_record_and_adopt() {
     let theirs = [found("a", "keywell-000000000000-o app")];
     let mut restored = scene(json!({}));
     restored.record("app", "a", Owned);
-    assert_eq!(verdicts(&restored, &theirs), ["app: new Owned"]);
-    assert_eq!(verdicts(&scene(json!({"adopt": "a"})), &theirs), ["app: Claimed"]);
+    assert_eq!(verdicts(&restored, theirs.as_slice()), ["app: new Owned"]);
+    assert_eq!(verdicts(&scene(json!({"adopt": "a"})), theirs.as_slice()), ["app: Claimed"]);
 }
 
 #[test]
@@ -65,23 +98,23 @@ fn of_duplicates_the_recorded_one_stays() {
     let mut scene = scene(json!({"deletionPolicy": "retain"}));
     scene.record("app", "b", Retained);
     let both = ["a", "b"].map(|id| found(id, &scene.marker("app", Retained)));
-    assert_eq!(verdicts(&scene, &both), ["app: b Retained", "Delete a now"]);
+    assert_eq!(verdicts(&scene, both), ["app: b Retained", "Delete a now"]);
 }
 
 #[test]
 fn a_retained_object_at_an_earlier_address_is_no_duplicate() {
     let scene = scene(json!({"at": "b"}));
     let old = [found("a", &scene.marker("app", Retained))];
-    assert_eq!(verdicts(&scene, &old), ["app: new Owned", "Release a afterwards"]);
+    assert_eq!(verdicts(&scene, old), ["app: new Owned", "Release a afterwards"]);
 }
 
 #[test]
 fn the_object_in_service_waits_for_the_one_to_adopt() {
     let scene = scene(json!({"adopt": "b"}));
     let own = || found("a", &scene.marker("app", Owned));
-    assert_eq!(verdicts(&scene, &[own()]), ["app: NotFound", "Delete a afterwards"]);
+    assert_eq!(verdicts(&scene, [own()]), ["app: NotFound", "Delete a afterwards"]);
     assert_eq!(
-        verdicts(&scene, &[own(), found("b", "")]),
+        verdicts(&scene, [own(), found("b", "")]),
         ["app: b Adopted", "Delete a afterwards"]
     );
 }
@@ -89,7 +122,7 @@ fn the_object_in_service_waits_for_the_one_to_adopt() {
 #[test]
 fn an_adopted_object_stays_so_whatever_a_later_manifest_says() {
     let scene = scene(json!({}));
-    assert_eq!(verdicts(&scene, &[found("a", &scene.marker("app", Adopted))]), ["app: a Adopted"]);
+    assert_eq!(verdicts(&scene, [found("a", &scene.marker("app", Adopted))]), ["app: a Adopted"]);
 }
 
 #[test]
@@ -103,7 +136,7 @@ fn what_marker_record_or_last_manifest_would_keep_is_kept() {
         let mut scene = scene(json!({"deletionPolicy": policy}));
         scene.is_teardown = true;
         scene.record("app", "a", recorded);
-        assert_eq!(verdicts(&scene, &[found("a", &scene.marker("app", marked))]), [verdict]);
+        assert_eq!(verdicts(&scene, [found("a", &scene.marker("app", marked))]), [verdict]);
     }
 }
 
@@ -112,14 +145,14 @@ fn an_object_that_passes_to_another_identity_is_not_removed() {
     let scene =
         Scene::new("party", json!({"new": {"party": {"adopt": "a"}}, "old": {"party": {}}}));
     let object = [found("a", &scene.marker("old", Owned))];
-    assert_eq!(verdicts(&scene, &object), ["new: a Adopted", "old: new Owned"]);
+    assert_eq!(verdicts(&scene, object), ["new: a Adopted", "old: new Owned"]);
 }
 
 #[test]
 fn two_identities_never_share_an_address() {
     let block = json!({"party": {"at": "a"}});
     let scene = Scene::new("party", json!({"one": block, "two": block}));
-    assert_eq!(verdicts(&scene, &[]), ["one: new Owned", "two: Claimed"]);
+    assert_eq!(verdicts(&scene, []), ["one: new Owned", "two: Claimed"]);
 }
 
 #[test]
@@ -127,7 +160,7 @@ fn a_long_name_is_found_by_its_shortened_label() {
     const LONG: &str = "an-identity-with-a-name-that-no-marker-has-room-for";
     let scene = Scene::new("party", json!({LONG: {"party": {}}}));
     let object = [found("a", &scene.marker(LONG, Owned))];
-    assert_eq!(verdicts(&scene, &object), [format!("{LONG}: a Owned")]);
+    assert_eq!(verdicts(&scene, object), [format!("{LONG}: a Owned")]);
 }
 
 #[test]
@@ -137,7 +170,7 @@ fn what_cannot_be_read_is_neither_created_nor_deleted() {
     let down = Problem::new(Reason::Unavailable, "", "");
     let unreadable = ["a", "b", "c"].map(|id| Found { object: Err(down.clone()), ..found(id, "") });
     assert_eq!(
-        verdicts(&scene, &unreadable),
+        verdicts(&scene, unreadable),
         ["app: Unavailable", "unknown for gone", "unknown for all"]
     );
 }
@@ -146,7 +179,7 @@ fn what_cannot_be_read_is_neither_created_nor_deleted() {
 fn each_connection_of_a_party_sees_only_its_own_grant() {
     let scene = scene(json!([{"connection": "other", "at": "a"}, {"at": "b"}]));
     assert_eq!(
-        verdicts(&scene, &[found("a", ""), found("b", &scene.marker("app", Owned))]),
+        verdicts(&scene, [found("a", ""), found("b", &scene.marker("app", Owned))]),
         ["app: b Owned"]
     );
 }
