@@ -12,10 +12,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from http.server import BaseHTTPRequestHandler
+from http.client import responses
 from typing import Any, Self
 from urllib.parse import parse_qsl, unquote
 
+from fakes.wire import message, read_body, read_head
 from harness.tls import Authority
 
 
@@ -132,41 +133,21 @@ class _Listener(socketserver.ThreadingTCPServer):
             super().handle_error(request, client_address)
 
 
-class _Connection(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
+class _Connection(socketserver.StreamRequestHandler):
     server: _Listener
 
-    def setup(self) -> None:
-        super().setup()
-        self.peer = self.server.peers[self.connection]
-
-    def _serve(self) -> None:
-        headers = {name.lower(): value for name, value in self.headers.items()}
-        body = self._read_body(headers)
-        request = Request(self.command, self.path, headers, body, self.peer)
-        response = self.server.owner.handler(request)
-        if response is None:
-            self.close_connection = True
-            return
-        fields = {"content-length": str(len(response.body)), **response.headers}
-        reason = self.responses.get(response.status, ("Unknown",))[0]
-        head = "".join(f"{name}: {value}\r\n" for name, value in fields.items())
-        head = f"HTTP/1.1 {response.status} {reason}\r\n{head}\r\n"
-        self.wfile.write(
-            head.encode("latin-1") + (b"" if self.command == "HEAD" else response.body)
-        )
-
-    do_GET = do_HEAD = do_PUT = do_POST = do_PATCH = do_DELETE = do_LIST = _serve
-
-    def _read_body(self, headers: dict[str, str]) -> bytes:
-        if headers.pop("transfer-encoding", "") != "chunked":
-            return self.rfile.read(int(headers.get("content-length", 0)))
-        body = b""
-        while size := int(self.rfile.readline().partition(b";")[0], 16):
-            body += self.rfile.read(size + 2)[:size]
-        while self.rfile.readline().strip():
-            pass
-        return body
-
-    def log_message(self, format: str, *args: Any) -> None:
-        pass
+    def handle(self) -> None:
+        peer = self.server.peers[self.connection]
+        while head := read_head(self.rfile):
+            (method, target, _), headers = head
+            if headers.get("expect") == "100-continue":
+                self.wfile.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            request = Request(method, target, headers, read_body(self.rfile, headers), peer)
+            response = self.server.owner.handler(request)
+            if response is None:
+                return
+            start = f"HTTP/1.1 {response.status} {responses.get(response.status, 'Unknown')}"
+            fields = {"content-length": str(len(response.body)), **response.headers}
+            self.wfile.write(message(start, fields, b"" if method == "HEAD" else response.body))
+            if headers.get("connection") == "close":
+                return

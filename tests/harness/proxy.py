@@ -9,17 +9,19 @@ A fault is in force for the length of its `with` block. See `Match` for how it p
 from __future__ import annotations
 
 import functools
-import http.client
+import socket
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from io import BufferedIOBase
 from typing import Literal, Self, Unpack
 from urllib.parse import urlsplit
 
 import boto3
 
 from fakes.server import Handler, Request, Response, Server
+from fakes.wire import message, read_body, read_head
 from harness.proxy_calls import Call, Callers, aws_call, party_call
 from harness.proxy_faults import (
     Effect,
@@ -230,46 +232,57 @@ class _Upstream:
     """Kept-alive connections to a plain HTTP server on loopback."""
 
     # Shorter than the server's own keep-alive time, so that it never closes one under us.
-    _IDLE_SECONDS = 2
+    _IDLE_SECONDS = 30
     _HOP_BY_HOP = frozenset({"connection", "expect", "keep-alive", "transfer-encoding"})
 
     def __init__(self, url: str) -> None:
         parts = urlsplit(url)
-        if parts.scheme != "http" or parts.hostname != "127.0.0.1":
+        if parts.scheme != "http" or parts.hostname != "127.0.0.1" or not parts.port:
             raise ValueError(f"{url} is not plain HTTP on loopback")
-        self._address = parts.netloc
+        self._address = parts.hostname, parts.port
         self._lock = threading.Lock()
-        self._idle: list[tuple[float, http.client.HTTPConnection]] = []
+        self._idle: list[tuple[float, BufferedIOBase]] = []
 
     def send(self, request: Request) -> Response | None:
         # The Host header goes through unchanged: it is signed.
         headers = {k: v for k, v in request.headers.items() if k not in self._HOP_BY_HOP}
         headers["x-forwarded-proto"] = "https"
-        connection = self._take()
+        if request.body:
+            headers["content-length"] = str(len(request.body))
         try:
-            connection.request(request.method, request.target, request.body or None, headers)
-            reply = connection.getresponse()
-            body = reply.read()
-        except (OSError, http.client.HTTPException):
-            connection.close()
+            stream = self._take()
+            stream.write(
+                message(f"{request.method} {request.target} HTTP/1.1", headers, request.body)
+            )
+            stream.flush()
+            if not (head := read_head(stream)):
+                return None
+            (_, status, _), fields = head
+            is_empty = request.method == "HEAD" or status in ("204", "304")
+            body = b"" if is_empty else read_body(stream, fields)
+        except OSError:
             return None
-        with self._lock:
-            self._idle.append((time.monotonic(), connection))
-        fields = {k.lower(): v for k, v in reply.getheaders() if k.lower() not in self._HOP_BY_HOP}
+        if fields.get("connection") != "close":
+            with self._lock:
+                self._idle.append((time.monotonic(), stream))
         if request.method != "HEAD":
             fields.pop("content-length", None)
-        return Response(reply.status, body, fields)
+        kept = {k: v for k, v in fields.items() if k not in self._HOP_BY_HOP}
+        return Response(int(status), body, kept)
 
     def close(self) -> None:
         with self._lock:
             while self._idle:
                 self._idle.pop()[1].close()
 
-    def _take(self) -> http.client.HTTPConnection:
+    def _take(self) -> BufferedIOBase:
         with self._lock:
             while self._idle:
-                since, connection = self._idle.pop()
+                since, stream = self._idle.pop()
                 if time.monotonic() - since < self._IDLE_SECONDS:
-                    return connection
-                connection.close()
-        return http.client.HTTPConnection(self._address, timeout=360)
+                    return stream
+                stream.close()
+        # The stream keeps the socket open.
+        with socket.create_connection(self._address, timeout=360) as connection:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            return connection.makefile("rwb")
