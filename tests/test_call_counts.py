@@ -55,7 +55,7 @@ EACH = {
 @pytest.fixture(scope="module")
 def fleet(cloud, tailscale):
     """A stack of its own, since a sweep takes in every issuer."""
-    stack = cloud.deploy("counted")
+    stack = cloud.create("counted")
     client = tailscale.connection()
     connect = ("connect", "tailscale", "--url", tailscale.url, "--with-secret", "--edit-policy")
     stack.cli(*connect, "--client-id", client["clientId"], stdin=client["clientSecret"])

@@ -34,7 +34,7 @@ OTHERS = [
 @pytest.fixture(scope="module")
 def quiet(cloud, tailscale):
     """A stack with S3 events off, where a sweep meets no other module's issuers."""
-    stack = cloud.deploy("events")
+    stack = cloud.create("events")
     stack.connect("tailscale", tailscale.connection())
     with stack.events_paused():
         yield stack

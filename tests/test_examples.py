@@ -14,7 +14,7 @@ GITHUB = "https://token.actions.githubusercontent.com"
 
 @pytest.fixture(scope="module")
 def lab(cloud, tailscale, grafana):
-    stack = cloud.deploy("examples", EnableMint="true", ExtraParameterPrefix="/lab")
+    stack = cloud.create("examples", EnableMint="true", ExtraParameterPrefix="/lab")
     stack.connect("tailscale", tailscale.connection())
     stack.connect("grafana", grafana.connection())
     stack.apply({"name": "elsewhere"}, Key.rsa().jwks)

@@ -89,7 +89,7 @@ def test_nothing_is_published_until_there_is_a_key(stack, tailscale, issuer, key
 
 
 def test_no_identity_until_the_public_policy_works(cloud, tailscale, issuer, key):
-    stack = cloud.deploy("blocked")
+    stack = cloud.create("blocked")
     stack.connect("tailscale", tailscale.connection())
 
     def trust():

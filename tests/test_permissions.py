@@ -56,7 +56,7 @@ def own_grafana(cloud):
 @pytest.fixture(scope="module")
 def stack(cloud, own_grafana):
     """A stack of its own, whose extra prefix covers its connections, with S3 events off."""
-    stack = cloud.deploy("guard", EnableMint="true", ExtraParameterPrefix="/guard/")
+    stack = cloud.create("guard", EnableMint="true", ExtraParameterPrefix="/guard/")
     stack.connect("party", {"token": "secret"})
     stack.connect("cluster", {"token": "secret"}, kind="key-sources")
     stack.apply({"name": "signer", "keys": {"source": "kms"}}, ready=False)

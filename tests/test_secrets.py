@@ -15,7 +15,7 @@ from harness.tokens import Key
 @pytest.fixture(scope="module")
 def stack(cloud):
     """A stack of its own, since only a full sweep moves a secret."""
-    return cloud.deploy("hush", ExtraParameterPrefix="/hush-extra")
+    return cloud.create("hush", ExtraParameterPrefix="/hush-extra")
 
 
 @pytest.fixture(scope="module")

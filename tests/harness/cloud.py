@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -33,6 +34,10 @@ class Cloud:
         self.aws = Clients(f"http://127.0.0.1:{self._port}")
 
     def __enter__(self) -> Self:
+        # Unless SAM has just done so, it asks PyPI for a newer version.
+        settings = self.directory / ".aws-sam/metadata.json"
+        settings.parent.mkdir()
+        settings.write_text(json.dumps({"lastVersionCheck": time.time()}))
         with ExitStack() as started:
             self.proxy = started.enter_context(Proxy(self.authority, self.aws.endpoint))
             self.env = environment(
@@ -64,18 +69,35 @@ class Cloud:
         self, name: str = "keywell", template: Path | None = None, **parameters: str
     ) -> Stack:
         """Create or update a stack with `sam deploy`. Unless told to, it never sweeps by itself."""
-        bucket = parameters.get("ExistingBucket", f"{name}-public-{ACCOUNT}-{REGION}-an")
-        defaults = {
-            "Name": name,
-            "BaseUrl": f"{self.proxy.url}/{bucket}",
-            "SweepSchedule": "rate(365 days)",
-        }
-        overrides = [f'{key}="{value}"' for key, value in (defaults | parameters).items()]
+        overrides = [f'{key}="{value}"' for key, value in self._filled(name, parameters).items()]
         self.sam(
             *("deploy", "--stack-name", name, "--no-confirm-changeset", "--no-progressbar"),
             *("--parameter-overrides", *overrides),
             directory=(template or self._template).parent,
         )
+        return Stack(self, name)
+
+    def create(self, name: str, **parameters: str) -> Stack:
+        """A new stack as `deploy` makes it, without the seconds that SAM's CLI takes."""
+        cloudformation = self.aws.cloudformation
+        cloudformation.create_stack(
+            StackName=name,
+            TemplateBody=self._packaged,
+            Capabilities=["CAPABILITY_NAMED_IAM", "CAPABILITY_AUTO_EXPAND"],
+            Parameters=[
+                {"ParameterKey": key, "ParameterValue": value}
+                for key, value in self._filled(name, parameters).items()
+            ],
+        )
+
+        def outcome() -> str | None:
+            status = cloudformation.describe_stacks(StackName=name)["Stacks"][0]["StackStatus"]
+            return None if status.endswith("IN_PROGRESS") else status
+
+        if (status := until(outcome, f"the stack {name}")) != "CREATE_COMPLETE":
+            events = cloudformation.describe_stack_events(StackName=name)["StackEvents"]
+            failures = [event for event in events if "FAILED" in event["ResourceStatus"]]
+            raise RuntimeError(f"{name} is {status}: {failures}")
         return Stack(self, name)
 
     def sam(self, *arguments: str, directory: Path | None = None) -> str:
@@ -95,7 +117,7 @@ class Cloud:
 
     def settle(self, timeout: float = 180) -> None:
         """Wait until no function runs and no event is on its way, in any stack."""
-        until(self._is_idle, "the functions to go idle", timeout, interval=0.05)
+        until(self._is_idle, "the functions to go idle", timeout, interval=0)
 
     @contextmanager
     def account(self, **differences: int) -> Iterator[None]:
@@ -106,6 +128,11 @@ class Cloud:
         finally:
             self._set_account({})
 
+    def _filled(self, name: str, parameters: dict[str, str]) -> dict[str, str]:
+        bucket = parameters.get("ExistingBucket", f"{name}-public-{ACCOUNT}-{REGION}-an")
+        url = f"{self.proxy.url}/{bucket}"
+        return {"Name": name, "BaseUrl": url, "SweepSchedule": "rate(365 days)"} | parameters
+
     def _set_account(self, differences: dict[str, int]) -> None:
         settings = quote(json.dumps(ORDINARY_ACCOUNT | differences))
         self.http.post(f"{self.aws.endpoint}/_account?{settings}", timeout=60).raise_for_status()
@@ -113,6 +140,14 @@ class Cloud:
     @cached_property
     def _template(self) -> Path:
         return debug_template(self.directory / "build")
+
+    @cached_property
+    def _packaged(self) -> str:
+        """The template, with its archives in S3."""
+        self.aws.s3.create_bucket(Bucket="archives")
+        for archive in self._template.parent.glob("*.zip"):
+            self.aws.s3.put_object(Bucket="archives", Key=archive.name, Body=archive.read_bytes())
+        return self._template.read_text().replace("CodeUri: ", "CodeUri: s3://archives/")
 
     @cached_property
     def old_template(self) -> Path:
@@ -126,7 +161,6 @@ class Cloud:
         return {
             "PYTHONPATH": str(Path(__file__).parent),
             "AUTH": "true",
-            "BIND_HOST": "127.0.0.1",
             "GATEWAY_PORT": str(self._port),
             "IOT_MTLS_ENABLED": "0",
             "SFTP_ENABLED": "0",

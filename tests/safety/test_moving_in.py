@@ -186,7 +186,8 @@ def test_a_private_bucket_is_served_through_a_cdn(cloud, deploy, issuer, key):
         # A new BaseUrl moves an issuer that was never served, and no other.
         unserved = world.stack.apply(manifest("unserved"), Key.ec().jwks, ready=False)
         assert not unserved["ready"]
-        world = deploy("private", ManagePublicAccess="false", BaseUrl=f"{cdn.url}/corrected")
+        corrected = f"{cdn.url}/corrected"
+        world.stack = cloud.deploy("private", ManagePublicAccess="false", BaseUrl=corrected)
         world.stack.sweep()
         assert world.stack.wait("unserved", timeout=30)["url"] == f"{cdn.url}/corrected/unserved"
         cache.clear()

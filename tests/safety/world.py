@@ -49,7 +49,7 @@ def parties(cloud: Cloud) -> Iterator[Deploy]:
         cloud.proxy.watch(grafana)
 
         def deploy(name: str, **parameters: str) -> World:
-            stack = cloud.deploy(name, None, **parameters)
+            stack = cloud.create(name, **parameters)
             stack.connect("tailscale", tailscale.connection())
             stack.connect("vault", vault.connection())
             stack.connect("grafana", grafana.connection())
