@@ -1,4 +1,4 @@
-"""Fixtures. One emulator and one stack serve most tests; each test has an issuer of its own."""
+"""Fixtures. A worker has one emulator, and one stack for most tests. Each test has its issuer."""
 
 import itertools
 import os
@@ -18,12 +18,19 @@ from harness.stack import Stack
 from harness.tokens import Key
 from harness.tools import MissingToolError
 
+# These start first, so that no worker is left with one of them at the end.
+LONGEST = ("test_template.py", "test_fault_matrix.py", "test_rotation.py", "test_secrets.py")
+
 _numbers = itertools.count(1)
 
 
 def pytest_configure() -> None:
     """Stop the servers when the run is terminated, as on Ctrl-C."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    items.sort(key=lambda item: item.path.name not in LONGEST)
 
 
 @pytest.hookimpl(wrapper=True)

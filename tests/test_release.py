@@ -12,6 +12,8 @@ from harness.tools import ROOT, MissingToolError
 VERSION = tomllib.loads((ROOT / "Cargo.toml").read_text())["workspace"]["package"]["version"]
 RELEASE = f"keywell-{VERSION}-x86_64"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("origin", ["sam-build", "archive"])
 def test_the_reference_scenario(cloud, tailscale, issuer, key, tmp_path, origin):

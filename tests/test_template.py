@@ -18,7 +18,7 @@ from harness.waiting import until
 
 @pytest.fixture(scope="module")
 def ticking(cloud):
-    """Deployed before this module's other tests, which use up the wait for its first tick."""
+    """A stack that sweeps by itself, every minute."""
     stack = cloud.deploy("ticking", SweepSchedule="cron(* * * * ? *)", AlarmEmail="ops@example.com")
     yield stack
     stack.aws.cloudformation.delete_stack(StackName=stack.name)

@@ -1,5 +1,6 @@
 """The real template over the debug binaries, in the place of a slow `sam build`."""
 
+import fcntl
 import hashlib
 import re
 import shutil
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from harness.tools import DEBUG, ROOT, TOOLS
 
+CACHE = TOOLS / "archives"
 CODE_URI = re.compile(r"(?<=CodeUri: )functions/(\w+)")
 
 
@@ -20,7 +22,10 @@ def debug_template(directory: Path, source: Path = ROOT / "template.yaml") -> Pa
     shutil.copy(ROOT / "samconfig.toml", directory)
     template = source.read_text()
     functions = CODE_URI.findall(template)
-    with ThreadPoolExecutor() as pool:
+    CACHE.mkdir(exist_ok=True)
+    with (CACHE / "lock").open("w") as lock, ThreadPoolExecutor() as pool:
+        # One worker makes the archives, and the others wait for them.
+        fcntl.flock(lock, fcntl.LOCK_EX)
         for function, archive in zip(functions, pool.map(_archive, functions), strict=True):
             shutil.copy(archive, directory / f"{function}.zip")
     path = directory / "template.yaml"
@@ -32,15 +37,13 @@ def _archive(function: str) -> Path:
     binary = DEBUG / f"keywell-{function}"
     if not binary.exists():
         raise FileNotFoundError(f"no {binary}: run `make build`")
-    cache = TOOLS / "archives"
-    cache.mkdir(exist_ok=True)
     version = hashlib.sha256(f"{binary}{binary.stat().st_mtime_ns}".encode()).hexdigest()[:12]
-    archive = cache / f"{function}-{version}.zip"
+    archive = CACHE / f"{function}-{version}.zip"
     if archive.exists():
         return archive
-    for stale in cache.glob(f"{function}-*.zip"):
+    for stale in CACHE.glob(f"{function}-*.zip"):
         stale.unlink(missing_ok=True)
-    with tempfile.TemporaryDirectory(dir=cache) as scratch:
+    with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
         bootstrap, partial = Path(scratch, "bootstrap"), Path(scratch, "zip")
         subprocess.run(["strip", "-o", bootstrap, binary], check=True)
         with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as output:

@@ -44,7 +44,10 @@ def environment(home: Path, **variables: str) -> dict[str, str]:
 
 
 def free_port() -> int:
+    """A port left in TIME_WAIT: a server can bind it, but no other worker is handed it."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()):
+            listener.accept()[0].close()
         return int(listener.getsockname()[1])
 
 

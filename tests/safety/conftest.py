@@ -9,13 +9,13 @@ from harness.tokens import Key
 from safety.world import Deploy, World, parties
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def deploy(cloud: Cloud) -> Iterator[Deploy]:
     with parties(cloud) as deploy:
         yield deploy
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def world(deploy: Deploy) -> World:
     """For tests that run the stages over their own issuer. They may leave it broken."""
     return deploy("safety", EnableMint="true", ExtraParameterPrefix="/safety-extra")

@@ -217,6 +217,7 @@ def test_the_check_for_early_trust_catches_each_update_that_widens(world):
     assert narrowing >= {"UpdateAssumeRolePolicy", "PUT /tailnet/-/keys/{id}"}
 
 
+@pytest.mark.slow
 def test_create_update_rotate_and_destroy_with_kms_keys_and_every_party(world):
     phases = [CREATE, Phase("update", update), Phase("rotate", rotate, rotated), DESTROY]
     outcomes, cases = record(world, phases)
