@@ -26,7 +26,9 @@ _numbers = itertools.count(1)
 
 def pytest_configure() -> None:
     """Stop the servers when the run is terminated, as on Ctrl-C."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A worker is stopped with SIGINT, which a run in the background would ignore.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
