@@ -85,13 +85,14 @@ def test_more_new_versions_than_a_run_can_read_hold_up_nothing(swept, issuer, ke
             stack.upload(issuer, "keys/node", added.jwks)
 
     def slowly(_, send):
-        time.sleep(0.1)
+        time.sleep(0.25)
         return send()
 
     def is_deleted():
         return private not in dict(map(reversed, swept.versions(f"input/{issuer}/keys/node")))
 
-    stack.restart("rotate", timeout=4)
+    # A run works for 10 s. All the reads take 12.5 s, and those that it needs take 4 s.
+    stack.restart("rotate", timeout=12)
     try:
         with swept.proxy.inject("", slowly, operation="GetObject", target="/keys/node"):
             stack.upload(issuer, f"revoke/{leaked.kid}")
