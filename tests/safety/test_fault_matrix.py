@@ -232,6 +232,7 @@ def test_create_update_rotate_and_destroy_with_kms_keys_and_every_party(world):
     replay(world, phases, outcomes, cases)
 
 
+@pytest.mark.slow
 def test_uploading_replacing_and_revoking_keys(world):
     phases = [Phase("upload", upload_keys), Phase("replace", replace_keys)]
     outcomes, cases = record(world, phases, lambda point: not point.shape.startswith("register"))
@@ -239,6 +240,7 @@ def test_uploading_replacing_and_revoking_keys(world):
     replay(world, phases, outcomes, cases)
 
 
+@pytest.mark.slow
 def test_a_create_that_is_cut_short_and_then_destroyed_leaves_nothing(world):
     """No later run finishes the create, so only a record or a marker can lead to its objects."""
     (_, nothing), (cases, _) = record(world, [CREATE, DESTROY], lambda point: point.write)
