@@ -3,6 +3,8 @@ PYTHON ?= python3
 ARCH ?= x86_64
 # Which scenarios `make test-stack` runs.
 MARK ?= not slow
+# More than the cores, since scenarios also wait.
+WORKERS ?= 5
 
 BIN := .tools/test/bin
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
@@ -13,6 +15,8 @@ PARTIES := $(wildcard shared/src/party/*/mod.rs)
 SAM := PATH="$(CURDIR)/.tools/sam/bin:$$PATH" SAM_CLI_TELEMETRY=0 AWS_EC2_METADATA_DISABLED=true sam
 
 export PATH := $(CURDIR)/.tools/conda/bin:$(PATH)
+# Or every worker compiles boto3 and pytest anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: help demo local check test test-slow test-rust test-stack test-install format lint bench dist build tools servers
 .NOTPARALLEL:
@@ -37,7 +41,7 @@ test-rust: ## Unit, property and snapshot tests
 	cargo test --locked --workspace
 
 test-stack: tools servers build ## Scenarios on the deployed template; ARGS goes to pytest
-	$(BIN)/pytest -m "$(MARK)" $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) -m "$(MARK)" $(ARGS)
 
 test-install: ## Install the CLI from Git and from its packages
 	tests/install.sh
