@@ -2,6 +2,7 @@
 #![cfg(test)]
 
 use keywell_model::Reason;
+use keywell_model::keys::testing::encodings;
 use keywell_model::manifest::{Finding, KeySource, MAX_BYTES, Manifest, Reading, Severity};
 use keywell_model::testing::{mangled, seeded};
 use keywell_shared::party::reader;
@@ -59,6 +60,19 @@ fn a_file_as_people_save_it_gives_the_same_manifest() {
     ] {
         let text = String::from_utf8_lossy(&bytes);
         assert_eq!(reader().parse(&bytes), Ok((clean.clone(), Vec::new())), "{text}");
+    }
+}
+
+#[test]
+fn an_encoding_is_read_or_named() {
+    let (bare, marked) = (encodings(HOME), encodings(&format!("\u{feff}{HOME}")));
+    for bytes in &marked[..3] {
+        assert_eq!(reader().parse(bytes).unwrap().0, valid(HOME));
+    }
+    for bytes in bare[1..].iter().chain(&marked[3..]) {
+        let problem = reader().parse(bytes).unwrap_err();
+        assert!(problem.message.contains("no byte order mark, UTF-32"), "{problem}");
+        assert!(problem.hint.contains("UTF-8"), "{}", problem.hint);
     }
 }
 

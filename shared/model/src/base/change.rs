@@ -48,8 +48,8 @@ impl Change {
     /// Adds a field if its two values differ. An empty value stands for none.
     #[must_use]
     pub fn field(mut self, field: &str, from: impl ToString, to: impl ToString) -> Self {
-        let [from, to] = [from.to_string(), to.to_string()]
-            .map(|value| Some(value).filter(|value| !value.is_empty()));
+        let present = |value: String| if value.is_empty() { None } else { Some(value) };
+        let (from, to) = (present(from.to_string()), present(to.to_string()));
         if from != to {
             self.fields.push(FieldChange { field: field.to_owned(), from, to });
         }

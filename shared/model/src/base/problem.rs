@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::text::one_line;
 
+const MAX_CHARS: usize = 2000;
+
 pub type Result<T, E = Problem> = std::result::Result<T, E>;
 
 /// Something that went wrong, in a form that can be logged, stored in a status and shown to a user.
@@ -47,18 +49,15 @@ impl Problem {
             all.reason = std::cmp::min_by_key(all.reason, next.reason, |reason| {
                 (reason.is_transient(), reason.may_be_propagation())
             });
-            for (text, more) in [(&mut all.message, next.message), (&mut all.hint, next.hint)] {
-                if !text.contains(&more) {
-                    *text = one_line(&format!("{text}; {more}"), MAX_CHARS);
-                }
-            }
+            append_new(&mut all.message, &next.message);
+            append_new(&mut all.hint, &next.hint);
             all
         })
     }
 }
 
 /// The kind of a [`Problem`]. Programs may match on these names in a status.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 pub enum Reason {
     InvalidManifest,
     InvalidKeys,
@@ -118,13 +117,11 @@ impl Reason {
     }
 }
 
-impl fmt::Display for Reason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(self, f)
+fn append_new(text: &mut String, more: &str) {
+    if !text.contains(more) {
+        *text = one_line(&format!("{text}; {more}"), MAX_CHARS);
     }
 }
-
-const MAX_CHARS: usize = 2000;
 
 #[cfg(test)]
 mod tests {

@@ -6,6 +6,7 @@ use der::{Decode, Encode};
 use pkcs1::{RsaPrivateKeyRef, RsaPublicKeyRef};
 use pkcs8::PrivateKeyInfoRef;
 use spki::{AlgorithmIdentifierRef, SubjectPublicKeyInfoRef};
+use strum::VariantArray;
 use x509_cert::Certificate;
 
 use super::public::{Curve, Numbers};
@@ -115,7 +116,7 @@ fn curve(algorithm: &AlgorithmIdentifierRef<'_>) -> Result<Curve> {
 
 fn named_curve(oid: Option<ObjectIdentifier>) -> Result<Curve> {
     let oid = oid.ok_or_else(unnamed_curve)?;
-    Curve::ALL.into_iter().find(|&curve| *oid_of(curve) == oid).ok_or_else(unsupported)
+    Curve::VARIANTS.iter().copied().find(|&curve| *oid_of(curve) == oid).ok_or_else(unsupported)
 }
 
 fn oid_of(curve: Curve) -> &'static ObjectIdentifier {

@@ -3,10 +3,11 @@
 use serde_json::{Deserializer, Value};
 
 use super::{Entry, PublicKey, asn1, damaged, holds_private_material, invalid, jwk, pem};
-use crate::text::{self, line_at};
+use crate::text::{self, NUL_CAUSE, NUL_HINT, line_at};
 use crate::{Problem, Reason, Result};
 
-pub const MAX_FILE_BYTES: usize = 64 * 1024;
+pub(super) const MAX_FILE_BYTES: usize = 64 * 1024;
+const SMALLEST_KEY_BYTES: usize = 44;
 
 const WHAT_TO_GIVE: &str =
     "give a JWKS, a JWK or a PEM file, such as the output of `kubectl get --raw /openid/v1/jwks`";
@@ -67,24 +68,22 @@ fn entries(bytes: &[u8]) -> Result<Vec<(String, Entry)>> {
     let text = text::decode_pasted(bytes);
     // Terraform and `jq` without `-r` print a file as one JSON string.
     let text = serde_json::from_str(&text).unwrap_or(text);
-    if let Some(problem) = mangled(&text) {
+    if let Some(problem) = mangled(bytes, &text) {
         Err(problem)
     } else if text.contains("\"kty\"") || text.trim_start().starts_with('{') {
         json_entries(&text)
     } else if pem::has_marker(&text) {
         pem::read(&text)
-    } else if let Some(problem) = other_format(bytes, text.trim()) {
+    } else if let Some(problem) = other_format(text.trim()) {
         Err(problem)
     } else {
         // From a Kubernetes Secret or `aws kms get-public-key`. Each round shrinks the file.
-        match crate::text::base64(&text) {
+        match text::base64(&text) {
             Some(inner) if inner.len() >= SMALLEST_KEY_BYTES => entries(&inner),
             _ => Err(invalid("the file is not JSON, PEM or DER", WHAT_TO_GIVE)),
         }
     }
 }
-
-const SMALLEST_KEY_BYTES: usize = 44;
 
 fn der_entry(der: &[u8]) -> Result<Vec<(String, Entry)>> {
     let numbers = asn1::any(der).map_err(|problem| match der {
@@ -125,37 +124,36 @@ fn json_entries(text: &str) -> Result<Vec<(String, Entry)>> {
 
 /// The JSON documents in `text`, which may lie between a shell's prompts or a code fence.
 fn json_documents(text: &str) -> Result<Vec<Value>> {
-    let opens_json = |rest: &str| {
-        rest.starts_with('{')
-            || rest.strip_prefix('[').is_some_and(|list| list.trim_start().starts_with('{'))
-    };
-    let (mut documents, mut offset) = (Vec::new(), 0);
+    let (mut documents, mut rest) = (Vec::new(), text);
     loop {
-        let rest = &text[offset..];
-        let mut starts = rest.match_indices(['{', '[']).map(|(start, _)| start);
-        let start = starts.find(|&start| opens_json(&rest[start..])).unwrap_or(rest.len());
-        if rest[..start].contains('}') {
+        let (prompt, json) = rest.split_at(json_start(rest));
+        // Neither is a prompt's, and to pass over them could lose a key.
+        if prompt.contains('}') {
             return Err(damaged("the JSON has lost its beginning, or has a stray `}`"));
         }
-        if pem::has_marker(&rest[..start]) {
+        if pem::has_marker(prompt) {
             return Err(invalid("the file mixes JSON and PEM", "make each its own key source"));
         }
-        offset += start;
-        let mut stream = Deserializer::from_str(&text[offset..]).into_iter();
+        let mut stream = Deserializer::from_str(json).into_iter();
         match stream.next() {
             None => return Ok(documents),
             Some(Ok(document)) => documents.push(document),
             Some(Err(error)) if error.is_eof() => return Err(damaged("the JSON is cut short")),
             Some(Err(error)) => {
-                let line = line_at(text, offset) + error.line() - 1;
-                return Err(invalid(
-                    format!("the JSON is invalid at line {line}"),
-                    "JSON has only double quotes, no comments and no comma before `]` or `}`",
-                ));
+                let line = line_at(text, text.len() - json.len()) + error.line() - 1;
+                let hint =
+                    "JSON has only double quotes, no comments and no comma before `]` or `}`";
+                return Err(invalid(format!("the JSON is invalid at line {line}"), hint));
             }
         }
-        offset += stream.byte_offset();
+        rest = &json[stream.byte_offset()..];
     }
+}
+
+/// Where the first object, or list of objects, begins. A prompt may have a `[` of its own.
+fn json_start(text: &str) -> usize {
+    let Some(brace) = text.find('{') else { return text.len() };
+    text[..brace].trim_end().strip_suffix('[').map_or(brace, str::len)
 }
 
 fn other_json(document: &Value) -> Problem {
@@ -172,10 +170,14 @@ fn other_json(document: &Value) -> Problem {
 }
 
 /// What a program did to the text, which cannot safely be undone.
-fn mangled(text: &str) -> Option<Problem> {
-    let (what, hint) = if text.starts_with("{\\rtf") {
+fn mangled(bytes: &[u8], text: &str) -> Option<Problem> {
+    let (what, hint) = if bytes.starts_with(b"\x1f\x8b") {
+        ("is compressed with gzip", "unpack it with `gunzip < FILE`")
+    } else if text.contains('\0') {
+        return Some(invalid(format!("the file has NUL bytes: {NUL_CAUSE}"), NUL_HINT));
+    } else if text.starts_with("{\\rtf") {
         ("is rich text (RTF)", "save it as plain text, or run `textutil -convert txt FILE`")
-    } else if text.contains("\x1b[") && !text.contains('\0') {
+    } else if text.contains("\x1b[") {
         ("holds a terminal's colour codes", "save it without colour, as `jq -M` does")
     } else if ["“kty”", "—BEGIN", "–BEGIN"].iter().any(|sign| text.contains(sign)) {
         ("has a word processor's quotes or dashes", "copy the original file again, as plain text")
@@ -185,7 +187,7 @@ fn mangled(text: &str) -> Option<Problem> {
     Some(invalid(format!("the file {what}"), hint))
 }
 
-fn other_format(bytes: &[u8], text: &str) -> Option<Problem> {
+fn other_format(text: &str) -> Option<Problem> {
     let begins = |signs: &[&str]| signs.iter().any(|sign| text.starts_with(sign));
     let (what, hint) = if text.is_empty() {
         ("empty", "check that the command that wrote it succeeded")
@@ -197,8 +199,6 @@ fn other_format(bytes: &[u8], text: &str) -> Option<Problem> {
         ("a token, not a key", WHAT_TO_GIVE)
     } else if begins(&["<"]) {
         ("HTML or XML, perhaps an error page", WHAT_TO_GIVE)
-    } else if bytes.starts_with(b"\x1f\x8b") {
-        ("compressed with gzip", "unpack it with `gunzip < FILE`")
     } else if text.contains("kind: Secret") {
         ("a Kubernetes Secret", "give one of its values: `kubectl get secret -o jsonpath=...`")
     } else if text.contains("kind: Config") {

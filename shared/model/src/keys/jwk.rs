@@ -5,9 +5,9 @@ use serde::ser::SerializeMap;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serde_json::Value;
 
-use super::public::{Curve, Numbers};
+use super::public::Numbers;
 use super::{Entry, PublicKey, damaged, invalid};
-use crate::{Problem, Result};
+use crate::{Problem, Result, text};
 
 /// Takes the public numbers and the key ID from a JWK, and nothing else.
 ///
@@ -18,13 +18,11 @@ pub(super) fn read(jwk: &Value) -> Result<Entry> {
     }
     let numbers = match &*word(&jwk["kty"]) {
         "RSA" => Numbers::rsa(&number(jwk, "n")?, &number(jwk, "e")?),
+        "EC" if word(&jwk["crv"]) == "SECP256K1" => return Ok(Entry::Skipped("is on secp256k1")),
         "EC" => {
-            let name = word(&jwk["crv"]);
-            match Curve::ALL.into_iter().find(|curve| curve.name() == name) {
-                Some(curve) => Numbers::ec(curve, &number(jwk, "x")?, &number(jwk, "y")?)?,
-                None if name == "SECP256K1" => return Ok(Entry::Skipped("is on secp256k1")),
-                None => return Err(unknown("crv", "P-256, P-384 or P-521")),
-            }
+            let curve = word(&jwk["crv"]).parse();
+            let curve = curve.map_err(|_| unknown("crv", "P-256, P-384 or P-521"))?;
+            Numbers::ec(curve, &number(jwk, "x")?, &number(jwk, "y")?)?
         }
         "OCT" => return Ok(Entry::Skipped("is a symmetric key")),
         "OKP" | "AKP" => return Ok(Entry::Skipped("is neither RSA nor EC")),
@@ -49,7 +47,7 @@ impl Serialize for PublicKey {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let (kty, curve, numbers) = match self.numbers() {
             Numbers::Rsa { n, e } => ("RSA", None, [("n", n), ("e", e)]),
-            Numbers::Ec { curve, x, y } => ("EC", Some(curve.name()), [("x", x), ("y", y)]),
+            Numbers::Ec { curve, x, y } => ("EC", Some(<&str>::from(curve)), [("x", x), ("y", y)]),
         };
         // In the API server's order, so that the two key sets can be compared by eye.
         let mut jwk = serializer.serialize_map(None)?;
@@ -95,7 +93,7 @@ fn word(member: &Value) -> String {
 }
 
 fn number(jwk: &Value, member: &str) -> Result<Vec<u8>> {
-    let number = jwk[member].as_str().and_then(crate::text::base64);
+    let number = jwk[member].as_str().and_then(text::base64);
     number.ok_or_else(|| damaged(format!("`{member}` is missing or is not base64url")))
 }
 

@@ -13,20 +13,32 @@ pub mod testing;
 #[cfg(test)]
 mod tests;
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-pub use self::file::{KeyFile, MAX_FILE_BYTES};
+pub use self::file::KeyFile;
 pub use self::fingerprint::Fingerprint;
 pub use self::private::holds_private_material;
 pub use self::public::PublicKey;
 use crate::{Problem, Reason, Result, text};
 
 /// The JWS algorithms with which Kubernetes signs. Each follows from the type of the key.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::IntoStaticStr,
+)]
 #[serde(rename_all = "UPPERCASE")]
+#[strum(serialize_all = "UPPERCASE")]
 pub enum Algorithm {
     Rs256,
     Es256,
@@ -36,18 +48,7 @@ pub enum Algorithm {
 
 impl Algorithm {
     pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Rs256 => "RS256",
-            Self::Es256 => "ES256",
-            Self::Es384 => "ES384",
-            Self::Es512 => "ES512",
-        }
-    }
-}
-
-impl fmt::Display for Algorithm {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.as_str())
+        self.into()
     }
 }
 
@@ -100,16 +101,11 @@ impl KeySet {
                 "check that `jwks_uri` names the issuer's key set",
             ));
         };
-        if members.len() > Self::MAX_SERVED {
-            return Err(Problem::new(
-                Reason::LimitExceeded,
-                format!(
-                    "the key set has {} keys; the limit is {}",
-                    members.len(),
-                    Self::MAX_SERVED
-                ),
-                "remove the keys that no longer sign",
-            ));
+        let (count, limit) = (members.len(), Self::MAX_SERVED);
+        if count > limit {
+            let message = format!("the key set has {count} keys; the limit is {limit}");
+            let hint = "remove the keys that no longer sign";
+            return Err(Problem::new(Reason::LimitExceeded, message, hint));
         }
         Ok(members.iter().map(jwk::read).collect())
     }

@@ -17,14 +17,24 @@ pub fn holds_private_material(bytes: &[u8]) -> bool {
 }
 
 fn holds(bytes: &[u8], unwrappings: u8) -> bool {
-    if begins_private_der(bytes) {
+    begins_private_der(bytes)
+        || text_holds(&text::decode(bytes), unwrappings)
+        || (bytes.contains(&0) && text_holds(&without_nuls(bytes), unwrappings))
+}
+
+/// The ASCII in UTF-16 or UTF-32 of either byte order, from whichever byte on.
+fn without_nuls(bytes: &[u8]) -> String {
+    // A byte order mark turns into spaces, and so cannot choose the encoding.
+    let ascii = bytes.iter().filter(|&&byte| byte != 0);
+    let ascii = ascii.map(|&byte| if byte.is_ascii() { byte } else { b' ' });
+    text::decode(&Vec::from_iter(ascii))
+}
+
+fn text_holds(text: &str, unwrappings: u8) -> bool {
+    if serde_json::from_str(text).is_ok_and(|json| has_secret_jwk(&json)) {
         return true;
     }
-    let text = text::decode(bytes);
-    if serde_json::from_str(&text).is_ok_and(|json| has_secret_jwk(&json)) {
-        return true;
-    }
-    let text = pem::unescape(&text);
+    let text = pem::unescape(text);
     let wraps_one = |run: &str| unwrapped(run).is_some_and(|inner| holds(&inner, unwrappings - 1));
     has_private_header(&text)
         || has_secret_member(&text)
@@ -96,7 +106,8 @@ fn has_private_header(text: &str) -> bool {
 /// Finds `d: <long number>` in a JWK that is cut, quoted again, or rewritten as YAML.
 fn has_secret_member(text: &str) -> bool {
     let is_digit = |c: char| c.is_ascii_alphanumeric() || c == '-' || c == '_';
-    let is_quote = |c: char| "\"'\\“”".contains(c);
+    // Read byte by byte, UTF-16's typographic quotes are 0x1c and 0x1d, each beside a space.
+    let is_quote = |c: char| "\"'\\“”\x1c\x1d".contains(c);
     let is_filler = |c: char| is_quote(c) || c.is_whitespace();
     let has_key_type = text.contains("kty");
     text.match_indices(':').any(|(colon, _)| {
@@ -104,7 +115,7 @@ fn has_secret_member(text: &str) -> bool {
         let name = before.trim_end_matches(is_filler).rsplit(|c| !is_digit(c)).next();
         let value = after.trim_start_matches(is_filler).chars().take_while(|&c| is_digit(c));
         name.is_some_and(|name| SECRET_MEMBERS.contains(&name))
-            && (has_key_type || before.ends_with(is_quote))
+            && (has_key_type || before.trim_end().ends_with(is_quote))
             && value.take(20).count() == 20
     })
 }
@@ -122,5 +133,5 @@ fn base64_runs(text: &str) -> impl Iterator<Item = &str> {
 /// Decodes as much of a run as makes whole bytes.
 fn unwrapped(run: &str) -> Option<Vec<u8>> {
     let digits: String = run.split_whitespace().collect();
-    crate::text::base64(digits.get(..digits.len() / 4 * 4)?)
+    text::base64(digits.get(..digits.len() / 4 * 4)?)
 }

@@ -90,32 +90,28 @@ impl Numbers {
     pub(super) fn ec(curve: Curve, x: &[u8], y: &[u8]) -> Result<Self> {
         let padded = |number| {
             let number = unpadded(number);
-            let zeros = curve.width().checked_sub(number.len());
-            let zeros = zeros.ok_or_else(|| damaged("the EC key is too long for its curve"));
-            zeros.map(|zeros| [&vec![0; zeros], number].concat())
+            match curve.width().checked_sub(number.len()) {
+                Some(zeros) => Ok([&vec![0; zeros], number].concat()),
+                None => Err(damaged("the EC key is too long for its curve")),
+            }
         };
         Ok(Self::Ec { curve, x: padded(x)?, y: padded(y)? })
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(
+    Debug, Clone, Copy, PartialEq, Eq, strum::EnumString, strum::IntoStaticStr, strum::VariantArray,
+)]
 pub(super) enum Curve {
+    #[strum(serialize = "P-256")]
     P256,
+    #[strum(serialize = "P-384")]
     P384,
+    #[strum(serialize = "P-521")]
     P521,
 }
 
 impl Curve {
-    pub(super) const ALL: [Self; 3] = [Self::P256, Self::P384, Self::P521];
-
-    pub(super) fn name(self) -> &'static str {
-        match self {
-            Self::P256 => "P-256",
-            Self::P384 => "P-384",
-            Self::P521 => "P-521",
-        }
-    }
-
     /// The length of a coordinate in bytes.
     pub(super) fn width(self) -> usize {
         match self {

@@ -1,4 +1,4 @@
-//! Fresh key pairs for tests.
+//! Fresh key pairs for tests, and the encodings that their files come in.
 #![allow(clippy::unwrap_used)]
 
 use aws_lc_rs::encoding::AsDer;
@@ -33,7 +33,7 @@ impl TestKey {
         PublicKey::from_spki_der(&self.spki_der()).unwrap()
     }
 
-    pub fn spki_der(&self) -> Vec<u8> {
+    pub(super) fn spki_der(&self) -> Vec<u8> {
         match self {
             Self::Rsa(pair) => pair.public_key().as_der().unwrap().as_ref().to_vec(),
             Self::Ec(pair) => pair.public_key().as_der().unwrap().as_ref().to_vec(),
@@ -52,4 +52,15 @@ impl TestKey {
             Self::Ec(pair) => pair.sign(&random, message).unwrap().as_ref().to_vec(),
         }
     }
+}
+
+/// `text` in UTF-8, UTF-16LE, UTF-16BE, UTF-32LE and UTF-32BE.
+pub fn encodings(text: &str) -> [Vec<u8>; 5] {
+    [
+        text.into(),
+        text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        text.chars().map(u32::from).flat_map(u32::to_le_bytes).collect(),
+        text.chars().map(u32::from).flat_map(u32::to_be_bytes).collect(),
+    ]
 }

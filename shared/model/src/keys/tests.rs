@@ -9,7 +9,8 @@ use der::{Decode, Encode, Tag};
 use proptest::prelude::*;
 use serde_json::json;
 
-use super::testing::TestKey;
+use super::file::MAX_FILE_BYTES;
+use super::testing::{TestKey, encodings};
 use super::*;
 use crate::testing::{mangled, seeded};
 
@@ -165,6 +166,50 @@ fn private_material_is_found_in_any_state() {
 }
 
 #[test]
+fn private_material_is_found_in_any_encoding_and_from_any_byte() {
+    let secret = BASE64_URL_SAFE_NO_PAD.encode([9; 32]);
+    let (label, der, _) = &private_structures()[2];
+    let pem = armour(label, der);
+    for text in [
+        pem.replace('\n', "\r\n"),
+        jwk_with(&EC, json!({"d": secret})).to_string(),
+        format!("“d”:\u{a0}“{secret}”"),
+        format!("key: {}", BASE64_STANDARD.encode(&pem)),
+        format!("key:\r{}", wrap(&BASE64_STANDARD.encode(der)).replace('\n', "\r")),
+    ] {
+        for bytes in encodings(&format!("\u{feff}# é, 鍵.\n{text}")) {
+            for start in 0..8 {
+                assert!(holds_private_material(&bytes[start..]), "from {start}: {text}");
+            }
+            assert!(holds_private_material(BASE64_STANDARD.encode(bytes).as_bytes()), "{text}");
+        }
+    }
+    // So short a secret is known only in JSON that parses.
+    let short = json!({"kty": "oct", "k": "c2VjcmV0"});
+    for bytes in [encodings(&format!("{short}")), encodings(&format!("\u{feff}{short}"))].concat() {
+        assert!(holds_private_material(&bytes), "{bytes:?}");
+    }
+    assert!(holds_private_material(format!("a\0{}", BASE64_STANDARD.encode(der)).as_bytes()));
+}
+
+#[test]
+fn an_encoding_that_is_not_read_is_named() {
+    for text in [public_jwks(), public_pem()] {
+        let (bare, marked) = (encodings(&text), encodings(&format!("\u{feff}{text}")));
+        // As `>>` in Windows PowerShell leaves a file that was UTF-8.
+        let appended = bare[..2].concat();
+        for bytes in bare[1..].iter().chain(&marked[3..]).chain([&appended]) {
+            let problem = KeyFile::read(bytes).unwrap_err();
+            assert!(problem.message.contains("no byte order mark, UTF-32"), "{problem}");
+            assert!(!holds_private_material(bytes));
+        }
+        for bytes in &marked[..3] {
+            assert_eq!(KeyFile::read(bytes).unwrap().keys, [RSA.public(), EC.public()]);
+        }
+    }
+}
+
+#[test]
 fn ordinary_files_hold_no_private_material() {
     let manifest = "# Never upload a PRIVATE KEY.\nversion: 1\nname: d\nidentities:\n  \
         k:\n    serviceAccount: kube-system/cluster-autoscaler-controller\n    aws:\n      \
@@ -222,6 +267,14 @@ fn public_files() -> Vec<(&'static str, Vec<u8>)> {
         ("joined files", format!("{rsa}\n\u{feff}{ec}\n")),
         ("duplicates", jwks([rsa.clone(), legacy_twin, ec, rsa])),
         ("between prompts", format!("[me@node ~]$ kubectl get --raw /x\n{set}[me@node ~]$ ")),
+        (
+            "a prompt before each",
+            format!(
+                "[me ~]$ cat a\n{}\n[me ~]$ cat b\n[ {}]",
+                json!(RSA.public()),
+                json!(EC.public())
+            ),
+        ),
         ("wrapped by a terminal", wrap(&set)),
         ("a JSON string", json!(set).to_string()),
         ("PEM", pem.clone()),

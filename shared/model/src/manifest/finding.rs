@@ -97,9 +97,12 @@ impl Flaw {
 
     /// An error if `count` is over `limit`.
     pub fn limit(path: &[&str], count: usize, limit: usize) -> Option<Self> {
+        if count <= limit {
+            return None;
+        }
         let message = format!("there are {count}, and the limit is {limit}");
         let flaw = Self::error(path, message, "remove some, or cover several with one pattern");
-        (count > limit).then_some(Self { reason: Reason::LimitExceeded, ..flaw })
+        Some(Self { reason: Reason::LimitExceeded, ..flaw })
     }
 
     /// Puts `parent` in front of the path.

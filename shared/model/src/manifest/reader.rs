@@ -6,7 +6,8 @@ use serde_json::Value;
 use super::finding::{Finding, Flaw, MAX_FINDINGS, Severity};
 use super::{Manifest, rules, shape, yaml};
 use crate::keys::holds_private_material;
-use crate::{Problem, Reason, Result, text};
+use crate::text::{self, NUL_CAUSE, NUL_HINT, line_at};
+use crate::{Problem, Reason, Result};
 
 pub const MAX_BYTES: usize = 256 * 1024;
 /// How many errors fit in a status's message, and how many warnings a status carries.
@@ -64,24 +65,26 @@ impl Reader {
 
     /// Reads and checks a manifest, and goes on past a mistake wherever it can.
     pub fn read(&self, bytes: &[u8]) -> Reading {
-        let (text, mut findings) = (decode(bytes), Vec::new());
-        let manifest = text.as_deref().map_err(Finding::clone);
-        let manifest = manifest.and_then(|text| self.check(text, &mut findings));
-        let manifest = manifest.unwrap_or_else(|fatal| {
+        let text = match decode(bytes) {
+            Ok(text) => text,
+            Err(fatal) => {
+                return Reading { text: String::new(), manifest: None, findings: vec![fatal] };
+            }
+        };
+        let mut findings = Vec::new();
+        let manifest = self.check(&text, &mut findings).unwrap_or_else(|fatal| {
             findings.push(fatal);
             None
         });
-        let text = text.unwrap_or_default();
-
         findings.sort_by_key(|finding| (finding.severity, finding.span.start));
         findings.truncate(MAX_FINDINGS);
         for Finding { span, line, .. } in &mut findings {
             let start = text.floor_char_boundary(span.start);
             *span = start..text.ceil_char_boundary(span.end.max(start));
-            *line = text::line_at(&text, start);
+            *line = line_at(&text, start);
         }
         let is_valid = findings.iter().all(|finding| finding.severity == Severity::Warning);
-        Reading { text, manifest: manifest.filter(|_| is_valid), findings }
+        Reading { text, manifest: if is_valid { manifest } else { None }, findings }
     }
 
     /// Like [`Self::read`], for a status: the manifest with its warnings, or one problem.
@@ -151,13 +154,15 @@ fn decode(bytes: &[u8]) -> Result<String, Finding> {
     }
     let text = text::decode_pasted(bytes);
     // The parser would take a NUL for the end of the file, and miss the identities after it.
-    match text.find(|c: char| c.is_control() && !matches!(c, '\n' | '\t')) {
-        Some(offset) => {
-            let message = format!("line {} has a control character", text::line_at(&text, offset));
-            Err(Finding::error(0..0, message, "save the manifest as plain text"))
-        }
-        None => Ok(unindent(&text)),
+    if let Some(nul) = text.find('\0') {
+        let message = format!("the file has a NUL in line {}: {NUL_CAUSE}", line_at(&text, nul));
+        return Err(Finding::error(0..0, message, NUL_HINT));
     }
+    if let Some(offset) = text.find(|c: char| c.is_control() && !matches!(c, '\n' | '\t')) {
+        let message = format!("line {} has a control character", line_at(&text, offset));
+        return Err(Finding::error(0..0, message, "save the manifest as plain text"));
+    }
+    Ok(unindent(&text))
 }
 
 /// Removes the margin that a paste from a document or a script gives every line.

@@ -58,19 +58,18 @@ impl Rules<'_> {
 
     fn key_source(&mut self) {
         let Manifest { keys, path, adopt, mint, .. } = self.manifest;
-        let (url, kms) = ((KeySource::Url, "url"), (KeySource::Kms, "kms"));
         let fields: [(&[&str], _, _); 6] = [
-            (&["keys", "connection"], keys.connection.is_some(), url),
-            (&["keys", "algorithm"], keys.algorithm.is_some(), kms),
-            (&["keys", "rotateEvery"], keys.rotate_every.is_some(), kms),
-            (&["keys", "publishAhead"], keys.publish_ahead.is_some(), kms),
-            (&["keys", "issuer"], keys.issuer.is_some(), (KeySource::External, "external")),
-            (&["mint"], !mint.is_empty(), kms),
+            (&["keys", "connection"], keys.connection.is_some(), KeySource::Url),
+            (&["keys", "algorithm"], keys.algorithm.is_some(), KeySource::Kms),
+            (&["keys", "rotateEvery"], keys.rotate_every.is_some(), KeySource::Kms),
+            (&["keys", "publishAhead"], keys.publish_ahead.is_some(), KeySource::Kms),
+            (&["keys", "issuer"], keys.issuer.is_some(), KeySource::External),
+            (&["mint"], !mint.is_empty(), KeySource::Kms),
         ];
-        for (field, is_set, (source, name)) in fields {
+        for (field, is_set, source) in fields {
             if is_set && keys.source != source {
-                let hint = format!("set `keys.source: {name}`, or remove it");
-                self.error(field, format!("it applies only to the key source `{name}`"), hint);
+                let hint = format!("set `keys.source: {source}`, or remove it");
+                self.error(field, format!("it applies only to the key source `{source}`"), hint);
             }
         }
         if keys.source != KeySource::External {
@@ -80,10 +79,12 @@ impl Rules<'_> {
             Some(issuer) => self.issuer_url(&["keys", "issuer"], issuer),
             None => self.error(&["keys"], "`issuer` is missing", "add the `iss` of its tokens"),
         }
-        for (field, _) in
-            [("path", path.is_some()), ("adopt", *adopt)].iter().filter(|(_, set)| *set)
-        {
-            self.error(&[field], "keywell hosts no documents for an external issuer", "remove it");
+        let not_hosted = "keywell hosts no documents for an external issuer";
+        if path.is_some() {
+            self.error(&["path"], not_hosted, "remove it");
+        }
+        if *adopt {
+            self.error(&["adopt"], not_hosted, "remove it");
         }
     }
 
@@ -92,12 +93,8 @@ impl Rules<'_> {
         if keys.source == KeySource::External {
             return;
         }
-        self.warn_below(
-            &["cacheFor"],
-            *cache_for,
-            MINUTE,
-            "verifiers will fetch the keys very often",
-        );
+        let risk = "verifiers will fetch the keys very often";
+        self.warn_below(&["cacheFor"], *cache_for, MINUTE, risk);
         let retain = ["keys", "retain"];
         if keys.source != KeySource::Kms {
             self.warn_below(&retain, keys.retain, DAY, "a pod's token may outlive its key");
@@ -112,18 +109,11 @@ impl Rules<'_> {
         }
         if ahead < *cache_for {
             let message = format!("{ahead} is shorter than `cacheFor`, {cache_for}");
-            self.error(
-                &ahead_field,
-                message,
-                "raise it, so that every cache has a key before it signs",
-            );
+            let hint = "raise it, so that every cache has a key before it signs";
+            self.error(&ahead_field, message, hint);
         } else {
-            self.warn_below(
-                &ahead_field,
-                ahead,
-                HOUR,
-                "some verifiers cache keys for longer than told",
-            );
+            let risk = "some verifiers cache keys for longer than told";
+            self.warn_below(&ahead_field, ahead, HOUR, risk);
         }
         if every.as_secs() == 0 {
             self.error(&every_field, "it is zero", "use a duration such as 30d");
@@ -171,30 +161,25 @@ impl Rules<'_> {
             self.error(&field("from"), message, "name another issuer");
         }
 
-        let confined = |shared: &&SharedIssuer| {
-            rule.when.iter().any(|(claim, pattern)| shared.confines(claim, pattern))
-        };
         if rule.when.is_empty() {
             self.error(&field("when"), "it has no condition", "add one, such as `sub: <pattern>`");
-        } else if let Some(shared) = SharedIssuer::at(&rule.from).filter(|shared| !confined(shared))
+        } else if let Some(shared) = SharedIssuer::at(&rule.from)
+            && !rule.when.iter().any(|(claim, pattern)| shared.confines(claim, pattern))
         {
             let message = format!("it would trust strangers on {}", shared.name);
             self.error(&field("when"), message, shared.hint());
         }
-        for (claim, _) in
-            rule.when.iter().filter(|(claim, pattern)| claim.is_empty() || pattern.is_empty())
-        {
-            self.error(&["mint", name, "when", claim], "it is empty", "write `claim: pattern`");
+        for (claim, pattern) in &rule.when {
+            if claim.is_empty() || pattern.is_empty() {
+                self.error(&["mint", name, "when", claim], "it is empty", "write `claim: pattern`");
+            }
         }
 
         if let Some((message, hint)) = claim_mistake(&rule.subject) {
             self.error(&field("subject"), message, hint);
         } else if let Err(message) = Template::parse(&rule.subject) {
-            self.error(
-                &field("subject"),
-                message,
-                "write it like `team:{/kubernetes.io/namespace}`",
-            );
+            let hint = "write it like `team:{/kubernetes.io/namespace}`";
+            self.error(&field("subject"), message, hint);
         }
         if rule.audiences.is_empty() {
             self.error(&field("audiences"), "it is empty", "list the audiences that callers need");
@@ -207,12 +192,8 @@ impl Rules<'_> {
         if rule.ttl.as_secs() == 0 {
             self.error(&field("ttl"), "it is zero", "use a duration such as 15m");
         } else {
-            self.warn_below(
-                &field("ttl"),
-                rule.ttl,
-                MINUTE,
-                "a verifier's clock may be further ahead",
-            );
+            let risk = "a verifier's clock may be further ahead";
+            self.warn_below(&field("ttl"), rule.ttl, MINUTE, risk);
         }
     }
 
@@ -270,15 +251,11 @@ fn path_mistake(path: &str) -> Mistake {
     } else if !path.chars().all(is_safe) || path.len() > MAX_PATH_BYTES {
         Some(("it is not safe in a URL", "use up to 128 letters, digits and `/`, `-`, `_`, `.`"))
     } else if path.split('/').any(str::is_empty) {
-        Some((
-            "it has a slash at an end, or two in a row",
-            "write it like `prod/home`, or \"\" for the root",
-        ))
+        let hint = "write it like `prod/home`, or \"\" for the root";
+        Some(("it has a slash at an end, or two in a row", hint))
     } else if path.split('/').any(|segment| segment.starts_with('.')) {
-        Some((
-            "a part of it begins with a dot",
-            "remove that part; keywell adds `.well-known` itself",
-        ))
+        let hint = "remove that part; keywell adds `.well-known` itself";
+        Some(("a part of it begins with a dot", hint))
     } else if format!("/{path}/").contains("/openid/v1/jwks/") {
         Some(("it lies where another issuer's key set would", "remove `openid/v1/jwks`"))
     } else {
@@ -310,10 +287,8 @@ fn claim_mistake(claim: &str) -> Mistake {
     if claim.is_empty() || claim.len() > MAX_CLAIM_BYTES {
         Some(("it is empty or too long", "use 1 to 255 characters"))
     } else if claim.trim() != claim || claim.contains(char::is_control) {
-        Some((
-            "it has a line break, or a space at an end",
-            "remove it; after `|` or `>`, write `-`",
-        ))
+        let hint = "remove it; after `|` or `>`, write `-`";
+        Some(("it has a line break, or a space at an end", hint))
     } else {
         None
     }

@@ -50,21 +50,11 @@ impl<'a> Walk<'a> {
                 self.refuse(label, "it has no value", "give it one, or remove the line")
             }
             (Content::Map(fields), Kind::Map) => self.map(fields, label, schema),
-            (Content::List(items), Kind::List) => {
-                let items = items.iter().enumerate().map(|(index, item)| {
-                    self.within(&index.to_string(), |walk| {
-                        walk.value(item, &item.span, &schema["items"])
-                    })
-                });
-                // All or none, since a gap would shift the indexes of later findings.
-                let items: Option<_> = items.collect::<Vec<_>>().into_iter().collect();
-                items.map(Value::Array).or_else(|| self.gap())
+            (Content::List(items), Kind::List) => self.list(items, &schema["items"]),
+            (Content::Scalar { .. }, Kind::List) => {
+                let hint = "write it as `[one, two]`, or with dashes";
+                self.refuse(&node.span, "expected a list", hint)
             }
-            (Content::Scalar { .. }, Kind::List) => self.refuse(
-                &node.span,
-                "expected a list",
-                "write it as `[one, two]`, or with dashes",
-            ),
             (Content::Scalar { .. }, Kind::Map) => {
                 self.refuse(&node.span, "expected a map", "write `name: value`, with the space")
             }
@@ -72,11 +62,10 @@ impl<'a> Walk<'a> {
                 Ok(value) => Some(value),
                 Err((message, hint)) => self.refuse(&node.span, &message, &hint),
             },
-            (Content::List(_), Kind::Map) => self.refuse(
-                label,
-                "expected a map, not a list",
-                "write `name:` lines, without dashes",
-            ),
+            (Content::List(_), Kind::Map) => {
+                let hint = "write `name:` lines, without dashes";
+                self.refuse(label, "expected a map, not a list", hint)
+            }
             (Content::Map(_), Kind::List) => {
                 self.refuse(label, "expected a list, not a map", "begin each item with a dash")
             }
@@ -86,6 +75,17 @@ impl<'a> Walk<'a> {
                 "if it is one, put it in quotes: `{`, `[` and `: ` have a meaning in YAML",
             ),
         }
+    }
+
+    fn list(&mut self, items: &[Node], schema: &'a Value) -> Option<Value> {
+        let mut json = Vec::new();
+        for (index, item) in items.iter().enumerate() {
+            json.extend(
+                self.within(&index.to_string(), |walk| walk.value(item, &item.span, schema)),
+            );
+        }
+        // All or none, since a gap would shift the indexes of later findings.
+        if json.len() == items.len() { Some(json.into()) } else { self.gap() }
     }
 
     fn map(&mut self, fields: &[Field], label: &Range<usize>, schema: &'a Value) -> Option<Value> {
@@ -138,9 +138,8 @@ impl<'a> Walk<'a> {
         {
             let Err(problem) = name.parse::<Name>() else { return Some((name, inner)) };
             self.report(&field.name_span, &problem.message, &problem.hint);
-            self.within(name, |walk| {
-                walk.value(&field.value, &field.name_span, inner).and(walk.gap())
-            });
+            self.within(name, |walk| walk.value(&field.value, &field.name_span, inner));
+            self.within(name, Self::gap);
             return None;
         }
         if schema["additionalProperties"] != false && schema["unevaluatedProperties"] != false {
@@ -151,13 +150,13 @@ impl<'a> Walk<'a> {
         let meant = nearest(name, &known);
         let message = format!("unknown field {}", quoted(name));
         self.report(&field.name_span, &message, &suggest(meant, &known));
-        match meant.filter(|&meant| siblings.iter().all(|sibling| *sibling.name != *meant)) {
-            Some(meant) => Some((meant, &schema["properties"][meant])),
-            None => {
-                self.within(name, Self::gap);
-                None
-            }
+        if let Some(meant) = meant
+            && siblings.iter().all(|sibling| *sibling.name != *meant)
+        {
+            return Some((meant, &schema["properties"][meant]));
         }
+        self.within(name, Self::gap);
+        None
     }
 
     fn within<T>(&mut self, step: &str, visit: impl FnOnce(&mut Self) -> T) -> T {
@@ -213,14 +212,19 @@ impl<'a> Expected<'a> {
             return Self { optional: true, ..Self::of(inner, definitions) };
         }
         let has_type = |name| schema["type"] == name || strings(&schema["type"]).any(|t| t == name);
-        let kinds = [
-            (has_type("object"), Kind::Map),
-            (has_type("array"), Kind::List),
-            (has_type("string") || !choices(schema).is_empty(), Kind::Text),
-            (has_type("integer"), Kind::Integer),
-            (has_type("boolean"), Kind::Boolean),
-        ];
-        let kind = kinds.into_iter().find(|(is, _)| *is).map_or(Kind::Any, |(_, kind)| kind);
+        let kind = if has_type("object") {
+            Kind::Map
+        } else if has_type("array") {
+            Kind::List
+        } else if has_type("string") || !choices(schema).is_empty() {
+            Kind::Text
+        } else if has_type("integer") {
+            Kind::Integer
+        } else if has_type("boolean") {
+            Kind::Boolean
+        } else {
+            Kind::Any
+        };
         Self { schema, definition: "", kind, optional: has_type("null") }
     }
 
@@ -283,10 +287,8 @@ fn nearest<'a>(written: &str, known: &[&'a str]) -> Option<&'a str> {
     let written = letters(written);
     let distances =
         known.iter().map(|&name| (strsim::osa_distance(&written, &letters(name)), name));
-    distances
-        .min()
-        .filter(|(distance, name)| *distance <= name.len().div_ceil(3))
-        .map(|(_, name)| name)
+    let (distance, name) = distances.min()?;
+    if distance <= name.len().div_ceil(3) { Some(name) } else { None }
 }
 
 fn suggest(meant: Option<&str>, known: &[&str]) -> String {

@@ -48,8 +48,8 @@ impl<'a> Template<'a> {
             subject.extend([&value, *after]);
             values.push(value);
         }
-        (subject.len() <= MAX_CLAIM_BYTES && self.take_apart(&subject)? == values)
-            .then_some(subject)
+        let is_unambiguous = self.take_apart(&subject)? == values;
+        if is_unambiguous && subject.len() <= MAX_CLAIM_BYTES { Some(subject) } else { None }
     }
 
     /// Whether `subject`, which this template made, is also one that `other` has as good a right to.

@@ -82,8 +82,8 @@ impl SharedIssuer {
         let url = Url::parse(issuer).ok()?;
         let host = url.host_str()?.trim_end_matches('.');
         let has_path = !url.path().trim_matches('/').is_empty();
-        let shared = SHARED.iter().find(|shared| shared.hosts.contains(&host));
-        shared.filter(|shared| !(shared.path_is_private && has_path))
+        let shared = SHARED.iter().find(|shared| shared.hosts.contains(&host))?;
+        if shared.path_is_private && has_path { None } else { Some(shared) }
     }
 
     /// Whether all tokens whose `claim` matches `pattern` belong to one customer.
@@ -104,7 +104,7 @@ fn names_owner(form: &str, pattern: &str) -> bool {
     let (prefix, _) = form.split_once('<').unwrap_or_default();
     let (_, end) = form.split_once('>').unwrap_or_default();
     let Some(rest) = pattern.strip_prefix(prefix) else { return false };
-    let owner = rest.split_once(end).filter(|_| !end.is_empty()).map_or(rest, |(owner, _)| owner);
+    let owner = if end.is_empty() { rest } else { rest.split(end).next().unwrap_or(rest) };
     // IAM also takes `?` for a wildcard.
     !owner.is_empty() && !owner.contains(['*', '?'])
 }

@@ -105,11 +105,8 @@ impl Reader<'_> {
                 _ if root.is_none() => root = Some(node),
                 _ => {
                     let message = "a second YAML document begins here";
-                    return Err(Finding::error(
-                        node.span,
-                        message,
-                        "give each issuer its own file",
-                    ));
+                    let hint = "give each issuer its own file";
+                    return Err(Finding::error(node.span, message, hint));
                 }
             }
         }
@@ -158,11 +155,8 @@ impl Reader<'_> {
 
     fn alias(&mut self, id: usize, depth: usize, span: &Range<usize>) -> Result<Content, Finding> {
         let Some(Anchor { content, size, height }) = self.anchors.get(&id) else {
-            return Err(Finding::error(
-                span.clone(),
-                "this alias lies inside its own anchor",
-                "remove it",
-            ));
+            let message = "this alias lies inside its own anchor";
+            return Err(Finding::error(span.clone(), message, "remove it"));
         };
         let content = content.clone();
         self.grow(*size, depth + height, span)?;
@@ -195,18 +189,19 @@ impl Reader<'_> {
             };
             if !names.insert(Rc::clone(&name)) {
                 let message = format!("{} appears twice", quoted(&name));
-                self.findings.push(Finding::error(
-                    key.span,
-                    message,
-                    "remove or rename one of them",
-                ));
+                let hint = "remove or rename one of them";
+                self.findings.push(Finding::error(key.span, message, hint));
             } else if &*name == "<<" && !is_quoted {
                 merged = merge(&value)?;
             } else {
                 fields.push(Field { name, name_span: key.span, value });
             }
         }
-        fields.extend(merged.into_iter().filter(|field| names.insert(Rc::clone(&field.name))));
+        for field in merged {
+            if names.insert(Rc::clone(&field.name)) {
+                fields.push(field);
+            }
+        }
         Ok(Content::Map(fields.into()))
     }
 
@@ -277,7 +272,7 @@ fn syntax(text: &str, error: &ScanError) -> Finding {
         | ErrorKind::TabNotAllowed => {
             // For this kind, the parser points at the value on the line above.
             let is_above = *error.kind() == ErrorKind::TabInPlainScalar;
-            let tab = start + rest.find('\t').filter(|_| is_above).unwrap_or_default();
+            let tab = if is_above { start + rest.find('\t').unwrap_or_default() } else { start };
             return Finding::error(tab..tab + 1, "invalid YAML: a tab", "indent with spaces");
         }
         _ if rest.starts_with("```") => "remove the Markdown code fence",
