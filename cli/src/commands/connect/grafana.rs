@@ -1,9 +1,10 @@
-use keywell_shared::party;
+use keywell::base::Result;
+use keywell_shared::party::grafana::{GrafanaConnection, GrafanaSettings};
+use keywell_shared::party::{self, Kind};
 
-use super::{PartyArgs, STDIN, parse_url};
-use crate::context::Context;
-use crate::error::{Exit, Result};
-use crate::files;
+use super::draft::{PartyArgs, parse_url};
+use crate::commands::common::Context;
+use crate::commands::common::files::{STDIN, read_secret};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -24,17 +25,12 @@ pub(super) struct Args {
     party: PartyArgs,
 }
 
-pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
-    let mut draft = args.party.draft::<party::grafana::GrafanaSettings, _>(
-        &context.ui,
-        "grafana",
-        &args.url,
-        |url, ca_pem| party::grafana::GrafanaConnection { url, ca_pem, ..Default::default() },
-    )?;
+pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
+    let draft = args.party.draft::<GrafanaSettings>(&context.ui, Kind::Grafana)?;
     // A wrong stack should show before the user goes to find a token.
     context.stack().await?;
-    draft.connection.settings.token =
-        Some(files::read_secret(STDIN.as_ref(), "token of an Admin service account")?);
-    party::check(context.http().await?, &draft.connection).await?;
-    draft.store(context).await
+    let token = Some(read_secret(STDIN.as_ref(), "token of an Admin service account")?);
+    let settings = GrafanaConnection { url: args.url.clone(), ca_pem: draft.ca_pem.clone(), token };
+    party::check(context.http().await?, &draft.with(&settings)).await?;
+    draft.store(context, &settings).await
 }
