@@ -1,15 +1,15 @@
 use std::path::PathBuf;
 
+use keywell::base::Result;
+use keywell::client::OwnIdentity;
 use keywell_model::Reason;
-use keywell_shared::party;
-use keywell_shared::party::vault::VaultConnection;
+use keywell_shared::party::vault::{VaultConnection, VaultSettings};
+use keywell_shared::party::{self, Kind};
 use serde_json::json;
 
-use super::secretless::{self, OwnIdentity};
-use super::{PartyArgs, STDIN, parse_url, read_ca};
-use crate::context::Context;
-use crate::error::{Exit, Result};
-use crate::files;
+use super::draft::{PartyArgs, parse_url, read_ca};
+use crate::commands::common::files::{STDIN, read_secret};
+use crate::commands::common::{Context, is_plain_word};
 use crate::ui::Text;
 
 const EXAMPLES: &str = "\
@@ -49,48 +49,45 @@ pub(super) struct Args {
     party: PartyArgs,
 }
 
-pub(super) async fn run(context: &Context, args: &Args) -> Result<Exit> {
+pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
     let ui = &context.ui;
-    let mut draft = args.party.draft::<party::vault::VaultSettings, _>(
-        ui,
-        "vault",
-        &args.url,
-        |url, ca_pem| party::vault::VaultConnection { url, ca_pem, ..Default::default() },
-    )?;
-    let stack = &context.stack().await?.name;
-    let connection = &mut draft.connection;
-    connection.settings.namespace.clone_from(&args.namespace);
-    connection.settings.issuer_ca_pem = read_ca(args.issuer_ca.as_deref())?;
+    let draft = args.party.draft::<VaultSettings>(ui, Kind::Vault)?;
+    let stack = context.stack().await?;
+    let mut settings = VaultConnection {
+        url: args.url.clone(),
+        ca_pem: draft.ca_pem.clone(),
+        namespace: args.namespace.clone(),
+        issuer_ca_pem: read_ca(args.issuer_ca.as_deref())?,
+        ..VaultConnection::default()
+    };
     let own = if args.with_secret {
         None
     } else {
-        connection.settings.mount = Some(args.mount.clone());
-        connection.settings.role = Some(args.role.as_ref().unwrap_or(stack).clone());
-        Some(OwnIdentity::find(context).await?)
+        settings.mount = Some(args.mount.clone());
+        settings.role = Some(args.role.as_ref().unwrap_or(&stack.name).clone());
+        Some(stack.own_identity().await?)
     };
-    let script = setup(stack, &connection.settings, own.as_ref());
+    let script = setup(&stack.name, &settings, own.as_ref());
     if args.print_setup {
-        ui.show(&json!({"script": script}), &script.lines().collect())?;
-        return Ok(Exit::Fine);
+        return ui.show(&json!({"script": script}), script.lines().collect::<Text>());
     }
 
     if args.with_secret {
-        connection.settings.token = Some(files::read_secret(STDIN.as_ref(), "Vault token")?);
-        party::check(context.http().await?, connection).await?;
-    } else if let Err(problem) = secretless::check(context, connection).await? {
+        settings.token = Some(read_secret(STDIN.as_ref(), "Vault token")?);
+        party::check(context.http().await?, &draft.with(&settings)).await?;
+    } else if let Err(problem) = stack.try_out(&draft.with(&settings), ui).await? {
         if !matches!(problem.reason, Reason::Denied | Reason::Refused | Reason::NotFound) {
             return Err(problem.into());
         }
-        ui.note("Vault does not let keywell in yet. Once, have an administrator run:");
-        ui.notes(&[""].into_iter().chain(script.lines()).chain(["", ""]).collect::<Text>());
+        ui.tell("Vault does not let keywell in yet. Once, have an administrator run:");
+        ui.tell([""].into_iter().chain(script.lines()).chain(["", ""]).collect::<Text>());
         if ui.ask("Press Enter when that is done.").is_none() {
-            return Err(problem
-                .with_hint("run the commands above, and then this one again")
-                .into());
+            let hint = "run the commands above, and then this one again";
+            return Err(problem.with_hint(hint).into());
         }
-        secretless::check(context, connection).await??;
+        stack.try_out(&draft.with(&settings), ui).await??;
     }
-    draft.store(context).await
+    draft.store(context, &settings).await
 }
 
 /// The commands that give keywell its own mounts and no others.
@@ -101,7 +98,7 @@ fn setup(stack: &str, connection: &VaultConnection, own: Option<&OwnIdentity>) -
         namespace.as_ref().map(|name| format!(" VAULT_NAMESPACE={name}")).unwrap_or_default();
     let login = match (own, mount, role) {
         (Some(OwnIdentity { issuer, subject }), Some(mount), Some(role)) => {
-            let [issuer, subject] = [issuer, subject].map(|text| quote(text));
+            let (issuer, subject) = (quote(issuer), quote(subject));
             format!(
                 "\
 vault auth enable -path={mount} jwt
@@ -130,17 +127,12 @@ fn quote(text: &str) -> String {
     shlex::try_quote(text).unwrap_or_default().into_owned()
 }
 
-/// What passes is safe as it stands in a URL and in a shell.
 fn parse_path(text: &str) -> Result<String, &'static str> {
-    let is_segment = |segment: &str| {
-        segment.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && segment.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
     let path = text.trim_matches('/');
-    path.split('/')
-        .all(is_segment)
-        .then(|| path.to_owned())
-        .ok_or("use letters, digits, `-`, `_`, `.` and `/`")
+    if !path.split('/').all(is_plain_word) {
+        return Err("use letters, digits, `-`, `_`, `.` and `/`");
+    }
+    Ok(path.to_owned())
 }
 
 #[cfg(test)]

@@ -1,0 +1,123 @@
+//! A connection, from its flags to its parameter.
+
+use std::path::{Path, PathBuf};
+
+use keywell::base::{Error, Progress, Result};
+use keywell::client::Existing;
+use keywell_model::keys::{Algorithm, holds_private_material};
+use keywell_model::stack::layout;
+use keywell_model::{Name, Problem, Reason, text};
+use keywell_shared::io::http::check_private_channel;
+use keywell_shared::party::{Connection, Kind};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::json;
+
+use crate::commands::common::{Context, files};
+use crate::ui::{Ui, good, spans};
+
+/// The flags of every party.
+#[derive(Debug, clap::Args)]
+pub(super) struct PartyArgs {
+    /// A manifest that will use the connection; may be repeated
+    #[arg(long = "file", short, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// The connection's name [default: the one in the manifests, or the party's]
+    #[arg(long)]
+    name: Option<Name>,
+    /// A PEM file with the party's CA, if that is a private one
+    #[arg(long, value_name = "FILE")]
+    ca: Option<PathBuf>,
+    /// A signing algorithm that the party accepts, if it does not accept all; may be repeated
+    #[arg(long = "algorithm", value_name = "ALG", value_parser = parse_algorithm)]
+    algorithms: Vec<Algorithm>,
+}
+
+/// What every party's connection has, and what the manifests ask of it.
+pub(super) struct Draft<S> {
+    party: Kind,
+    name: Name,
+    algorithms: Option<Vec<Algorithm>>,
+    pub ca_pem: Option<String>,
+    pub uses: Vec<S>,
+}
+
+impl PartyArgs {
+    pub(super) fn draft<S: DeserializeOwned>(&self, ui: &Ui, party: Kind) -> Result<Draft<S>> {
+        let mut grants = Vec::new();
+        for path in &self.files {
+            let (manifest, _) = files::read_manifest(ui, path)?;
+            for (_, grant) in manifest.grants().filter(|(_, grant)| grant.party == party.name()) {
+                grants.push((grant.connection().clone(), grant.parse::<S>()?.settings));
+            }
+        }
+        let first = grants.first().map(|(name, _)| name);
+        let name = self.name.as_ref().or(first).cloned().unwrap_or(party.name());
+        let (own, others): (Vec<_>, Vec<_>) = grants.into_iter().partition(|(it, _)| *it == name);
+        if let (None, Some((other, _))) = (&self.name, others.first()) {
+            let message = format!("the manifests use more than one {party} connection");
+            return Err(Error::usage(message, format!("pass --name {name}, or --name {other}")));
+        }
+        if let Some(owner) = Kind::built_in(&name).map(|kind| kind.to_string().to_uppercase()) {
+            let message = format!("the name `{name}` is taken by {owner} itself");
+            return Err(Error::usage(message, "pass another --name"));
+        }
+        if own.is_empty() && !self.files.is_empty() {
+            ui.warn(&format!("no identity in the manifests uses the {party} connection `{name}`"));
+        }
+        let algorithms = Some(self.algorithms.clone()).filter(|listed| !listed.is_empty());
+        let uses = own.into_iter().map(|(_, settings)| settings).collect();
+        Ok(Draft { party, name, algorithms, ca_pem: read_ca(self.ca.as_deref())?, uses })
+    }
+}
+
+impl<S> Draft<S> {
+    pub(super) fn with<'a, C>(&self, settings: &'a C) -> Connection<&'a C> {
+        Connection { party: self.party.to_string(), algorithms: self.algorithms.clone(), settings }
+    }
+
+    pub(super) async fn store(&self, context: &Context, settings: &impl Serialize) -> Result<()> {
+        let parameter = layout::connection_parameter(&context.stack().await?.name, &self.name);
+        store(context, &parameter, &self.with(settings)).await
+    }
+}
+
+/// Stores a connection that has passed its check, and says so.
+pub(super) async fn store(
+    context: &Context,
+    parameter: &str,
+    connection: &impl Serialize,
+) -> Result<()> {
+    let stack = context.stack().await?;
+    if !stack.store(parameter, connection, Existing::Keep).await? {
+        context.ui.confirm(&format!("{parameter} exists. Replace it?")).map_err(|error| Error {
+            problem: error.problem.about(format_args!("{parameter} exists")),
+            ..error
+        })?;
+        stack.store(parameter, connection, Existing::Replace).await?;
+    }
+    let text = spans!["The connection ", good("works"), ", and is stored as ", parameter];
+    context.ui.show(&json!({"parameter": parameter}), text)
+}
+
+pub(super) fn read_ca(path: Option<&Path>) -> Result<Option<String>> {
+    let Some(path) = path else {
+        return Ok(None);
+    };
+    let bytes = files::read(path)?;
+    if holds_private_material(&bytes) {
+        let message = format!("{} holds a private key", files::name(path));
+        return Err(Error::failed(Reason::PrivateKey, message, "give the CA's certificate alone"));
+    }
+    Ok(Some(text::decode(&bytes)))
+}
+
+pub(super) fn parse_url(text: &str) -> Result<String, String> {
+    check_private_channel(text).map_err(|Problem { hint, .. }| hint)?;
+    Ok(text.trim().trim_end_matches('/').to_owned())
+}
+
+fn parse_algorithm(text: &str) -> Result<Algorithm, &'static str> {
+    serde_json::from_value(text.to_uppercase().into())
+        .map_err(|_| "use RS256, ES256, ES384 or ES512")
+}
