@@ -173,8 +173,8 @@ impl<O: Outside> Examination<'_, O> {
         }
         let answer = async {
             let access = &self.outside.access(&grant.connection).await?;
-            let caller = Caller { http, sdk, access };
-            grant.party.exchange(&caller, &grant.outputs, token.secret()).await
+            let caller = Caller { http, sdk, access, token: token.secret() };
+            grant.party.exchange(&caller, &grant.outputs).await
         };
         Ok(vec![Check::of_exchange(answer.await)])
     }

@@ -9,7 +9,6 @@ use keywell_shared::party::{Caller, Kind, Verdict};
 use serde_json::json;
 
 use crate::doctor::check::{Check, Outcome};
-use crate::doctor::token::Token;
 
 /// IAM states no bound. A new role has been seen to be refused for about 11 seconds.
 const PROPAGATION: SignedDuration = SignedDuration::from_secs(120);
@@ -19,14 +18,13 @@ const PAUSES: [u64; 3] = [2, 4, 8];
 pub(super) async fn attempt(
     caller: &Caller<'_>,
     role_arn: String,
-    token: &Token,
     created: Option<Timestamp>,
 ) -> Check {
     let outputs = json!(AwsOutputs { role_arn, audience: String::new() });
     let outputs = serde_json::from_value(outputs).unwrap_or_default();
     let mut pauses = PAUSES.into_iter();
     loop {
-        let answer = Kind::Aws.exchange(caller, &outputs, token.secret()).await;
+        let answer = Kind::Aws.exchange(caller, &outputs).await;
         let check = judge(answer, created.map(|created| Timestamp::now().duration_since(created)));
         match (check.outcome, pauses.next()) {
             (Outcome::Wait, Some(seconds)) => {

@@ -55,8 +55,8 @@ pub(super) async fn examine(
         Ok(Account { role: Ok(Some(role)), .. }) if is_sound => Some(role.created),
         _ => None,
     };
-    let caller = Caller { http, sdk: &aws, access: &Access::default() };
-    checks.push(exchange::attempt(&caller, role.to_string(), token, created).await);
+    let caller = Caller { http, sdk: &aws, access: &Access::default(), token: token.secret() };
+    checks.push(exchange::attempt(&caller, role.to_string(), created).await);
     checks
 }
 
