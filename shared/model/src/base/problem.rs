@@ -41,6 +41,14 @@ impl Problem {
         Self::new(self.reason, self.message, hint)
     }
 
+    /// Fails with the [merger](Self::merge) of these problems, if there are any.
+    pub fn fail_on_any(problems: impl IntoIterator<Item = Self>) -> Result<()> {
+        match Self::merge(problems) {
+            Some(problem) => Err(problem),
+            None => Ok(()),
+        }
+    }
+
     /// Folds several problems into one, with the reason that waiting is least likely to mend.
     pub fn merge(problems: impl IntoIterator<Item = Self>) -> Option<Self> {
         problems.into_iter().reduce(|mut all, next| {
