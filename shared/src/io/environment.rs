@@ -1,10 +1,15 @@
 //! What a function knows from its environment variables.
 
+use std::rc::Rc;
+
 use aws_config::environment::EnvironmentVariableCredentialsProvider;
 use aws_config::{Region, SdkConfig};
+use jiff::Timestamp;
 use keywell_model::stack::Stack;
 use keywell_model::{Problem, Reason, Result};
 
+use crate::io::bucket::Bucket;
+use crate::io::bucket::s3::S3Bucket;
 use crate::io::http::Http;
 use crate::io::sdk;
 
@@ -12,6 +17,8 @@ pub(crate) struct Environment {
     pub stack: Stack,
     pub http: Http,
     pub sdk: SdkConfig,
+    pub control_bucket: Rc<dyn Bucket>,
+    pub clock: fn() -> Timestamp,
 }
 
 impl Environment {
@@ -22,7 +29,13 @@ impl Environment {
         let sdk = sdk::loader(&http)
             .region(Region::new(stack.region.clone()))
             .credentials_provider(EnvironmentVariableCredentialsProvider::new());
-        Ok(Self { sdk: sdk.load().await, stack, http })
+        let sdk = sdk.load().await;
+        let control_bucket = Rc::new(S3Bucket::new(&sdk, &stack.account, &stack.control_bucket));
+        Ok(Self { stack, http, sdk, control_bucket, clock: Timestamp::now })
+    }
+
+    pub(crate) fn now(&self) -> Timestamp {
+        (self.clock)()
     }
 }
 

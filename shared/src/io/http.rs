@@ -190,13 +190,11 @@ pub fn check_private_channel(url: &str) -> Result<()> {
             && url.fragment().is_none();
         is_plain && (url.scheme() == "https" || (url.scheme() == "http" && is_loopback))
     });
-    is_private.then_some(()).ok_or_else(|| {
-        Problem::new(
-            Reason::InvalidConnection,
-            "the URL is not a plain https address",
-            "give it as https://host[:port][/path], with no user name, query or fragment",
-        )
-    })
+    if is_private {
+        return Ok(());
+    }
+    let hint = "give it as https://host[:port][/path], with no user name, query or fragment";
+    Err(Problem::new(Reason::InvalidConnection, "the URL is not a plain https address", hint))
 }
 
 #[derive(Debug, thiserror::Error)]

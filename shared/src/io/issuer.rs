@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use async_trait::async_trait;
 use keywell_model::keys::discovery::{ACCEPT, Pointers, discovery_url, documents_lost, no_keys};
 use keywell_model::keys::{KeySet, PublicKey};
 use keywell_model::state::Keyring;
@@ -10,11 +11,24 @@ use keywell_model::{Problem, Reason, Result};
 
 use crate::io::http::{Http, Method, Repeat, Reply, StatusCode, check_private_channel};
 
+/// What a stranger sees: the internet, or in tests a stand-in.
+#[async_trait(?Send)]
+pub(crate) trait Web {
+    async fn get_anonymously(&self, url: &str) -> Result<Reply>;
+}
+
+#[async_trait(?Send)]
+impl Web for Http {
+    async fn get_anonymously(&self, url: &str) -> Result<Reply> {
+        self.send(self.request(Method::GET, url).header("accept", ACCEPT), Repeat::Safe).await
+    }
+}
+
 /// Fetches an issuer's keys as a verifier does: anonymously, through `jwks_uri`.
-pub(crate) async fn fetch(http: &Http, issuer: &str) -> Result<KeySet> {
+pub(crate) async fn fetch(web: &dyn Web, issuer: &str) -> Result<KeySet> {
     let url = discovery_url(issuer);
     let Pointers { issuer: served, jwks_uri } =
-        get(http, &url).await?.json().map_err(|_| not_served(&url, "no discovery document"))?;
+        get(web, &url).await?.json().map_err(|_| not_served(&url, "no discovery document"))?;
     if served != issuer {
         let what = format!("the issuer `{}`, not `{issuer}`", one_line(&served, 300));
         return Err(not_served(&url, what).with_hint("the two must be the same to the letter"));
@@ -24,24 +38,23 @@ pub(crate) async fn fetch(http: &Http, issuer: &str) -> Result<KeySet> {
     if !jwks_uri.starts_with("https://") || check_private_channel(without_query).is_err() {
         return Err(not_served(&url, "a `jwks_uri` that is not a plain https address"));
     }
-    let reply = get(http, &jwks_uri).await?;
+    let reply = get(web, &jwks_uri).await?;
     KeySet::from_served(&reply.body).map_err(|_| not_served(&jwks_uri, "no key set"))
 }
 
 /// Checks that the public URL serves what the keyring says, and returns the keys that it serves.
-pub(crate) async fn verify(http: &Http, keyring: &Keyring) -> Result<KeySet> {
-    let url = keyring
-        .url
-        .as_deref()
-        .filter(|_| keyring.pinned || keyring.site.is_none())
-        .ok_or_else(no_keys)?;
+pub(crate) async fn verify(web: &dyn Web, keyring: &Keyring) -> Result<KeySet> {
+    let url = match &keyring.url {
+        Some(url) if keyring.pinned || keyring.site.is_none() => url,
+        _ => return Err(no_keys()),
+    };
     if keyring.manifest.is_none() && keyring.site.is_none() {
         return Err(documents_lost());
     }
-    let served = fetch(http, url).await?;
+    let served = fetch(web, url).await?;
     if keyring.site.is_some() {
         let missing = keyring.public_keys().filter(|key| !served.keys.contains(key));
-        let surplus = served.keys.iter().filter(|&key| keyring.public_keys().all(|k| k != key));
+        let surplus = served.keys.iter().filter(|key| !keyring.has_key(key));
         let differing: BTreeSet<_> = missing.chain(surplus).map(PublicKey::kid).collect();
         if !differing.is_empty() {
             return Err(not_served(url, format!("a key set that differs in {}", join(differing))));
@@ -54,9 +67,8 @@ pub(crate) async fn verify(http: &Http, keyring: &Keyring) -> Result<KeySet> {
     Ok(served)
 }
 
-async fn get(http: &Http, url: &str) -> Result<Reply> {
-    let request = http.request(Method::GET, url).header("accept", ACCEPT);
-    let reply = http.send(request, Repeat::Safe).await?;
+async fn get(web: &dyn Web, url: &str) -> Result<Reply> {
+    let reply = web.get_anonymously(url).await?;
     let message = format!("an anonymous GET of {url} answers {}", reply.status);
     match reply.status {
         StatusCode::OK => Ok(reply),

@@ -1,5 +1,6 @@
 //! The edges: the environment, HTTP, the AWS SDK, and the places where keywell keeps things.
 
+pub(crate) mod bucket;
 pub(crate) mod cache;
 pub mod connection;
 mod environment;
@@ -9,5 +10,7 @@ pub mod key_source;
 pub(crate) mod metrics;
 pub mod sdk;
 pub(crate) mod store;
+#[cfg(test)]
+pub(crate) mod testing;
 
 pub(crate) use self::environment::Environment;

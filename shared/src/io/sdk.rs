@@ -50,7 +50,7 @@ where
         (None, Some(status)) if status >= 300 => format!("HTTP {status} {code}"),
         (None, _) => root_cause(error),
     };
-    let is_busy = code.contains("Throttl") || PASSING.contains(&code);
+    let is_busy = is_throttled(error) || PASSING.contains(&code);
     let (reason, hint) = match status {
         _ if code.starts_with("AccessDenied") => DENIED,
         _ if is_busy => UNAVAILABLE,
@@ -59,6 +59,11 @@ where
         _ => UNAVAILABLE,
     };
     Problem::new(reason, format!("cannot {action}: {detail}"), hint)
+}
+
+/// Whether AWS turned the request away for its rate, and so certainly did not act on it.
+pub(crate) fn is_throttled(error: &impl ProvideErrorMetadata) -> bool {
+    error.code().is_some_and(|code| code.contains("Throttl"))
 }
 
 /// Codes that come with a 4xx, and yet pass.

@@ -31,9 +31,10 @@ impl<K: Ord + Clone, V: Clone> Cache<K, V> {
         let mut entries = self.entries.borrow_mut();
         entries.retain(|_, (since, _)| is_within(self.lifetime, *since, now));
         entries.insert(key, (now, value));
-        let oldest =
-            entries.iter().min_by_key(|(_, (since, _))| *since).map(|(key, _)| key.clone());
-        if let Some(oldest) = oldest.filter(|_| entries.len() > CAPACITY) {
+        let oldest = entries.iter().min_by_key(|(_, (since, _))| *since);
+        if entries.len() > CAPACITY
+            && let Some(oldest) = oldest.map(|(key, _)| key.clone())
+        {
             entries.remove(&oldest);
         }
     }

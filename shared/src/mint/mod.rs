@@ -109,7 +109,7 @@ impl Mint {
         let token = Presented::parse(&exchange.subject_token)?;
         // Taken first: a key outlasts only the tokens dated within SIGNER_CACHE of reading it.
         let now = Timestamp::now();
-        let keyring = self.keyring(&exchange.issuer, now).await?;
+        let keyring = self.active_keyring(&exchange.issuer, now).await?;
         let issuer = keyring
             .as_deref()
             .and_then(|ring| Some((ring, ring.url.as_deref()?, ring.manifest()?)));
@@ -181,7 +181,7 @@ impl Mint {
                 None => return self.upstreams.key(url, token).await.map(Some),
             },
         };
-        let keyring = self.keyring(&name, now).await?;
+        let keyring = self.active_keyring(&name, now).await?;
         let Some(keyring) = keyring.filter(|keyring| keyring.url.as_ref() == Some(url)) else {
             return Ok(None);
         };
@@ -209,7 +209,7 @@ impl Mint {
             let claim =
                 Claim::path(&self.public_bucket, &discovery::object_key(path, DISCOVERY_PATH));
             if let Some(name) = claims.owner(&claim).await?
-                && let Some(keyring) = self.control.copies(&name).await.in_force(now)?
+                && let Some(keyring) = self.keyring(&name, now).await?
                 && keyring.url.as_ref() == Some(url)
             {
                 found = Some(name);
@@ -221,12 +221,15 @@ impl Mint {
     }
 
     /// `None` for an issuer that does not exist or is being torn down.
+    async fn active_keyring(&self, issuer: &Name, now: Timestamp) -> Result<Option<Rc<Keyring>>> {
+        Ok(self.keyring(issuer, now).await?.filter(|found| found.lifecycle == Lifecycle::Active))
+    }
+
     async fn keyring(&self, issuer: &Name, now: Timestamp) -> Result<Option<Rc<Keyring>>> {
         if let Some(known) = self.keyrings.get(issuer, now) {
             return Ok(known);
         }
-        let keyring = self.control.copies(issuer).await.in_force(now)?;
-        let keyring = keyring.filter(|keyring| keyring.lifecycle == Lifecycle::Active).map(Rc::new);
+        let keyring = self.control.copies(issuer).await.in_force(now)?.map(Rc::new);
         self.keyrings.put(issuer.clone(), keyring.clone(), now);
         Ok(keyring)
     }

@@ -1,19 +1,23 @@
 //! The three stages, and the loop that runs each of them.
 //!
 //! An event only names issuers. A stage reads the present state, so events may come twice, late
-//! or out of order.
+//! or out of order. It observes, plans and applies, and the loop makes three things of that: a look
+//! without the lease, a run under it, and a preview.
 
 mod publish;
 mod register;
 mod rotate;
 mod sweep;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use keywell_model::event::{self, CheckReply, Event, Preview, PreviewRequest};
-use keywell_model::stack::StageName;
+use keywell_model::stack::{Stack, StageName};
 use keywell_model::{Name, Problem, Reason, Result};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
@@ -23,6 +27,7 @@ pub(crate) use self::register::Register;
 pub(crate) use self::rotate::Rotate;
 use self::sweep::Sweep;
 use crate::io::Environment;
+use crate::io::cache::Freshness;
 use crate::io::store::{Control, Lease};
 
 /// How often a run that carries a revocation asks for a lease that another has.
@@ -38,25 +43,35 @@ pub(crate) trait Stage {
 
     /// What the control bucket holds for one issuer.
     type Inputs;
+    /// The inputs, and all else that the plan rests on.
+    type Observed;
+    type Plan: Plan;
 
     fn new(env: &Rc<Environment>) -> Self;
 
+    fn env(&self) -> &Environment;
+
     fn control(&self) -> &Control;
-
-    async fn issuers(&self) -> Result<BTreeSet<Name>> {
-        self.control().issuers(Self::FOLLOWS).await
-    }
-
-    /// Those that the control bucket may have forgotten. Asked when it has forgotten the last sweep.
-    async fn forgotten_issuers(&self) -> Result<BTreeSet<Name>> {
-        Ok(BTreeSet::new())
-    }
 
     /// `None` if there is nothing to work from.
     async fn read(&self, issuer: &Name) -> Result<Option<Self::Inputs>>;
 
+    /// The inputs of a preview.
+    async fn suppose(&self, request: PreviewRequest) -> Result<Self::Inputs>;
+
+    /// Only reads.
+    async fn observe(&self, inputs: Self::Inputs, freshness: Freshness) -> Result<Self::Observed>;
+
+    fn plan(stack: &Stack, observed: Self::Observed, now: Timestamp) -> Self::Plan;
+
+    /// The caller holds the lease, and has observed afresh under it.
+    async fn apply(&self, plan: Self::Plan) -> Result<Health>;
+
     /// Changes whenever what the stage follows does.
     fn revision(inputs: &Self::Inputs) -> String;
+
+    /// Whether the inputs alone show that there is work, which saves the look without the lease.
+    fn is_behind(inputs: &Self::Inputs) -> bool;
 
     /// Passes new revocations on, and does nothing else. It takes no lease and needs no
     /// [`read`](Self::read), so that neither can hold it up; its one write is conditional.
@@ -67,13 +82,14 @@ pub(crate) trait Stage {
     /// Whether a revocation has yet to get all the way through this stage.
     fn carries_revocation(inputs: &Self::Inputs) -> bool;
 
-    /// Observes and plans without the lease, and writes nothing. `None` if there is work to do.
-    async fn idle(&self, inputs: Self::Inputs) -> Result<Option<Health>>;
+    async fn issuers(&self) -> Result<BTreeSet<Name>> {
+        self.control().issuers(Self::FOLLOWS).await
+    }
 
-    /// Observes afresh, plans and applies. The caller holds the lease.
-    async fn converge(&self, inputs: Self::Inputs) -> Result<Health>;
-
-    async fn preview(&self, request: PreviewRequest) -> Result<Preview>;
+    /// Those that the control bucket may have forgotten. Asked when it has forgotten the last sweep.
+    async fn forgotten_issuers(&self) -> Result<BTreeSet<Name>> {
+        Ok(BTreeSet::new())
+    }
 
     async fn check(&self, _connection: &Name) -> CheckReply {
         Err(event::misdirected("check"))
@@ -92,6 +108,13 @@ pub(crate) trait Stage {
     async fn after_sweep(&self, _sweep: &mut Sweep) -> Result<()> {
         Ok(())
     }
+}
+
+pub(crate) trait Plan {
+    /// How the run ends if there is nothing to write. `None` if there is.
+    fn settled(&self) -> Option<Result<Health>>;
+
+    fn into_preview(self) -> Preview;
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -152,7 +175,7 @@ pub(crate) async fn handle<S: Stage>(
             }
             summary.into_reply()
         }
-        Event::Preview(request) => Ok(json!(Box::pin(stage.preview(request)).await?)),
+        Event::Preview(request) => Ok(json!(preview(stage, request).await?)),
         Event::Check(connection) => Ok(json!(stage.check(&connection).await)),
         Event::SecretsKey => Ok(json!(*stage.secrets_key().await?)),
     }
@@ -187,7 +210,10 @@ async fn reconcile<S: Stage>(stage: &S, issuer: &Name) -> Result<Outcome> {
         }
         worked_from = Some(S::revision(&inputs));
         let is_urgent = S::carries_revocation(&inputs);
-        if let Some(health) = Box::pin(stage.idle(inputs)).await? {
+        if !S::is_behind(&inputs)
+            && let Some(health) =
+                plan(stage, inputs, Freshness::Cached).await?.settled().transpose()?
+        {
             return Ok(match outcome {
                 Ok(Outcome::Changed(_)) => Outcome::Changed(health),
                 _ => Outcome::Unchanged(health),
@@ -208,17 +234,26 @@ async fn reconcile<S: Stage>(stage: &S, issuer: &Name) -> Result<Outcome> {
                 return Ok(Health::Fine);
             };
             worked_from = Some(S::revision(&inputs));
-            stage.converge(inputs).await
+            converge(stage, inputs).await
         };
-        outcome = lease.hold(Box::pin(work)).await.map(Outcome::Changed);
+        outcome = lease.hold(work).await.map(Outcome::Changed);
     }
     outcome
 }
 
-fn out_of_time() -> Problem {
-    Problem::new(
-        Reason::Unavailable,
-        "the function ran out of time",
-        "the next run goes on from here",
-    )
+/// The caller holds the lease.
+async fn converge<S: Stage>(stage: &S, inputs: S::Inputs) -> Result<Health> {
+    let plan = plan(stage, inputs, Freshness::Fresh).await?;
+    Box::pin(stage.apply(plan)).await
+}
+
+async fn preview<S: Stage>(stage: &S, request: PreviewRequest) -> Result<Preview> {
+    let inputs = stage.suppose(request).await?;
+    Ok(plan(stage, inputs, Freshness::Fresh).await?.into_preview())
+}
+
+async fn plan<S: Stage>(stage: &S, inputs: S::Inputs, freshness: Freshness) -> Result<S::Plan> {
+    let observed = Box::pin(stage.observe(inputs, freshness)).await?;
+    // The time is taken last, so that deadlines count from as close to their write as can be.
+    Ok(S::plan(&stage.env().stack, observed, stage.env().now()))
 }

@@ -13,8 +13,9 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 use tracing::Instrument;
 
-use super::{Health, Occasion, Outcome, Stage, attend, out_of_time};
-use crate::io::store::{Control, Position, Stored};
+use super::{Health, Occasion, Outcome, Stage, attend};
+use crate::io::bucket::Position;
+use crate::io::store::{Control, Stored};
 
 /// Bounds memory, and the rate at which a sweep calls any one service.
 const ISSUERS_AT_ONCE: usize = 8;
@@ -104,12 +105,14 @@ pub(super) async fn run<S: Stage>(
     };
     if let Ok(Err(problem)) = timeout_at(deadline, Box::pin(stage.after_sweep(&mut sweep))).await {
         tracing::error!(reason = %problem.reason, %problem, hint = problem.hint, "upkeep failed");
-        sweep.summary.problems.extend((!problem.reason.is_transient()).then_some(problem));
+        if !problem.reason.is_transient() {
+            sweep.summary.problems.push(problem);
+        }
     }
     let Sweep { summary, bookmark, .. } = sweep;
     let record = SweepRecord {
         format: SweepRecord::FORMAT,
-        finished_at: Timestamp::now(),
+        finished_at: stage.env().now(),
         resume_at: summary.first_undone.and_then(|index| issuers.get(index)).cloned(),
         event_id,
         bookmark,
@@ -134,8 +137,7 @@ pub(super) async fn visit<S: Stage>(
     let one = async |(index, issuer): (usize, &Name)| {
         let work =
             attend(stage, issuer, occasion).instrument(tracing::info_span!("reconcile", %issuer));
-        let outcome = timeout_at(deadline, Box::pin(work)).await.ok();
-        (index, outcome.map(|outcome| outcome.map_err(|problem| problem.about(issuer))))
+        (index, timeout_at(deadline, Box::pin(work)).await)
     };
     let started = stream::iter(issuers)
         .enumerate()
@@ -146,10 +148,15 @@ pub(super) async fn visit<S: Stage>(
     let mut undone = Vec::new();
     while let Some((index, outcome)) = outcomes.next().await {
         // The first few had the whole time. Going back to one that is stuck would starve the rest.
-        undone.extend((outcome.is_none() && index >= ISSUERS_AT_ONCE).then_some(index));
-        summary.count(outcome.unwrap_or_else(|| Err(out_of_time().about(&issuers[index]))));
+        if outcome.is_err() && index >= ISSUERS_AT_ONCE {
+            undone.push(index);
+        }
+        let outcome = outcome.unwrap_or_else(|_| Err(out_of_time()));
+        summary.count(outcome.map_err(|problem| problem.about(&issuers[index])));
     }
-    undone.extend((summary.skipped > 0).then_some(issuers.len() - summary.skipped));
+    if summary.skipped > 0 {
+        undone.push(issuers.len() - summary.skipped);
+    }
     summary.first_undone = undone.into_iter().min();
     tracing::info!(
         stage = %S::NAME,
@@ -171,7 +178,8 @@ pub(super) async fn last_finished(control: &Control, stage: StageName) -> Option
 impl Summary {
     /// A failure is an error, so that Lambda retries the event and at last raises the alarm.
     pub(super) fn into_reply(mut self) -> Result<Value> {
-        Problem::merge(self.problems.drain(..)).map_or_else(|| Ok(json!(self)), Err)
+        Problem::fail_on_any(self.problems.drain(..))?;
+        Ok(json!(self))
     }
 
     fn count(&mut self, outcome: Result<Outcome>) {
@@ -190,6 +198,11 @@ impl Summary {
             }
         }
     }
+}
+
+fn out_of_time() -> Problem {
+    let hint = "the next run goes on from here";
+    Problem::new(Reason::Unavailable, "the function ran out of time", hint)
 }
 
 fn record_key(stage: StageName) -> String {

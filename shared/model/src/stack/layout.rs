@@ -68,6 +68,10 @@ pub fn input_prefix(issuer: &Name) -> String {
     format!("{INPUT_PREFIX}{issuer}/")
 }
 
+pub fn revocations_prefix(issuer: &Name) -> String {
+    format!("{}revoke/", input_prefix(issuer))
+}
+
 pub fn status_key(issuer: &Name) -> String {
     format!("{STATUS_PREFIX}{issuer}.json")
 }

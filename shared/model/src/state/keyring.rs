@@ -74,6 +74,9 @@ impl Record for Keyring {
 }
 
 impl Keyring {
+    /// Half of what AWS STS takes of one key type, which is the lowest limit known.
+    pub const MAX_KEYS: usize = 50;
+
     pub fn new(name: Name, uid: String) -> Self {
         Self {
             format: Self::FORMAT,
@@ -109,7 +112,10 @@ impl Keyring {
 
     /// The key that `mint` signs with, and its ARN.
     pub fn signer(&self) -> Option<(&PublicKey, &str)> {
-        let key = self.kms_key(Phase::Current).filter(|_| self.lifecycle == Lifecycle::Active)?;
+        if self.lifecycle != Lifecycle::Active {
+            return None;
+        }
+        let key = self.kms_key(Phase::Current)?;
         Some((&key.public, key.kms_arn.as_deref()?))
     }
 
@@ -154,6 +160,15 @@ impl Keyring {
         let stamp = stamp.unwrap_or_default();
         let claimed = stamp.split('-').next().and_then(|number| number.parse().ok());
         claimed.filter(|&number| self.stamp(number, key_set) == stamp).unwrap_or(0)
+    }
+
+    /// Where the documents lie, once there has been a key to put there.
+    pub fn pinned_site(&self) -> Option<&Site> {
+        if self.pinned { self.site.as_ref() } else { None }
+    }
+
+    pub fn has_key(&self, public: &PublicKey) -> bool {
+        self.public_keys().any(|key| key == public)
     }
 
     pub fn public_keys(&self) -> impl Iterator<Item = &PublicKey> {

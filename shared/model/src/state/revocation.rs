@@ -16,8 +16,14 @@ pub struct Revocation {
 }
 
 impl Keyring {
-    /// The latest of these copies, or the last among equals, with the revocations of all.
-    pub fn newest<'a>(copies: impl Iterator<Item = &'a Self> + Clone) -> Option<Self> {
+    /// The latest of the keyring's three copies, with the revocations of all. Any one may be lost
+    /// or restored. Among equals the stored one counts.
+    pub fn newest(
+        published: Option<&Self>,
+        recovery: Option<&Self>,
+        stored: Option<&Self>,
+    ) -> Option<Self> {
+        let copies = [published, recovery, stored].into_iter().flatten();
         let mut newest = copies.clone().max_by_key(|copy| copy.generation)?.clone();
         newest.take_revocations(copies.flat_map(|copy| copy.revoked.clone()));
         Some(newest)
@@ -80,8 +86,8 @@ mod tests {
         let new = Keyring { generation: 9, keys, ..old.clone() };
         old.revoke([leaked.fingerprint().clone()], now);
 
-        for copies in [[&old, &new], [&new, &old]] {
-            let newest = Keyring::newest(copies.into_iter()).unwrap();
+        for (recovery, stored) in [(&old, &new), (&new, &old)] {
+            let newest = Keyring::newest(None, Some(recovery), Some(stored)).unwrap();
             assert_eq!(newest.generation, 9);
             assert_eq!(Vec::from_iter(newest.public_keys()), [&kept]);
         }

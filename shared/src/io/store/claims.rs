@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{Control, Stored};
 
 /// One stage's claims.
-#[derive(Debug, Clone, Copy)]
+#[derive(Clone, Copy)]
 pub(crate) struct Claims<'a> {
     pub control: &'a Control,
     pub stage: StageName,

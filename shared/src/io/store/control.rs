@@ -1,18 +1,20 @@
 //! Typed state objects in the control bucket.
 
 use std::collections::BTreeSet;
+use std::rc::Rc;
 
+use jiff::Timestamp;
 use keywell_model::stack::layout;
 use keywell_model::state::{Record, Versioned, decode, encode};
 use keywell_model::{Name, Reason, Result};
 use serde::Serialize;
 
-use super::{Bucket, Expect, Headers};
 use crate::io::Environment;
+use crate::io::bucket::{Bucket, Expect, Headers};
 
-#[derive(Debug, Clone)]
 pub(crate) struct Control {
-    pub bucket: Bucket,
+    pub bucket: Rc<dyn Bucket>,
+    pub(super) clock: fn() -> Timestamp,
 }
 
 /// A state object as it was read.
@@ -31,7 +33,7 @@ impl<T> Stored<T> {
 
 impl Control {
     pub(crate) fn new(env: &Environment) -> Self {
-        Self { bucket: Bucket::new(env, &env.stack.control_bucket) }
+        Self { bucket: Rc::clone(&env.control_bucket), clock: env.clock }
     }
 
     pub(crate) async fn read<T: Record>(&self, issuer: &Name) -> Result<Option<Stored<T>>> {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 use keywell_model::keys::Fingerprint;
-use keywell_model::stack::layout::{self, Input};
+use keywell_model::stack::layout;
 use keywell_model::state::{Keyring, Published, Record};
 use keywell_model::{Name, Result};
 
@@ -13,7 +13,7 @@ use super::{Control, Stored};
 /// Each is read by itself, so that a revocation can go ahead with what there is.
 pub(crate) struct Copies {
     pub stored: Result<Option<Stored<Option<Keyring>>>>,
-    pub published: Result<Option<Published>>,
+    published: Result<Option<Published>>,
     recovery: Result<Option<Keyring>>,
     /// What lies, or once lay, under `revoke/`.
     requested: Result<BTreeSet<Fingerprint>>,
@@ -36,7 +36,7 @@ impl Control {
     }
 
     async fn requested_revocations(&self, issuer: &Name) -> Result<BTreeSet<Fingerprint>> {
-        let prefix = Input::Revoke("").key(issuer);
+        let prefix = layout::revocations_prefix(issuer);
         let versions = self.bucket.recent_versions(&prefix).await?;
         let names = versions.iter().filter_map(|version| version.key.strip_prefix(&prefix));
         Ok(names.filter_map(|name| name.parse().ok()).collect())
@@ -46,17 +46,11 @@ impl Control {
 impl Copies {
     /// Fails unless all could be read: the missing one might have a revocation.
     pub(crate) fn in_force(&self, now: Timestamp) -> Result<Option<Keyring>> {
-        let Self { stored, published, recovery, requested } = self;
-        let problems = [
-            stored.as_ref().err(),
-            published.as_ref().err(),
-            recovery.as_ref().err(),
-            requested.as_ref().err(),
-        ];
-        match problems.into_iter().flatten().next() {
-            Some(problem) => Err(problem.clone()),
-            None => Ok(self.best_known(now)),
-        }
+        self.stored.as_ref().map_err(Clone::clone)?;
+        self.published.as_ref().map_err(Clone::clone)?;
+        self.recovery.as_ref().map_err(Clone::clone)?;
+        self.requested.as_ref().map_err(Clone::clone)?;
+        Ok(self.best_known(now))
     }
 
     /// The newest copy that could be read, with every revocation that is known.
@@ -68,8 +62,12 @@ impl Copies {
 
     /// The same, without the revocations that no stage has recorded yet.
     pub(crate) fn recorded(&self) -> Option<Keyring> {
-        let published = self.published.iter().flatten().map(|record| &record.keyring);
-        let stored = self.stored.iter().flatten().flat_map(|stored| &stored.value);
-        Keyring::newest(published.chain(self.recovery.iter().flatten()).chain(stored))
+        let stored = self.stored.iter().flatten().find_map(|stored| stored.value.as_ref());
+        Keyring::newest(self.published(), self.recovery.iter().flatten().next(), stored)
+    }
+
+    /// The copy in `publish`'s record.
+    pub(crate) fn published(&self) -> Option<&Keyring> {
+        self.published.iter().flatten().map(|record| &record.keyring).next()
     }
 }

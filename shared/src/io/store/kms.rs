@@ -1,14 +1,17 @@
 //! The calls to KMS.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
+use async_trait::async_trait;
 use aws_config::retry::RetryConfig;
 use aws_sdk_kms::Client;
 use aws_sdk_kms::types::{KeyMetadata, KeySpec, KeyUsageType, Tag};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use keywell_model::iam::Policy;
 use keywell_model::keys::PublicKey;
-use keywell_model::stack::{MARKER_TAG, Stack};
+use keywell_model::stack::MARKER_TAG;
 use keywell_model::{Problem, Reason, Result};
 use serde_json::{Value, json};
 
@@ -34,9 +37,27 @@ const ADMINISTRATION: &[&str] = &[
     "kms:UntagResource",
 ];
 
+/// The life of a key: KMS, or in tests a stand-in.
+#[async_trait(?Send)]
+pub(crate) trait KeyStore {
+    /// Takes an ARN or an alias.
+    async fn describe(&self, key: &str) -> Result<Option<KeyMetadata>>;
+
+    async fn public_key(&self, arn: &str) -> Result<PublicKey>;
+
+    /// The ARNs of all keys with this marker, in any state. Every other key in the Region denies
+    /// the question, and CloudTrail records that, so this is for when a key may have been lost.
+    async fn search(&self, marker: &str, freshness: Freshness) -> Result<Vec<String>>;
+
+    /// Returns the ARN. This is tried once, since KMS has no way to tell a retry from a new request.
+    async fn create(&self, key: KeyRequest) -> Result<String>;
+
+    async fn schedule_deletion(&self, arn: &str) -> Result<()>;
+}
+
 pub(crate) struct Kms {
-    client: Client,
-    stack: Stack,
+    env: Rc<Environment>,
+    client: OnceCell<Client>,
     /// ARNs by marker.
     marked: Cache<BTreeMap<String, Vec<String>>>,
 }
@@ -62,78 +83,19 @@ impl KeyRequest {
 }
 
 impl Kms {
-    pub(crate) fn new(env: &Environment) -> Self {
-        Self { client: Client::new(&env.sdk), stack: env.stack.clone(), marked: Cache::default() }
+    pub(crate) fn new(env: &Rc<Environment>) -> Self {
+        Self { env: Rc::clone(env), client: OnceCell::new(), marked: Cache::default() }
     }
 
-    /// Takes an ARN or an alias.
-    pub(crate) async fn describe(&self, key: &str) -> Result<Option<KeyMetadata>> {
-        let reply = Box::pin(self.client.describe_key().key_id(key).send()).await;
-        let reply = reply.unless(&["NotFoundException"], format!("describe {key}"))?;
-        Ok(reply.and_then(|reply| reply.key_metadata))
-    }
-
-    pub(crate) async fn public_key(&self, arn: &str) -> Result<PublicKey> {
-        let reply = Box::pin(self.client.get_public_key().key_id(arn).send()).await;
-        let der = reply.or_cannot(format!("read {arn}"))?.public_key.unwrap_or_default();
-        PublicKey::from_spki_der(der.as_ref())
-    }
-
-    /// The ARNs of all keys with this marker, in any state. Every other key in the Region denies
-    /// the question, and CloudTrail records that, so this is for when a key may have been lost.
-    pub(crate) async fn search(&self, marker: &str, freshness: Freshness) -> Result<Vec<String>> {
-        let marked = self.marked.get(freshness, Box::pin(self.list_marked())).await?;
-        Ok(marked.get(marker).cloned().unwrap_or_default())
-    }
-
-    /// Returns the ARN. This is tried once, since KMS has no way to tell a retry from a new request.
-    pub(crate) async fn create(&self, key: KeyRequest) -> Result<String> {
-        let tag = |key, value: &str| {
-            Tag::builder().tag_key(key).tag_value(value).build().map_err(unbuildable)
-        };
-        let administrators = json!({
-            "Sid": "Administrators", "Effect": "Allow", "Principal": {"AWS": self.stack.iam_arn("root")},
-            "Action": ADMINISTRATION, "Resource": "*",
-        });
-        let usage = match key.spec {
-            KeySpec::SymmetricDefault => KeyUsageType::EncryptDecrypt,
-            _ => KeyUsageType::SignVerify,
-        };
-        let request = (self.client.create_key().key_usage(usage).key_spec(key.spec))
-            .description(format!("{}: {}", self.stack.name, key.purpose))
-            .tags(tag(key.stack_tag, &self.stack.name)?)
-            .tags(tag(MARKER_TAG, &key.marker)?)
-            .policy(Policy::of([administrators].into_iter().chain(key.statements)).to_string())
-            // The check wants the caller able to change the policy. The account's administrators are.
-            .bypass_policy_lockout_safety_check(true);
-        let once = aws_sdk_kms::config::Builder::new().retry_config(RetryConfig::disabled());
-        let reply = Box::pin(request.customize().config_override(once).send())
-            .await
-            .or_cannot("create a KMS key")?;
-        reply.key_metadata.and_then(|metadata| metadata.arn).ok_or_else(|| {
-            Problem::new(
-                Reason::Unavailable,
-                "KMS did not name the key that it created",
-                "the next run finds it by its tag",
-            )
-        })
+    fn client(&self) -> &Client {
+        self.client.get_or_init(|| Client::new(&self.env.sdk))
     }
 
     /// `false` if the alias is taken.
     pub(crate) async fn create_alias(&self, alias: &str, arn: &str) -> Result<bool> {
-        let request = self.client.create_alias().alias_name(alias).target_key_id(arn);
+        let request = self.client().create_alias().alias_name(alias).target_key_id(arn);
         let reply = Box::pin(request.send()).await;
         Ok(reply.unless(&["AlreadyExistsException"], format!("create {alias}"))?.is_some())
-    }
-
-    pub(crate) async fn schedule_deletion(&self, arn: &str) -> Result<()> {
-        let request =
-            self.client.schedule_key_deletion().key_id(arn).pending_window_in_days(DELETION_DAYS);
-        let is_done = &["KMSInvalidStateException", "NotFoundException"];
-        Box::pin(request.send())
-            .await
-            .unless(is_done, format!("schedule the deletion of {arn}"))
-            .map(drop)
     }
 
     /// For a while KMS denies, or does not find, a key that it has just created.
@@ -149,11 +111,18 @@ impl Kms {
     }
 
     async fn list_marked(&self) -> Result<BTreeMap<String, Vec<String>>> {
-        let keys =
-            self.client.list_keys().limit(1000).into_paginator().items().send().try_collect().await;
+        let keys = self
+            .client()
+            .list_keys()
+            .limit(1000)
+            .into_paginator()
+            .items()
+            .send()
+            .try_collect()
+            .await;
         let arns = keys.or_cannot("list KMS keys")?.into_iter().filter_map(|key| key.key_arn);
         let marker = async |arn: String| {
-            let reply = Box::pin(self.client.list_resource_tags().key_id(&arn).send()).await;
+            let reply = self.client().list_resource_tags().key_id(&arn).send().await;
             // Only keywell's own keys have a policy that lets it in.
             let not_ours = &["AccessDeniedException", "AccessDenied", "NotFoundException"];
             let tags =
@@ -171,5 +140,63 @@ impl Kms {
             marked.entry(marker).or_default().push(arn);
         }
         Ok(marked)
+    }
+}
+
+#[async_trait(?Send)]
+impl KeyStore for Kms {
+    async fn describe(&self, key: &str) -> Result<Option<KeyMetadata>> {
+        let reply = self.client().describe_key().key_id(key).send().await;
+        let reply = reply.unless(&["NotFoundException"], format!("describe {key}"))?;
+        Ok(reply.and_then(|reply| reply.key_metadata))
+    }
+
+    async fn public_key(&self, arn: &str) -> Result<PublicKey> {
+        let reply = self.client().get_public_key().key_id(arn).send().await;
+        let der = reply.or_cannot(format!("read {arn}"))?.public_key.unwrap_or_default();
+        PublicKey::from_spki_der(der.as_ref())
+    }
+
+    async fn search(&self, marker: &str, freshness: Freshness) -> Result<Vec<String>> {
+        let marked = self.marked.get(freshness, self.list_marked()).await?;
+        Ok(marked.get(marker).cloned().unwrap_or_default())
+    }
+
+    async fn create(&self, key: KeyRequest) -> Result<String> {
+        let tag = |key, value: &str| {
+            Tag::builder().tag_key(key).tag_value(value).build().map_err(unbuildable)
+        };
+        let administrators = json!({
+            "Sid": "Administrators", "Effect": "Allow", "Principal": {"AWS": self.env.stack.iam_arn("root")},
+            "Action": ADMINISTRATION, "Resource": "*",
+        });
+        let usage = match key.spec {
+            KeySpec::SymmetricDefault => KeyUsageType::EncryptDecrypt,
+            _ => KeyUsageType::SignVerify,
+        };
+        let request = (self.client().create_key().key_usage(usage).key_spec(key.spec))
+            .description(format!("{}: {}", self.env.stack.name, key.purpose))
+            .tags(tag(key.stack_tag, &self.env.stack.name)?)
+            .tags(tag(MARKER_TAG, &key.marker)?)
+            .policy(Policy::of([administrators].into_iter().chain(key.statements)).to_string())
+            // The check wants the caller able to change the policy. The account's administrators are.
+            .bypass_policy_lockout_safety_check(true);
+        let once = aws_sdk_kms::config::Builder::new().retry_config(RetryConfig::disabled());
+        let reply =
+            request.customize().config_override(once).send().await.or_cannot("create a KMS key")?;
+        reply.key_metadata.and_then(|metadata| metadata.arn).ok_or_else(|| {
+            Problem::new(
+                Reason::Unavailable,
+                "KMS did not name the key that it created",
+                "the next run finds it by its tag",
+            )
+        })
+    }
+
+    async fn schedule_deletion(&self, arn: &str) -> Result<()> {
+        let request =
+            self.client().schedule_key_deletion().key_id(arn).pending_window_in_days(DELETION_DAYS);
+        let is_done = &["KMSInvalidStateException", "NotFoundException"];
+        request.send().await.unless(is_done, format!("schedule the deletion of {arn}")).map(drop)
     }
 }

@@ -10,9 +10,10 @@ use keywell_model::stack::StageName;
 use keywell_model::state::Versioned;
 use keywell_model::{Name, Period, Problem, Reason, Result};
 use serde::{Deserialize, Serialize};
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 
-use super::{Control, Expect, Stored};
+use super::{Control, Stored};
+use crate::io::bucket::Expect;
 
 /// Shorter than Lambda's first retry, a minute after a crash, which so finds the lease free.
 const TERM: Period = Period::from_secs(30);
@@ -58,7 +59,7 @@ impl<'a> Lease<'a> {
             return Ok(Some(lease));
         }
         let taken = match control.salvage::<Body>(&lease.key).await? {
-            Some(Stored { value: Some(other), .. }) if other.is_live(Timestamp::now()) => false,
+            Some(Stored { value: Some(other), .. }) if other.is_live((control.clock)()) => false,
             Some(expired) => lease.write(Some(&expired.etag)).await?,
             None => lease.write(None).await?,
         };
@@ -92,13 +93,12 @@ impl<'a> Lease<'a> {
 
     async fn renew(&mut self) -> bool {
         let etag = self.etag.clone();
-        let renewal = pin!(self.write(Some(&etag)));
-        matches!(select(renewal, pin!(sleep(RENEWAL))).await, Either::Left((Ok(true), _)))
+        matches!(timeout(RENEWAL, self.write(Some(&etag))).await, Ok(Ok(true)))
     }
 
     /// `false` if someone else wrote first.
     async fn write(&mut self, expect: Expect<'_>) -> Result<bool> {
-        let expires_at = TERM.after(Timestamp::now());
+        let expires_at = TERM.after((self.control.clock)());
         let body = Body { format: Body::FORMAT, holder: self.holder.clone(), expires_at };
         match self.control.write_at(&self.key, &body, expect).await {
             Ok(etag) => self.etag = etag,
@@ -111,6 +111,103 @@ impl<'a> Lease<'a> {
 
 #[cfg(test)]
 mod tests {
+    use tokio::time::{Instant, sleep};
+
+    use super::*;
+    use crate::io::bucket::Headers;
+    use crate::io::testing::Fakes;
+
+    const PATH: &str = "control/state/leases/rotate/home.json";
+    const SECOND: Duration = Duration::from_secs(1);
+
+    async fn take(control: &Control) -> Option<Lease<'_>> {
+        Lease::take(control, StageName::Rotate, &"home".parse().unwrap()).await.unwrap()
+    }
+
+    async fn work(seconds: u32) -> Result<()> {
+        sleep(seconds * SECOND).await;
+        Ok(())
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_dead_runs_lease_goes_to_one_other_when_its_term_ends() {
+        let fakes = Fakes::new();
+        let control = Control::new(&fakes.env);
+        take(&control).await.unwrap();
+        sleep(29 * SECOND).await;
+        assert!(take(&control).await.is_none());
+        sleep(SECOND).await;
+        fakes.s3.latency.set(SECOND);
+        let (first, second) = tokio::join!(take(&control), take(&control));
+        assert_ne!(first.is_some(), second.is_some());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_lease_that_no_holder_can_have_written_holds_up_nothing() {
+        let fakes = Fakes::new();
+        for body in ["{", r#"{"format": 1, "holder": "x", "expiresAt": "1970-01-01T00:01:01Z"}"#] {
+            fakes.s3.upload(PATH, body.as_bytes(), Headers::json());
+            assert!(take(&Control::new(&fakes.env)).await.is_some(), "{body}");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn long_work_keeps_the_lease_and_releases_it_even_in_mid_renewal() {
+        for seconds in 100..112 {
+            let fakes = Fakes::new();
+            let control = Control::new(&fakes.env);
+            let lease = take(&control).await.unwrap();
+            fakes.s3.latency.set(2 * SECOND);
+            let rival = async {
+                sleep(80 * SECOND).await;
+                take(&control).await.is_some()
+            };
+            assert_eq!(tokio::join!(lease.hold(work(seconds)), rival), (Ok(()), false));
+            assert_eq!(fakes.s3.peek(PATH), None, "{seconds}");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn work_stops_within_the_term_if_a_renewal_fails_or_hangs() {
+        for (outages, latency) in [(vec!["put"], Duration::ZERO), (Vec::new(), 60 * SECOND)] {
+            let fakes = Fakes::new();
+            let control = Control::new(&fakes.env);
+            let (lease, started) = (take(&control).await.unwrap(), Instant::now());
+            fakes.s3.outages.replace(outages);
+            fakes.s3.latency.set(latency);
+            let mut worked = Duration::ZERO;
+            let endless = async {
+                while worked < 100 * SECOND {
+                    sleep(SECOND).await;
+                    worked = started.elapsed();
+                }
+                Ok(())
+            };
+            assert_eq!(lease.hold(endless).await.unwrap_err().reason, Reason::Conflict);
+            assert!((RENEWAL..=2 * RENEWAL).contains(&worked), "{worked:?}");
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_run_that_was_overtaken_stops_and_leaves_the_other_its_lease() {
+        let fakes = Fakes::new();
+        let control = Control::new(&fakes.env);
+        let frozen = take(&control).await.unwrap();
+        sleep(30 * SECOND).await;
+        take(&control).await.unwrap();
+        assert_eq!(frozen.hold(work(15)).await.unwrap_err().reason, Reason::Conflict);
+        assert!(take(&control).await.is_none());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_lease_that_cannot_be_released_fails_the_run() {
+        let fakes = Fakes::new();
+        let control = Control::new(&fakes.env);
+        fakes.s3.outages.replace(vec!["delete"]);
+        let outcome = take(&control).await.unwrap().hold(work(1)).await;
+        assert_eq!(outcome.unwrap_err().reason, Reason::Unavailable);
+    }
+
     #[test]
     fn a_format_1_lease_opens_whole() {
         let stored = include_bytes!("../../../tests/format-1/lease.json");

@@ -1,12 +1,15 @@
 //! SSM Parameter Store.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::collections::BTreeMap;
+use std::error::Error;
 use std::rc::Rc;
 use std::time::Duration;
 
+use async_trait::async_trait;
 use aws_config::retry::RetryConfig;
 use aws_sdk_ssm::Client;
+use aws_sdk_ssm::error::{ProvideErrorMetadata, SdkError};
 use aws_sdk_ssm::operation::put_parameter::builders::PutParameterFluentBuilder;
 use aws_sdk_ssm::types::{Parameter, ParameterTier, ParameterType, ResourceTypeForTagging, Tag};
 use backon::{ExponentialBuilder, Retryable};
@@ -17,16 +20,29 @@ use secrecy::{ExposeSecret, SecretString};
 use tokio::time::{Instant, sleep_until};
 
 use crate::io::Environment;
-use crate::io::sdk::{SdkResult, unbuildable};
+use crate::io::http::Repeat;
+use crate::io::sdk::{self, SdkResult, unbuildable};
 
 /// SSM takes about three writes a second by default.
 const WRITE_GAP: Duration = Duration::from_millis(350);
 
-#[derive(Debug, Clone)]
+/// The one read that recovery needs: of SSM, or in tests of a stand-in.
+#[async_trait(?Send)]
+pub(crate) trait ParameterReader {
+    async fn values_under(&self, path: &str) -> Result<BTreeMap<String, String>>;
+}
+
 pub(crate) struct Parameters {
-    client: Client,
+    env: Rc<Environment>,
+    client: OnceCell<Client>,
     /// When the next write may start. `None` until SSM first pushes back.
-    next_write: Rc<Cell<Option<Instant>>>,
+    next_write: Cell<Option<Instant>>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Values {
+    Encrypted,
+    Decrypted,
 }
 
 /// One version of a parameter.
@@ -55,20 +71,25 @@ impl Labels {
 }
 
 impl Parameters {
-    pub(crate) fn new(env: &Environment) -> Self {
-        Self { client: Client::new(&env.sdk), next_write: Rc::default() }
+    pub(crate) fn new(env: &Rc<Environment>) -> Self {
+        Self { env: Rc::clone(env), client: OnceCell::new(), next_write: Cell::default() }
+    }
+
+    fn client(&self) -> &Client {
+        self.client.get_or_init(|| Client::new(&self.env.sdk))
     }
 
     pub(super) async fn secret(&self, name: &str) -> Result<Option<SecretString>> {
-        let request = self.client.get_parameter().name(name).with_decryption(true);
+        let request = self.client().get_parameter().name(name).with_decryption(true);
         let reply = Box::pin(request.send()).await;
         let reply = reply.unless(&["ParameterNotFound"], format!("read {name}"))?;
         Ok(reply.and_then(|reply| reply.parameter?.value).map(SecretString::from))
     }
 
     /// Oldest first, and empty if there is no such parameter.
-    pub(crate) async fn history(&self, name: &str, decrypt: bool) -> Result<Vec<Revision>> {
-        let request = self.client.get_parameter_history().name(name).with_decryption(decrypt);
+    pub(crate) async fn history(&self, name: &str, values: Values) -> Result<Vec<Revision>> {
+        let decrypt = values == Values::Decrypted;
+        let request = self.client().get_parameter_history().name(name).with_decryption(decrypt);
         let pages = request.max_results(50).into_paginator().send().try_collect().await;
         let pages = pages.unless(&["ParameterNotFound"], format!("read {name}"))?;
         let versions = pages.into_iter().flatten().filter_map(|page| page.parameters).flatten();
@@ -91,20 +112,9 @@ impl Parameters {
     pub(crate) async fn values(&self, names: &[String]) -> Result<BTreeMap<String, String>> {
         let mut values = BTreeMap::new();
         for names in names.chunks(10) {
-            let request = self.client.get_parameters().set_names(Some(names.to_vec()));
+            let request = self.client().get_parameters().set_names(Some(names.to_vec()));
             let reply = Box::pin(request.send()).await.or_cannot("read parameters")?;
             values.extend(reply.parameters.into_iter().flatten().filter_map(name_and_value));
-        }
-        Ok(values)
-    }
-
-    pub(crate) async fn values_under(&self, path: &str) -> Result<BTreeMap<String, String>> {
-        let request = self.client.get_parameters_by_path().path(path).recursive(true);
-        let mut pages = request.into_paginator().send();
-        let mut values = BTreeMap::new();
-        while let Some(page) = pages.next().await {
-            let page = page.or_cannot(format!("read the parameters under {path}"))?;
-            values.extend(page.parameters.into_iter().flatten().filter_map(name_and_value));
         }
         Ok(values)
     }
@@ -114,7 +124,7 @@ impl Parameters {
     }
 
     pub(super) async fn tags(&self, name: &str) -> Result<BTreeMap<String, String>> {
-        let request = self.client.list_tags_for_resource().resource_id(name);
+        let request = self.client().list_tags_for_resource().resource_id(name);
         let reply = Box::pin(request.resource_type(ResourceTypeForTagging::Parameter).send()).await;
         let reply = reply.unless(&["InvalidResourceId"], format!("read the tags of {name}"))?;
         let tags = reply.and_then(|reply| reply.tag_list).into_iter().flatten();
@@ -126,7 +136,7 @@ impl Parameters {
     pub(crate) async fn put(&self, name: &str, value: &str, marker: Option<&str>) -> Result<bool> {
         let write = async |labels| {
             let request = self.put_request(name, value, labels)?.r#type(ParameterType::String);
-            self.paced(|| send(request.clone(), name), |_| true).await
+            self.send(request, name, Repeat::Safe).await
         };
         if write(marker.map(Labels::marker)).await? {
             return Ok(true);
@@ -152,8 +162,7 @@ impl Parameters {
             // A CA can take a connection past the free tier's 4 KB.
             .tier(ParameterTier::IntelligentTiering);
         // A secret's version counts its writes, so only a refused one may be repeated.
-        let was_refused = |problem: &Problem| problem.message.contains("Throttling");
-        match self.paced(|| send(request.clone(), name), was_refused).await {
+        match self.send(request, name, Repeat::Unsafe).await {
             Ok(true) => Ok(()),
             Ok(false) => Err(appeared(name)),
             Err(problem) => {
@@ -169,7 +178,7 @@ impl Parameters {
         value: &str,
         labels: Option<Labels>,
     ) -> Result<PutParameterFluentBuilder> {
-        let request = self.client.put_parameter().name(name).value(value);
+        let request = self.client().put_parameter().name(name).value(value);
         let Some(Labels { tags, description }) = labels else {
             return Ok(request.overwrite(true));
         };
@@ -179,20 +188,30 @@ impl Parameters {
     }
 
     pub(crate) async fn delete(&self, name: &str) -> Result<()> {
-        let attempt = || async {
-            let request = self.client.delete_parameter().name(name).customize();
-            let reply = request.config_override(without_retries()).send().await;
-            reply.unless(&["ParameterNotFound"], format!("delete {name}"))
-        };
-        self.paced(attempt, |_| true).await.map(drop)
+        let request = self.client().delete_parameter().name(name);
+        let attempt = || request.clone().customize().config_override(without_retries()).send();
+        let reply = self.paced(attempt, Repeat::Safe).await;
+        reply.unless(&["ParameterNotFound"], format!("delete {name}")).map(drop)
+    }
+
+    /// `false` if the parameter to create exists.
+    async fn send(
+        &self,
+        put: PutParameterFluentBuilder,
+        name: &str,
+        repeat: Repeat,
+    ) -> Result<bool> {
+        let attempt = || put.clone().customize().config_override(without_retries()).send();
+        let reply = self.paced(attempt, repeat).await;
+        Ok(reply.unless(&["ParameterAlreadyExists"], format!("write {name}"))?.is_some())
     }
 
     /// Writes at full speed until a write fails, and from then on at SSM's default rate.
-    async fn paced<T, F: Future<Output = Result<T>>>(
-        &self,
-        attempt: impl Fn() -> F,
-        may_repeat: impl Fn(&Problem) -> bool,
-    ) -> Result<T> {
+    async fn paced<T, E, F>(&self, attempt: impl Fn() -> F, repeat: Repeat) -> F::Output
+    where
+        E: ProvideErrorMetadata + Error + 'static,
+        F: Future<Output = Result<T, SdkError<E>>>,
+    {
         let in_turn = || async {
             if let Some(next) = self.next_write.get() {
                 let turn = next.max(Instant::now());
@@ -204,16 +223,27 @@ impl Parameters {
         let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(100));
         in_turn
             .retry(backoff.with_max_times(4).with_jitter())
-            .when(|problem| problem.reason == Reason::Unavailable && may_repeat(problem))
+            .when(|error| match repeat {
+                Repeat::Safe => sdk::problem("write", error).reason == Reason::Unavailable,
+                Repeat::Unsafe => sdk::is_throttled(error),
+            })
             .notify(|_, _| self.next_write.update(|next| next.or(Some(Instant::now()))))
             .await
     }
 }
 
-/// `false` if the parameter to create exists.
-async fn send(request: PutParameterFluentBuilder, name: &str) -> Result<bool> {
-    let reply = request.customize().config_override(without_retries()).send().await;
-    Ok(reply.unless(&["ParameterAlreadyExists"], format!("write {name}"))?.is_some())
+#[async_trait(?Send)]
+impl ParameterReader for Parameters {
+    async fn values_under(&self, path: &str) -> Result<BTreeMap<String, String>> {
+        let request = self.client().get_parameters_by_path().path(path).recursive(true);
+        let mut pages = request.into_paginator().send();
+        let mut values = BTreeMap::new();
+        while let Some(page) = pages.next().await {
+            let page = page.or_cannot(format!("read the parameters under {path}"))?;
+            values.extend(page.parameters.into_iter().flatten().filter_map(name_and_value));
+        }
+        Ok(values)
+    }
 }
 
 fn appeared(name: &str) -> Problem {

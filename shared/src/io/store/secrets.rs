@@ -1,6 +1,5 @@
 //! Secrets in SSM, under a key of the stack's own. SSM's default key opens to anyone who may read.
 
-use std::cell::OnceCell;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 use std::time::Duration;
@@ -15,7 +14,7 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use super::parameters::Revision;
-use super::{KeyRequest, Kms, Labels, Parameters};
+use super::{KeyRequest, KeyStore, Kms, Labels, ParameterReader, Parameters, Values};
 use crate::io::Environment;
 use crate::io::cache::{Cache, Freshness};
 use crate::io::connection::holds_secret;
@@ -28,14 +27,14 @@ const MOVE_TAKES: SignedDuration = SignedDuration::from_secs(35);
 pub(crate) struct Secrets {
     pub parameters: Parameters,
     env: Rc<Environment>,
-    kms: OnceCell<Kms>,
+    kms: Kms,
     key: Cache<String>,
 }
 
 impl Secrets {
     pub(crate) fn new(env: &Rc<Environment>) -> Self {
         let parameters = Parameters::new(env);
-        Self { parameters, env: Rc::clone(env), kms: OnceCell::new(), key: Cache::default() }
+        Self { parameters, env: Rc::clone(env), kms: Kms::new(env), key: Cache::default() }
     }
 
     /// A connection's JSON.
@@ -56,28 +55,29 @@ impl Secrets {
         let names = self.parameters.values_under(path).await?;
         let (mut moving, mut problems) = (BTreeSet::new(), Vec::new());
         for name in names.keys() {
-            match name.strip_suffix(MOVING) {
-                Some(original) => moving.extend([original]),
-                None => match self.start_move(name).await {
-                    Ok(is_moving) => moving.extend(is_moving.then_some(name.as_str())),
-                    Err(problem) => problems.push(problem),
-                },
+            if let Some(original) = name.strip_suffix(MOVING) {
+                moving.insert(original);
+                continue;
+            }
+            match self.start_move(name).await {
+                Ok(true) => drop(moving.insert(name)),
+                Ok(false) => {}
+                Err(problem) => problems.push(problem),
             }
         }
         for name in moving {
             problems.extend(self.finish_move(name).await.err());
         }
-        let problem = Problem::merge(problems);
-        problem
-            .map_or(Ok(()), |problem| Err(problem.about("a secret is not under the stack's key")))
+        Problem::fail_on_any(problems)
+            .map_err(|all| all.about("a secret is not under the stack's key"))
     }
 
     /// Puts a copy in the place of an exposed parameter, and returns whether it was one.
     /// Overwriting would not do: old versions stay readable for as long as the parameter exists.
     async fn start_move(&self, name: &str) -> Result<bool> {
-        let history = self.parameters.history(name, true).await?;
+        let history = self.parameters.history(name, Values::Decrypted).await?;
         let leaks = |old: &Revision| old.is_exposed && holds_secret(old.value.expose_secret());
-        let Some(latest) = history.last().filter(|_| history.iter().any(leaks)) else {
+        let (Some(latest), true) = (history.last(), history.iter().any(leaks)) else {
             return Ok(false);
         };
         let copy = format!("{name}{MOVING}");
@@ -88,7 +88,7 @@ impl Secrets {
             outcome => outcome,
         }?;
         // SSM has no conditional delete. This leaves another writer the least time to be undone.
-        let current = self.parameters.history(name, false).await?.pop();
+        let current = self.parameters.history(name, Values::Encrypted).await?.pop();
         if current.is_some_and(|current| current.written_at == latest.written_at) {
             self.parameters.delete(name).await?;
         }
@@ -99,7 +99,7 @@ impl Secrets {
     async fn finish_move(&self, name: &str) -> Result<()> {
         let copy = format!("{name}{MOVING}");
         let kept = loop {
-            let Some(kept) = self.parameters.history(&copy, true).await?.pop() else {
+            let Some(kept) = self.parameters.history(&copy, Values::Decrypted).await?.pop() else {
                 return Ok(());
             };
             match Duration::try_from(MOVE_TAKES - Timestamp::now().duration_since(kept.written_at))
@@ -108,7 +108,7 @@ impl Secrets {
                 Err(_) => break kept,
             }
         };
-        if self.parameters.history(name, false).await?.is_empty() {
+        if self.parameters.history(name, Values::Encrypted).await?.is_empty() {
             self.write(name, &kept, Some(self.labels(&copy, &kept).await?)).await?;
             tracing::info!(name, "moved under the stack's key");
         }
@@ -129,7 +129,7 @@ impl Secrets {
 
     /// Of two runs that each make a key, the alias says whose counts.
     async fn find_or_create_key(&self) -> Result<String> {
-        let (stack, kms) = (&self.env.stack, self.kms.get_or_init(|| Kms::new(&self.env)));
+        let (stack, kms) = (&self.env.stack, &self.kms);
         let alias = format!("alias/{}/secrets", stack.name);
         let aliased =
             async || Ok::<_, Problem>(kms.describe(&alias).await?.and_then(|key| key.arn));

@@ -8,22 +8,23 @@ use keywell_model::state::Site;
 use keywell_model::{Problem, Reason, Result, pattern};
 use serde_json::json;
 
+use crate::io::Environment;
+use crate::io::bucket::s3::S3Bucket;
 use crate::io::sdk::SdkResult;
-use crate::io::store::Bucket;
 
 /// The two statements that keywell owns.
 const OPEN_SID: &str = "KeywellPublicDocuments";
 const GUARD_SID: &str = "KeywellNoWorkloads";
 
 #[derive(Debug, Clone, Default)]
-pub(super) struct Access {
+pub(crate) struct Access {
     pub block: Option<Block>,
     pub policy: Option<Policy>,
 }
 
 impl Access {
-    pub(super) async fn observe(bucket: &Bucket) -> Result<Self> {
-        let Bucket { client, name, owner } = bucket;
+    pub(super) async fn observe(env: &Environment, bucket: &str) -> Result<Self> {
+        let S3Bucket { client, name, owner } = &in_s3(env, bucket);
         let block = client.get_public_access_block().bucket(name).expected_bucket_owner(owner);
         let policy = client.get_bucket_policy().bucket(name).expected_bucket_owner(owner);
         let (block, policy) = tokio::join!(Box::pin(block.send()), Box::pin(policy.send()));
@@ -43,7 +44,7 @@ impl Access {
 
     /// The block with its two policy flags off, if they are not. The two for ACLs stay.
     pub(super) fn lifted_block(&self) -> Result<Option<Block>> {
-        let Some(mut block) = self.block.clone().filter(|_| self.blocks_policies()) else {
+        let Some(mut block) = self.block.clone().filter(blocks_policies) else {
             return Ok(None);
         };
         if let Some(foreign) =
@@ -101,14 +102,6 @@ impl Access {
         })
     }
 
-    fn blocks_policies(&self) -> bool {
-        let flags = self
-            .block
-            .iter()
-            .flat_map(|block| [block.block_public_policy, block.restrict_public_buckets]);
-        flags.flatten().any(|is_set| is_set)
-    }
-
     fn statements(&self) -> impl Iterator<Item = Statement<'_>> {
         self.policy.iter().flat_map(Policy::statements)
     }
@@ -124,7 +117,7 @@ pub(super) fn explain(stack: &Stack, site: &Site, access: Option<&Access>) -> St
     );
     let missing = match access {
         None => format!("anyone must be allowed s3:GetObject on {objects}"),
-        Some(access) if access.blocks_policies() => format!(
+        Some(access) if access.block.as_ref().is_some_and(blocks_policies) => format!(
             "the bucket's own access block is on: turn off BlockPublicPolicy and RestrictPublicBuckets on {bucket}, and allow anyone s3:GetObject on {objects}"
         ),
         Some(access) if !access.statements().any(|statement| is_public(&statement)) => {
@@ -145,7 +138,7 @@ pub(super) fn explain(stack: &Stack, site: &Site, access: Option<&Access>) -> St
     )
 }
 
-pub(super) fn wider_block(stack: &Stack) -> String {
+fn wider_block(stack: &Stack) -> String {
     format!(
         "the account's or the organization's Block Public Access is on: see `aws s3control get-public-access-block --account-id {}`; \
          if the account may not change it, the organization set it, and ManagePublicAccess=false with a CDN works under it",
@@ -153,23 +146,35 @@ pub(super) fn wider_block(stack: &Stack) -> String {
     )
 }
 
-pub(super) async fn put_block(bucket: &Bucket, block: &Block) -> Result<()> {
-    let request = bucket
-        .client
-        .put_public_access_block()
-        .bucket(&bucket.name)
-        .expected_bucket_owner(&bucket.owner);
+pub(super) async fn put_block(env: &Environment, bucket: &str, block: &Block) -> Result<()> {
+    let S3Bucket { client, name, owner } = in_s3(env, bucket);
+    let request = client.put_public_access_block().bucket(name).expected_bucket_owner(owner);
     let reply = Box::pin(request.public_access_block_configuration(block.clone()).send()).await;
     reply.or_cannot("lift the public access block").map(drop)
 }
 
-pub(super) async fn put_policy(bucket: &Bucket, policy: &Policy) -> Result<()> {
-    let request =
-        bucket.client.put_bucket_policy().bucket(&bucket.name).expected_bucket_owner(&bucket.owner);
-    Box::pin(request.policy(policy.to_string()).send())
-        .await
-        .or_cannot("write the bucket policy")
-        .map(drop)
+pub(super) async fn put_policy(env: &Environment, bucket: &str, policy: &Policy) -> Result<()> {
+    let S3Bucket { client, name, owner } = in_s3(env, bucket);
+    let request = client.put_bucket_policy().bucket(name).expected_bucket_owner(owner);
+    let reply = Box::pin(request.policy(policy.to_string()).send()).await;
+    reply.or_cannot("write the bucket policy").map(drop).map_err(|problem| {
+        if problem.reason != Reason::Denied {
+            return problem;
+        }
+        // S3 has one code for a block and for a missing permission. By now the bucket's own block
+        // is off, and the template grants the call.
+        let hint =
+            format!("unless a service control policy denies the call, {}", wider_block(&env.stack));
+        Problem::new(Reason::NotPublic, problem.message, hint)
+    })
+}
+
+fn in_s3(env: &Environment, bucket: &str) -> S3Bucket {
+    S3Bucket::new(&env.sdk, &env.stack.account, bucket)
+}
+
+fn blocks_policies(block: &Block) -> bool {
+    block.block_public_policy == Some(true) || block.restrict_public_buckets == Some(true)
 }
 
 fn object_arn(stack: &Stack, bucket: &str, key: &str) -> String {

@@ -6,17 +6,15 @@ use keywell_model::state::{Key, Keyring, Phase};
 use keywell_model::text::join;
 
 pub(super) fn between(before: Option<&Keyring>, after: &Keyring) -> Vec<Change> {
-    let [old, new] = [before, Some(after)].map(settings);
     let action = if before.is_some_and(|before| before.manifest.is_some()) {
         Action::Update
     } else {
         Action::Create
     };
-    let fields = old.into_iter().zip(new);
-    let issuer = fields.fold(
-        Change::new(action, format!("issuer {}", after.name)),
-        |change, ((field, old), (_, new))| change.field(field, old, new),
-    );
+    let mut issuer = Change::new(action, format!("issuer {}", after.name));
+    for ((field, old), (_, new)) in settings(before).into_iter().zip(settings(Some(after))) {
+        issuer = issuer.field(field, old, new);
+    }
 
     let old_keys = before.map(|before| &before.keys[..]).unwrap_or_default();
     let object = |key: &Key| format!("key {}", key.public.kid());
@@ -26,7 +24,7 @@ pub(super) fn between(before: Option<&Keyring>, after: &Keyring) -> Vec<Change> 
             .field("state", old.map_or("", phase), phase(key))
             .field("sources", join(old.iter().flat_map(|old| &old.sources)), join(&key.sources))
     });
-    let gone = old_keys.iter().filter(|old| after.public_keys().all(|key| *key != old.public));
+    let gone = old_keys.iter().filter(|old| !after.has_key(&old.public));
     let changed = std::iter::once(issuer).chain(kept).filter(|change| !change.fields.is_empty());
     changed.chain(gone.map(|key| Change::new(Action::Delete, object(key)))).collect()
 }
@@ -47,11 +45,7 @@ pub(super) fn newly_refused(
 }
 
 pub(super) fn log(before: Option<&Keyring>, after: &Keyring) {
-    for key in after
-        .keys
-        .iter()
-        .filter(|key| before.is_none_or(|old| old.public_keys().all(|known| *known != key.public)))
-    {
+    for key in after.keys.iter().filter(|key| before.is_none_or(|old| !old.has_key(&key.public))) {
         let (kid, fingerprint) = (key.public.kid(), key.public.fingerprint());
         tracing::warn!(security_event = "key_added", issuer = %after.name, kid, %fingerprint, sources = ?key.sources, "a key entered the issuer");
     }
@@ -60,12 +54,9 @@ pub(super) fn log(before: Option<&Keyring>, after: &Keyring) {
     {
         tracing::warn!(security_event = "key_revoked", issuer = %after.name, %fingerprint, "a key was revoked");
     }
-    for (path, input) in after
-        .inputs
-        .iter()
-        .filter(|&(path, input)| before.is_none_or(|old| old.inputs.get(path) != Some(input)))
-    {
-        if let Some(problem) = &input.problem {
+    for (path, input) in &after.inputs {
+        let is_new = before.is_none_or(|old| old.inputs.get(path) != Some(input));
+        if is_new && let Some(problem) = &input.problem {
             tracing::warn!(path, reason = %problem.reason, %problem, "an input was refused");
         }
     }

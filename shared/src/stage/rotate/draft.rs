@@ -1,6 +1,6 @@
 //! The next keyring, as it is worked out from the last one and the uploads. Nothing here does I/O.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use keywell_model::keys::{Fingerprint, discovery};
@@ -11,17 +11,16 @@ use keywell_model::state::{
     IMPORTED, InputRecord, Key, Keyring, Lifecycle, Phase, Published, Revocation, SIGNER_CACHE,
     Status,
 };
-use keywell_model::{Problem, Reason, Result};
+use keywell_model::{Name, Problem, Reason, Result};
 
-use super::guard::Traces;
-use super::site::Location;
+use super::site::{Location, Search};
 use super::uploads::{Content, Uploads};
 
 /// Keeps the status small when a whole folder is uploaded by mistake.
 const MAX_STRAYS_REPORTED: usize = 20;
 
 #[derive(Debug)]
-pub(super) struct Draft {
+pub(crate) struct Draft {
     pub keyring: Keyring,
     /// `publish`'s record of this issuer.
     pub published: Option<Published>,
@@ -30,19 +29,28 @@ pub(super) struct Draft {
     pub confirmed: Option<Problem>,
     /// Why inputs are refused, by path.
     pub refusals: BTreeMap<String, Problem>,
+    /// Someone else has taken the place of the manifest in force, before its first key.
+    pub has_lost_place: bool,
+    /// The manifest was lost and is back, so only a search can tell which keys KMS has.
+    pub recovers_kms_keys: bool,
     pub now: Timestamp,
 }
 
+/// What an issuer whose manifest is lost still has in SSM and KMS.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Traces {
+    pub url: String,
+    pub identities: BTreeSet<Name>,
+    pub has_kms_keys: bool,
+}
+
 impl Draft {
-    /// Starts from the newest of `copies`, since any one of them may be lost or restored.
     pub(super) fn begin(
-        blank: Keyring,
-        copies: &[&Keyring],
+        mut keyring: Keyring,
         published: Option<Published>,
         status: Option<&Status>,
         now: Timestamp,
     ) -> Self {
-        let mut keyring = Keyring::newest(copies.iter().copied()).unwrap_or(blank);
         if let Some(status) = status {
             if status.generation > keyring.generation {
                 keyring =
@@ -53,9 +61,20 @@ impl Draft {
                 keyring.revoked.entry(key.fingerprint.clone()).or_insert(revocation);
             }
         }
-        let published = published.filter(|record| record.keyring.uid == keyring.uid);
-        let (traces, refusals) = Default::default();
-        Self { keyring, published, traces, confirmed: None, refusals, now }
+        Self {
+            published: published.filter(|record| record.keyring.uid == keyring.uid),
+            keyring,
+            traces: Traces::default(),
+            confirmed: None,
+            refusals: BTreeMap::new(),
+            has_lost_place: false,
+            recovers_kms_keys: false,
+            now,
+        }
+    }
+
+    pub(super) fn takes_keys(&self) -> bool {
+        self.keyring.lifecycle == Lifecycle::Active && !self.has_lost_place
     }
 
     /// Starts over if the key set was written from a later keyring than any that is left.
@@ -109,13 +128,17 @@ impl Draft {
             .try_for_each(|name| check_parameter(stack, name))
     }
 
-    /// Whether the place for `manifest`'s documents is still to be looked at.
-    pub(super) fn needs_location(&self, manifest: &Manifest) -> bool {
-        manifest.keys.source != KeySource::External
-            && !(self.keyring.pinned && self.keyring.site.is_some())
+    /// The place for `manifest`'s documents, if that is still to be looked at.
+    pub(super) fn search_for<'a>(&'a self, manifest: &'a Manifest) -> Option<Search<'a>> {
+        let Keyring { name, url, pinned, .. } = &self.keyring;
+        if manifest.keys.source == KeySource::External || self.keyring.pinned_site().is_some() {
+            return None;
+        }
+        let former_url = if *pinned { url.as_deref() } else { None };
+        Some(Search { issuer: name, path: manifest.path(), may_adopt: manifest.adopt, former_url })
     }
 
-    /// Puts a vetted manifest in force. `location` is given if it [was needed](Self::needs_location).
+    /// Puts a vetted manifest in force. `location` is given if it [was needed](Self::search_for).
     pub(super) fn accept(
         &mut self,
         manifest: Manifest,
@@ -147,11 +170,8 @@ impl Draft {
             self.settle_at(location);
         }
         // Tokens that were minted under the old manifest may outlive the new `retain`.
-        if let Some(ttl) = self
-            .keyring
-            .manifest()
-            .map(Manifest::longest_ttl)
-            .filter(|ttl| *ttl > manifest.keys.retain)
+        if let Some(ttl) = self.keyring.manifest().map(Manifest::longest_ttl)
+            && ttl > manifest.keys.retain
         {
             let expiry = Some(ttl.after(SIGNER_CACHE.after(self.now)));
             for key in self.keyring.keys.iter_mut().filter(|key| key.phase == Phase::Current) {
@@ -227,44 +247,41 @@ impl Draft {
                     "delete it; the manifest is manifest.yaml, and key files go under keys/",
                 )),
             };
-            self.refusals.extend(outcome.err().map(|problem| (path.clone(), problem)));
+            if let Err(problem) = outcome {
+                self.refusals.insert(path.clone(), problem);
+            }
         }
     }
 
     /// Records the verdict on each input. `purged` has the private uploads that were just deleted.
     pub(super) fn record_verdicts(&mut self, uploads: &Uploads, purged: &BTreeMap<String, String>) {
-        let before = std::mem::take(&mut self.keyring.inputs);
+        let inputs = &mut self.keyring.inputs;
+        let before = std::mem::take(inputs);
         let latest = |path: &String| uploads.latest_versions.get(path).cloned().unwrap_or_default();
-        let mut strays = 0;
-        for (path, upload) in &uploads.present {
-            strays += usize::from(Input::parse(path).is_none());
-            let problem = match upload.content {
-                _ if Input::parse(path).is_none() && strays > MAX_STRAYS_REPORTED => continue,
-                Content::Unreadable => {
-                    self.keyring
-                        .inputs
-                        .extend(before.get(path).map(|old| (path.clone(), old.clone())));
-                    continue;
-                }
-                Content::Private => Some(private_key()),
-                Content::Bytes(_) | Content::NotNeeded => self.refusals.get(path).cloned(),
+        let (strays, known): (Vec<_>, Vec<_>) =
+            uploads.present.iter().partition(|(path, _)| Input::parse(path).is_none());
+        for (path, upload) in strays.into_iter().take(MAX_STRAYS_REPORTED).chain(known) {
+            let verdict = |problem| {
+                let version_id = upload.version_id.clone();
+                Some(InputRecord { version_id, problem, uncovered: None })
             };
-            self.keyring.inputs.insert(
-                path.clone(),
-                InputRecord { version_id: upload.version_id.clone(), problem, uncovered: None },
-            );
+            let record = match upload.content {
+                Content::Unreadable => before.get(path).cloned(),
+                Content::Private => verdict(Some(private_key())),
+                Content::Bytes(_) | Content::NotNeeded => verdict(self.refusals.get(path).cloned()),
+            };
+            if let Some(record) = record {
+                inputs.insert(path.clone(), record);
+            }
         }
         // The refusal of a private key outlasts its object, until that path is written or deleted.
-        self.keyring
-            .inputs
-            .extend(before.into_iter().filter(|(path, old)| old.uncovered == Some(latest(path))));
+        inputs.extend(before.into_iter().filter(|(path, old)| old.uncovered == Some(latest(path))));
         for (path, version_id) in purged {
-            let record = InputRecord {
-                version_id: version_id.clone(),
-                problem: Some(private_key()),
-                uncovered: Some(latest(path)),
-            };
-            self.keyring.inputs.insert(path.clone(), record);
+            let (problem, uncovered) = (Some(private_key()), Some(latest(path)));
+            inputs.insert(
+                path.clone(),
+                InputRecord { version_id: version_id.clone(), problem, uncovered },
+            );
         }
         self.keyring.scanned.clone_from(&uploads.scanned);
     }
@@ -344,8 +361,10 @@ fn start_over(outdated: &Keyring, generation: u64, uid: String, lifecycle: Lifec
 }
 
 fn check_parameter(stack: &Stack, name: &str) -> Result<()> {
+    if stack.allows_parameter(name) {
+        return Ok(());
+    }
     let hint = match &stack.extra_parameter_prefix {
-        _ if stack.allows_parameter(name) => return Ok(()),
         Some(prefix) => format!(
             "choose a name under {prefix}/, the stack's ExtraParameterPrefix, and outside /{}/",
             stack.name

@@ -13,13 +13,6 @@ use super::draft::Draft;
 /// More removals than this at once need a confirmation, as does removing all.
 const MAX_UNCONFIRMED_REMOVALS: usize = 5;
 
-/// What an issuer whose manifest is lost still has in SSM and KMS.
-#[derive(Debug, Default)]
-pub(super) struct Traces {
-    pub identities: BTreeSet<Name>,
-    pub has_kms_keys: bool,
-}
-
 impl Draft {
     /// Why `manifest` needs a confirmation, if it does.
     pub(super) fn hold(&self, manifest: &Manifest) -> Option<Problem> {

@@ -16,21 +16,17 @@ use crate::io::cache::Freshness;
 use crate::io::store::{KeyRequest, Kms};
 
 impl Rotate {
-    /// Checks the keyring's keys and, if told to `search`, looks for others with its marker.
-    pub(super) async fn observe_kms(
-        &self,
-        keyring: &Keyring,
-        mut search: bool,
-        freshness: Freshness,
-    ) -> KmsFacts {
-        let mut facts = KmsFacts::default();
+    /// Checks the keyring's keys and, if one may be unrecorded, looks for others with its marker.
+    pub(super) async fn observe_kms(&self, keyring: &Keyring, freshness: Freshness) -> KmsFacts {
+        let mut facts =
+            KmsFacts { searched: keyring.kms.search_until.is_some(), ..KmsFacts::default() };
         for (key, arn) in keyring.keys.iter().filter_map(|key| Some((key, key.kms_arn.as_ref()?))) {
-            let fitness = self.kms().describe(arn).await.map(|found| fitness(found.as_ref()));
+            let fitness = self.kms.describe(arn).await.map(|found| fitness(found.as_ref()));
             // The keyring may be a restored one, which does not know that key's successors.
-            search |= key.phase != Phase::Retiring && fitness == Ok(Fitness::Doomed);
+            facts.searched |= key.phase != Phase::Retiring && fitness == Ok(Fitness::Doomed);
             facts.listed.insert(arn.clone(), fitness);
         }
-        facts.problem = self.find_unlisted(keyring, search, freshness, &mut facts).await.err();
+        facts.problem = self.find_unlisted(keyring, freshness, &mut facts).await.err();
         facts
     }
 
@@ -40,8 +36,8 @@ impl Rotate {
         issuer: &Name,
         freshness: Freshness,
     ) -> Result<bool> {
-        for arn in self.kms().search(&self.env.stack.issuer_marker(issuer), freshness).await? {
-            if fitness(self.kms().describe(&arn).await?.as_ref()) != Fitness::Doomed {
+        for arn in self.kms.search(&self.env.stack.issuer_marker(issuer), freshness).await? {
+            if fitness(self.kms.describe(&arn).await?.as_ref()) != Fitness::Doomed {
                 return Ok(true);
             }
         }
@@ -51,23 +47,23 @@ impl Rotate {
     async fn find_unlisted(
         &self,
         keyring: &Keyring,
-        search: bool,
+
         freshness: Freshness,
         facts: &mut KmsFacts,
     ) -> Result<()> {
         let mut arns = BTreeSet::from_iter(keyring.kms.unread.clone());
-        if search {
+        if facts.searched {
             let marker = self.env.stack.issuer_marker(&keyring.name);
-            arns.extend(self.kms().search(&marker, freshness).await?);
+            arns.extend(self.kms.search(&marker, freshness).await?);
         }
         arns.retain(|arn| {
             !keyring.kms.spent.contains(arn)
                 && keyring.keys.iter().all(|key| key.kms_arn.as_ref() != Some(arn))
         });
         let mut found = Vec::new();
-        facts.searched = search;
+
         for arn in arns {
-            let key = self.kms().describe(&arn).await.map_err(Kms::too_new)?;
+            let key = self.kms.describe(&arn).await.map_err(Kms::too_new)?;
             match fitness(key.as_ref()) {
                 Fitness::Doomed => {}
                 // KMS does not say which key it is until it is enabled, so the search goes on.
@@ -93,13 +89,11 @@ impl Rotate {
             "kms:ListResourceTags",
             "kms:ScheduleKeyDeletion",
         ];
+        let spec =
+            if algorithm == Algorithm::Es256 { KeySpec::EccNistP256 } else { KeySpec::Rsa2048 };
         let request = KeyRequest {
             purpose: format!("signs tokens of the issuer {issuer}"),
-            spec: if algorithm == Algorithm::Es256 {
-                KeySpec::EccNistP256
-            } else {
-                KeySpec::Rsa2048
-            },
+            spec,
             stack_tag: STACK_TAG,
             marker: stack.issuer_marker(issuer),
             statements: vec![
@@ -107,7 +101,7 @@ impl Rotate {
                 KeyRequest::allow("Mint", &[&stack.mint_role_arn], &["kms:Sign"]),
             ],
         };
-        self.kms().create(request).await
+        self.kms.create(request).await
     }
 
     /// Waits a moment for a key that was just created.
@@ -121,7 +115,7 @@ impl Rotate {
     }
 
     async fn read_key(&self, arn: &str) -> Result<KmsKey> {
-        let public = self.kms().public_key(arn).await.map_err(Kms::too_new)?;
+        let public = self.kms.public_key(arn).await.map_err(Kms::too_new)?;
         Ok(KmsKey { public, arn: arn.to_owned() })
     }
 }

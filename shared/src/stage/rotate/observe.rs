@@ -1,210 +1,165 @@
-//! Builds the draft. Each decision is the draft's own; this fetches what the next one needs.
+//! Fetches the facts. Where one depends on a decision, it asks the plan's first steps.
 
 use std::collections::BTreeMap;
 
 use futures_util::future::try_join_all;
-use jiff::Timestamp;
-use keywell_model::hash::random_id;
-use keywell_model::keys::{Algorithm, PublicKey};
+use keywell_model::keys::PublicKey;
 use keywell_model::manifest::{KeySource, Manifest};
 use keywell_model::stack::layout::{self, Input};
-use keywell_model::state::{Claim, Keyring, Lifecycle};
+use keywell_model::state::{Claim, Keyring, Lifecycle, Site};
 use keywell_model::{Name, Problem, Reason, Result};
 use secrecy::ExposeSecret;
 
 use super::draft::Draft;
-use super::site::{self, Location};
+use super::facts::{Candidate, Inputs, Keys, Manifests, Observed};
+use super::site::{self, Location, Search};
 use super::sources::{self, FETCHED};
-use super::uploads::{Listing, Uploads};
-use super::{Inputs, Rotate, search};
+use super::uploads::Uploads;
+use super::{Rotate, search};
 use crate::io::cache::Freshness;
 use crate::io::key_source::KeySourceConnection;
+use crate::party;
 
 /// How far back to look for a good manifest when the state is lost and the newest one is bad.
 const MAX_OLD_MANIFESTS: usize = 20;
 const MAX_FETCHES: usize = 4;
 
-impl Inputs {
-    pub(super) fn begin(&self) -> Draft {
-        let blank = Keyring::new(self.issuer.clone(), random_id());
-        let published = self.published.as_ref().map(|record| &record.keyring);
-        let copies = [published, self.saved.recovery(), self.saved.keyring()];
-        let copies = Vec::from_iter(copies.into_iter().flatten());
-        let (status, now) = (self.status.as_ref(), Timestamp::now());
-        let mut draft = Draft::begin(blank, &copies, self.published.clone(), status, now);
-        draft.catch_up(self.served_generation);
-        draft.keyring.revoke(self.listing.revocations(), now);
-        draft
-    }
-}
-
 impl Rotate {
-    /// Returns the algorithm of a KMS key that has to be created, if one has.
-    pub(super) async fn complete(
-        &self,
-        draft: &mut Draft,
-        listing: &Listing,
-        uploads: &Uploads,
-        freshness: Freshness,
-    ) -> Result<Option<Algorithm>> {
-        let had_manifest = draft.keyring.manifest.is_some();
-        match draft.keyring.lifecycle {
-            Lifecycle::Destroyed if uploads.bytes(Input::Manifest).is_some() => {
-                draft.revive(random_id())
+    /// An error is a failure to find out. Whatever is a reason to refuse an input is a fact.
+    pub(super) async fn gather(&self, inputs: Inputs, freshness: Freshness) -> Result<Observed> {
+        let (stack, now) = (&self.env.stack, self.env.now());
+        let mut known = inputs.known(now);
+        let served_generation = match freshness {
+            Freshness::Fresh => self.served_generation(&known.keyring).await,
+            Freshness::Cached => 0,
+        };
+        known.catch_up(served_generation);
+        let mut uploads = inputs.listing.fetch(&*self.control.bucket, &known.keyring).await;
+        uploads.pretend(&inputs.pretended);
+        let (traces, manifests, keys) = (None, Manifests::default(), Keys::default());
+        let mut observed = Observed { inputs, served_generation, uploads, traces, manifests, keys };
+        if observed.awaits_purge() {
+            return Ok(observed);
+        }
+        if observed.needs_traces(&known.keyring, freshness) {
+            observed.traces = self.traces(&known.keyring.name, freshness).await?;
+        }
+        let start = observed.start(stack, now);
+        if start.keyring.lifecycle != Lifecycle::Destroyed {
+            self.gather_manifests(&mut observed, &start).await?;
+        }
+        let draft = observed.configure(stack, now);
+        if draft.takes_keys() {
+            observed.keys = self.gather_keys(&observed.uploads, &draft, freshness).await?;
+        }
+        Ok(observed)
+    }
+
+    async fn gather_manifests(&self, observed: &mut Observed, start: &Draft) -> Result<()> {
+        if let Some(bytes) = observed.uploads.bytes(Input::Manifest) {
+            let mut uploaded = candidate(bytes);
+            if let Ok(candidate) = &mut uploaded {
+                candidate.is_confirmed = observed.uploads.confirms_manifest();
+                self.locate_candidate(start, candidate).await?;
             }
-            Lifecycle::Destroyed if freshness == Freshness::Cached => return Ok(None),
-            // The tombstone may be a restored one, and the upload meant for a later issuer.
-            Lifecycle::Destroyed => {
-                let tombstone = draft.keyring.clone();
-                draft.revive(random_id());
-                Box::pin(self.read_traces(draft, freshness)).await?;
-                if !draft.keyring.pinned {
-                    draft.keyring = tombstone;
-                    return Ok(None);
-                }
-            }
-            _ if !had_manifest => Box::pin(self.read_traces(draft, freshness)).await?,
-            _ => {}
+            observed.manifests.uploaded = Some(uploaded);
         }
-        draft.rebase(&self.env.stack);
-        let may_add_keys = self.settle_manifest(draft, listing, uploads).await?;
-        if draft.keyring.manifest.is_none() && draft.keyring.site.is_none() {
-            Box::pin(self.find_documents(draft)).await?;
-        }
-        draft.take_requests(uploads);
-        draft.keyring.key_problem = None;
-        let is_recovered =
-            !had_manifest && draft.keyring.pinned && draft.keyring.source() == Some(KeySource::Kms);
-        if is_recovered {
-            draft.keyring.kms.search_until.get_or_insert(draft.now);
-            draft.keyring.kms.signer_lost = !draft.keyring.revoked.is_empty();
-        }
-        if draft.keyring.lifecycle == Lifecycle::Destroying {
-            return Ok(None);
+        if let Some(manifest) = start.keyring.manifest() {
+            observed.manifests.place = self.locate_manifest(start, manifest).await?;
+            return Ok(());
         }
 
-        let search = draft.keyring.kms.search_until.is_some();
-        let (kms, fetched) = tokio::join!(
-            Box::pin(self.observe_kms(&draft.keyring, search, freshness)),
-            self.fetch_keys(&draft.keyring)
-        );
-        if let Some(problem) = kms.problem.as_ref().filter(|_| is_recovered) {
+        let configured =
+            |observed: &Observed| observed.configure(&self.env.stack, start.now).keyring;
+        let history = observed.inputs.listing.history(&Input::Manifest.to_string());
+        for version in history.take(MAX_OLD_MANIFESTS) {
+            if !start.keyring.pinned || configured(observed).manifest.is_some() {
+                break;
+            }
+            let bytes = search::head(&*self.control.bucket, version).await?.unwrap_or_default();
+            if let Ok(mut earlier) = candidate(&bytes) {
+                self.locate_candidate(start, &mut earlier).await?;
+                observed.manifests.earlier.push(earlier);
+            }
+        }
+        let keyring = configured(observed);
+        if keyring.manifest.is_none() && keyring.site.is_none() {
+            observed.manifests.lost_documents = self.find_documents(&keyring).await?;
+        }
+        Ok(())
+    }
+
+    async fn gather_keys(
+        &self,
+        uploads: &Uploads,
+        draft: &Draft,
+        freshness: Freshness,
+    ) -> Result<Keys> {
+        let keyring = &draft.keyring;
+        let (kms, fetched) =
+            tokio::join!(self.observe_kms(keyring, freshness), self.fetch_keys(keyring));
+        if draft.recovers_kms_keys
+            && let Some(problem) = kms.problem
+        {
             // Keys that were just recovered would be taken for ones that KMS no longer has.
-            return Err(problem.clone());
+            return Err(problem);
         }
         let mut offers = sources::uploaded(uploads);
-        offers.extend(fetched.map(|keys| (FETCHED.to_owned(), Some(keys))));
-        draft.keep_imported(&mut offers, uploads);
+        if fetched.is_some() {
+            offers.insert(FETCHED.to_owned(), fetched);
+        }
         let offered = offers.values().flatten().flatten().flatten();
-        let new = offered.filter(|&key| draft.keyring.public_keys().all(|known| known != key));
-        let owners =
-            self.other_owners(&draft.keyring.name, new.map(sources::claim).collect()).await?;
-
-        // Deadlines count from as close to the keyring's write as can be.
-        draft.now = Timestamp::now();
-        if !may_add_keys {
-            return Ok(None);
-        }
-        draft.take_offers(offers, &owners);
-        Ok(draft.advance(kms))
+        let claims = offered.filter(|key| !keyring.has_key(key)).map(sources::claim).collect();
+        Ok(Keys { kms, offers, owners: self.other_owners(&keyring.name, claims).await? })
     }
 
-    /// Returns whether the manifest in force still has a place for its documents.
-    async fn settle_manifest(
-        &self,
-        draft: &mut Draft,
-        listing: &Listing,
-        uploads: &Uploads,
-    ) -> Result<bool> {
-        if let Some(bytes) = uploads.bytes(Input::Manifest) {
-            let version_id = uploads.latest_versions.get(&Input::Manifest.to_string());
-            let is_confirmed = uploads.word(Input::Confirm).as_ref() == version_id;
-            match self.try_manifest(draft, bytes, is_confirmed).await? {
-                Ok(()) => return Ok(true),
-                Err(problem) => draft.refuse(Input::Manifest, problem),
-            }
+    async fn locate_candidate(&self, start: &Draft, candidate: &mut Candidate) -> Result<()> {
+        if start.admit(&self.env.stack, candidate).is_ok() {
+            candidate.location = self.locate_manifest(start, &candidate.manifest).await?;
         }
-        match draft.keyring.manifest.clone() {
-            // Until the first key, someone else can still publish at the path.
-            Some(manifest) if draft.needs_location(&manifest) => {
-                let warnings = draft.keyring.warnings.clone();
-                let verdict = self.locate_and_accept(draft, manifest, warnings).await?;
-                draft.refusals.extend(
-                    verdict.clone().err().map(|problem| (Input::Manifest.to_string(), problem)),
-                );
-                return Ok(verdict.is_ok());
-            }
-            None if draft.keyring.pinned => {
-                for version in listing.history(&Input::Manifest.to_string()).take(MAX_OLD_MANIFESTS)
-                {
-                    let bytes =
-                        search::head(&self.control.bucket, version).await?.unwrap_or_default();
-                    if self.try_manifest(draft, &bytes, false).await?.is_ok() {
-                        break;
-                    }
-                }
-            }
-            _ => {}
-        }
-        Ok(true)
+        Ok(())
     }
 
-    /// The outer error is a failure to find out; the inner one is a refusal.
-    async fn try_manifest(
+    async fn locate_manifest(
         &self,
-        draft: &mut Draft,
-        bytes: &[u8],
-        is_confirmed: bool,
-    ) -> Result<Result<()>> {
-        let vetted = crate::party::reader().parse(bytes).and_then(|(manifest, warnings)| {
-            draft.vet(&self.env.stack, &manifest)?;
-            match draft.hold(&manifest) {
-                Some(held) if !is_confirmed => return Err(held),
-                held => draft.confirmed = held,
-            }
-            Ok((manifest, warnings))
-        });
-        match vetted {
-            Ok((manifest, warnings)) => self.locate_and_accept(draft, manifest, warnings).await,
-            Err(problem) => Ok(Err(problem)),
+        start: &Draft,
+        manifest: &Manifest,
+    ) -> Result<Option<Result<Location>>> {
+        match start.search_for(manifest) {
+            Some(search) => self.locate(&search).await.map(Some),
+            None => Ok(None),
         }
-    }
-
-    async fn locate_and_accept(
-        &self,
-        draft: &mut Draft,
-        manifest: Manifest,
-        warnings: Vec<String>,
-    ) -> Result<Result<()>> {
-        if !draft.needs_location(&manifest) {
-            return Ok(draft.accept(manifest, warnings, None));
-        }
-        let former_url = draft.keyring.url.as_deref().filter(|_| draft.keyring.pinned);
-        let found =
-            self.locate(&manifest.name, manifest.path(), manifest.adopt, former_url).await?;
-        Ok(found.and_then(|location| draft.accept(manifest, warnings, Some(location))))
     }
 
     /// The outer error is a failure to find out; the inner one says why the place cannot be had.
-    pub(super) async fn locate(
-        &self,
-        issuer: &Name,
-        path: &str,
-        may_adopt: bool,
-        former_url: Option<&str>,
-    ) -> Result<Result<Location>> {
+    pub(super) async fn locate(&self, search: &Search<'_>) -> Result<Result<Location>> {
+        let location = match self.read_location(search).await {
+            Ok(location) => location,
+            Err(problem) if problem.reason.is_transient() => return Err(problem),
+            Err(problem) => return Ok(Err(problem)),
+        };
+        let owners = self.other_owners(search.issuer, site::claims(&location.site).into()).await?;
+        Ok(match owners.first_key_value() {
+            Some((claim, owner)) => Err(claim.held_by(owner)),
+            None => Ok(location),
+        })
+    }
+
+    async fn read_location(&self, search: &Search<'_>) -> Result<Location> {
         let stack = &self.env.stack;
-        let bucket = self.control.bucket.sibling(&stack.public_bucket);
-        let location =
-            match Location::observe(&bucket, stack, issuer, path, may_adopt, former_url).await {
-                Ok(location) => location,
-                Err(problem) if problem.reason.is_transient() => return Err(problem),
-                Err(problem) => return Ok(Err(problem)),
-            };
-        let owners = self.other_owners(issuer, site::claims(&location.site).into()).await?;
-        Ok(owners
-            .first_key_value()
-            .map_or(Ok(location), |(claim, owner)| Err(claim.held_by(owner))))
+        let mut location = Location::standard(stack, search.path)?;
+        let Site { bucket, discovery_key, key_set_key, .. } = location.site.clone();
+        let bucket = self.control.bucket.sibling(&bucket);
+        let (discovery, mut key_set) =
+            tokio::try_join!(bucket.get(&discovery_key), bucket.get(&key_set_key))?;
+        location.judge(stack, search, discovery.as_ref(), key_set.as_ref())?;
+        if location.site.key_set_key != key_set_key {
+            key_set = bucket.get(&location.site.key_set_key).await?;
+        }
+        if let Some(key_set) = key_set {
+            location.take_in(key_set)?;
+        }
+        Ok(location)
     }
 
     async fn other_owners(
@@ -213,58 +168,50 @@ impl Rotate {
         claims: Vec<Claim>,
     ) -> Result<BTreeMap<Claim, Name>> {
         let mut others = BTreeMap::new();
-        for claims in claims.chunks(8) {
-            let owners =
-                try_join_all(claims.iter().map(|claim| self.claims().owner(claim))).await?;
-            let owned = claims
-                .iter()
-                .zip(owners)
-                .filter_map(|(claim, owner)| Some((claim.clone(), owner?)));
-            others.extend(owned.filter(|(_, owner)| owner != issuer));
+        for claims in claims.chunks(search::READS_AT_ONCE) {
+            let owners = claims.iter().map(|claim| self.claims().owner(claim));
+            for (claim, owner) in claims.iter().zip(try_join_all(owners).await?) {
+                if let Some(owner) = owner.filter(|owner| owner != issuer) {
+                    others.insert(claim.clone(), owner);
+                }
+            }
         }
         Ok(others)
     }
 
     /// `None` unless the manifest's key source is a URL.
     async fn fetch_keys(&self, keyring: &Keyring) -> Option<Result<Vec<PublicKey>>> {
-        let settings =
-            &keyring.manifest().filter(|manifest| manifest.keys.source == KeySource::Url)?.keys;
-        let name = layout::key_source_parameter(
-            &self.env.stack.name,
-            settings.connection.as_ref().unwrap_or(&keyring.name),
-        );
-        let fetch = async {
-            let json = self.secrets().read(&name).await?.ok_or_else(|| {
-                Problem::new(
-                    Reason::InvalidConnection,
-                    "it does not exist",
-                    "create it with `keywell connect`",
-                )
-            })?;
-            let connection = KeySourceConnection::parse(json.expose_secret())?;
-            // Behind a load balancer each API server may have other keys, so one reply proves no key gone.
-            let mut keys = self.fetched.borrow().get(&keyring.name).cloned().unwrap_or_default();
-            for _ in 0..MAX_FETCHES {
-                let new: Vec<_> = connection
-                    .fetch(&self.env.http)
-                    .await?
-                    .into_iter()
-                    .filter(|key| !keys.contains(key))
-                    .collect();
-                keys.extend(new);
-                if keyring
-                    .keys
-                    .iter()
-                    .all(|key| !key.sources.contains(FETCHED) || keys.contains(&key.public))
-                {
-                    break;
-                }
-            }
-            self.fetched.borrow_mut().insert(keyring.name.clone(), keys.clone());
-            Ok::<_, Problem>(keys)
-        };
-        Some(Box::pin(fetch).await.map_err(|problem| {
+        let manifest = keyring.manifest().filter(|found| found.keys.source == KeySource::Url)?;
+        let connection = manifest.keys.connection.as_ref().unwrap_or(&keyring.name);
+        let name = layout::key_source_parameter(&self.env.stack.name, connection);
+        Some(Box::pin(self.fetch_from(&name, keyring)).await.map_err(|problem| {
             problem.about(format_args!("the published keys stay as they are: key source {name}"))
         }))
     }
+
+    async fn fetch_from(&self, parameter: &str, keyring: &Keyring) -> Result<Vec<PublicKey>> {
+        let Some(json) = self.secrets.read(parameter).await? else {
+            let hint = "create it with `keywell connect`";
+            return Err(Problem::new(Reason::InvalidConnection, "it does not exist", hint));
+        };
+        let connection = KeySourceConnection::parse(json.expose_secret())?;
+        // Behind a load balancer each API server may have other keys, so one reply proves no key gone.
+        let mut keys = self.fetched.borrow().get(&keyring.name).cloned().unwrap_or_default();
+        for _ in 0..MAX_FETCHES {
+            let mut served = connection.fetch(&self.env.http).await?;
+            served.retain(|key| !keys.contains(key));
+            keys.extend(served);
+            let mut expected = keyring.keys.iter().filter(|key| key.sources.contains(FETCHED));
+            if expected.all(|key| keys.contains(&key.public)) {
+                break;
+            }
+        }
+        self.fetched.borrow_mut().insert(keyring.name.clone(), keys.clone());
+        Ok(keys)
+    }
+}
+
+fn candidate(bytes: &[u8]) -> Result<Candidate> {
+    let (manifest, warnings) = party::reader().parse(bytes)?;
+    Ok(Candidate { manifest, warnings, is_confirmed: false, location: None })
 }

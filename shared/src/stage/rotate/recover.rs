@@ -8,70 +8,66 @@ use keywell_model::state::Keyring;
 use keywell_model::{Name, Result};
 
 use super::Rotate;
-use super::draft::Draft;
-use super::guard::Traces;
-use super::site::Location;
+use super::draft::Traces;
+use super::site::{Location, Search};
 use crate::io::cache::Freshness;
 
 impl Rotate {
     /// Zero if it cannot be read: a key change must go on, and `publish` makes the same check.
     pub(super) async fn served_generation(&self, keyring: &Keyring) -> u64 {
-        let Some(site) = keyring.site.as_ref().filter(|_| keyring.pinned) else {
+        let Some(site) = keyring.pinned_site() else {
             return 0;
         };
-        let key_set = self.control.bucket.sibling(&site.bucket).get(&site.key_set_key).await;
-        key_set.ok().flatten().map_or(0, |object| {
-            keyring.generation_of(&object.body, object.headers.stamp.as_deref())
-        })
+        match self.control.bucket.sibling(&site.bucket).get(&site.key_set_key).await {
+            Ok(Some(key_set)) => key_set.generation(keyring),
+            _ => 0,
+        }
     }
 
     /// An issuer that was ever served has its URL and its identities' outputs in SSM.
-    pub(super) async fn read_traces(&self, draft: &mut Draft, freshness: Freshness) -> Result<()> {
-        let path = layout::issuer_parameters(&self.env.stack.name, &draft.keyring.name);
-        let mut values = self.secrets().parameters.values_under(&path).await?;
+    pub(super) async fn traces(
+        &self,
+        issuer: &Name,
+        freshness: Freshness,
+    ) -> Result<Option<Traces>> {
+        let path = layout::issuer_parameters(&self.env.stack.name, issuer);
+        let mut values = self.parameters.values_under(&path).await?;
         let Some(url) = values.remove(&format!("{path}/url")) else {
-            return Ok(());
+            return Ok(None);
         };
-        draft.keyring.url.get_or_insert(url);
-        draft.keyring.pinned = true;
         let identity = |name: &String| Some(layout::owner_of_output(&path, name)?.0);
-        let has_kms_keys = self.has_marked_keys(&draft.keyring.name, freshness).await;
-        draft.traces = Traces {
-            identities: values.keys().filter_map(identity).collect(),
-            // KMS being down must neither stop a revocation nor let a held manifest through.
-            has_kms_keys: has_kms_keys.unwrap_or(true),
-        };
-        Ok(())
+        let identities = values.keys().filter_map(identity).collect();
+        // KMS being down must neither stop a revocation nor let a held manifest through.
+        let has_kms_keys = self.has_marked_keys(issuer, freshness).await != Ok(false);
+        Ok(Some(Traces { url, identities, has_kms_keys }))
     }
 
     /// The issuers that have been served, and not destroyed since.
     pub(super) async fn issuers_in_ssm(&self) -> Result<BTreeSet<Name>> {
         let path = layout::issuers_path(&self.env.stack.name);
-        let names = self.secrets().parameters.values_under(&path).await?.into_keys();
+        let names = self.parameters.values_under(&path).await?.into_keys();
         let issuer = |name: String| {
             name.strip_prefix(&path)?.strip_prefix('/')?.strip_suffix("/url")?.parse().ok()
         };
         Ok(names.filter_map(issuer).collect())
     }
 
-    /// With no manifest to name the path, so that a revocation still reaches the documents.
-    pub(super) async fn find_documents(&self, draft: &mut Draft) -> Result<()> {
-        let (name, url) = (draft.keyring.name.clone(), draft.keyring.url.clone());
-        let paths = match &url {
+    /// Tries each path that could have led to the issuer's URL.
+    pub(super) async fn find_documents(&self, keyring: &Keyring) -> Result<Option<Location>> {
+        let (issuer, former_url) = (&keyring.name, keyring.url.as_deref());
+        let paths = match former_url {
             Some(url) => discovery::possible_paths(url).collect(),
-            None => vec![name.as_str()],
+            None => vec![issuer.as_str()],
         };
         for path in paths {
-            match self.locate(&name, path, false, url.as_deref()).await? {
-                Ok(found @ Location { is_occupied: true, .. })
-                    if url.as_ref().is_none_or(|url| *url == found.url) =>
-                {
-                    draft.settle_at(found);
-                    break;
-                }
-                _ => {}
+            let search = Search { issuer, path, may_adopt: false, former_url };
+            if let Ok(found) = self.locate(&search).await?
+                && found.is_occupied
+                && former_url.is_none_or(|url| url == found.url)
+            {
+                return Ok(Some(found));
             }
         }
-        Ok(())
+        Ok(None)
     }
 }

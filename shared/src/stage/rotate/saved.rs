@@ -3,35 +3,13 @@
 use std::collections::BTreeSet;
 
 use futures_util::future::join_all;
-use jiff::Timestamp;
 use keywell_model::stack::layout::recovery_key;
 use keywell_model::state::{Claim, Keyring};
 use keywell_model::{Name, Result};
 
+use super::facts::Saved;
 use super::{Rotate, changes, site, sources};
 use crate::io::store::Stored;
-
-/// The two objects, as this run last read or wrote them.
-pub(super) struct Saved {
-    pub keyring: Option<Stored<Keyring>>,
-    /// A damaged one is simply written again.
-    pub recovery: Option<Stored<Option<Keyring>>>,
-}
-
-impl Saved {
-    pub(super) fn keyring(&self) -> Option<&Keyring> {
-        self.keyring.as_ref().map(|stored| &stored.value)
-    }
-
-    pub(super) fn recovery(&self) -> Option<&Keyring> {
-        self.recovery.as_ref()?.value.as_ref()
-    }
-
-    /// The claims that are certain to be taken. With no recovery copy, theirs may be missing too.
-    fn held(&self) -> BTreeSet<Claim> {
-        self.recovery().map(|copy| &claims(copy) - &copy.unreleased).unwrap_or_default()
-    }
-}
 
 impl Rotate {
     /// Writes the keyring as a new generation if it differs from the stored one, and then its copy.
@@ -47,8 +25,8 @@ impl Rotate {
     /// Writes the revocations that no copy has yet. Only they are worth overwriting a damaged keyring.
     pub(super) async fn save_revocations(&self, issuer: &Name) -> Result<()> {
         let copies = self.control.copies(issuer).await;
-        let Some((before, mut keyring)) =
-            copies.recorded().zip(copies.best_known(Timestamp::now()))
+        let (Some(before), Some(mut keyring)) =
+            (copies.recorded(), copies.best_known(self.env.now()))
         else {
             return Ok(());
         };
@@ -69,7 +47,9 @@ impl Rotate {
         next: &Keyring,
         saved: &mut Saved,
     ) -> Result<()> {
-        let new = &claims(next) - &saved.held();
+        // With no recovery copy, the claims' own copies may be missing too.
+        let held = saved.recovery().map(|copy| &claims(copy) - &copy.unreleased);
+        let new = &claims(next) - &held.unwrap_or_default();
         if new.is_empty() {
             return Ok(());
         }

@@ -8,26 +8,25 @@ use std::collections::BTreeMap;
 
 use keywell_model::keys::{Algorithm, PublicKey};
 use keywell_model::manifest::{KeySettings, KeySource};
-use keywell_model::state::{IMPORTED, Key, Lifecycle, Phase, SIGNER_CACHE};
+use keywell_model::state::{IMPORTED, Key, Keyring, Phase, SIGNER_CACHE};
 use keywell_model::{Period, Problem, Reason, Result};
 
 use super::draft::Draft;
 use crate::io::store::Kms;
 
-/// Half of what AWS STS takes of one key type, which is the lowest limit known.
-pub(super) const MAX_KEYS: usize = 50;
+const MAX_KEYS: usize = Keyring::MAX_KEYS;
 /// KMS usually shows a new key within seconds, and at times takes minutes.
 pub(super) const KMS_LAG: Period = Period::from_secs(3600);
 
 /// An enabled KMS key that carries the issuer's marker.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(super) struct KmsKey {
+pub(crate) struct KmsKey {
     pub arn: String,
     pub public: PublicKey,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Fitness {
+pub(crate) enum Fitness {
     Usable,
     Disabled,
     /// Someone has scheduled its deletion.
@@ -38,7 +37,7 @@ pub(super) enum Fitness {
 
 /// What KMS says of an issuer's keys.
 #[derive(Debug, Default)]
-pub(super) struct KmsFacts {
+pub(crate) struct KmsFacts {
     /// By ARN.
     pub listed: BTreeMap<String, Result<Fitness>>,
     /// Usable keys that the keyring does not list, oldest first.
@@ -63,8 +62,7 @@ impl KmsFacts {
 impl Draft {
     /// Returns the algorithm of a KMS key that has to be created, if one has.
     pub(super) fn advance(&mut self, mut kms: KmsFacts) -> Option<Algorithm> {
-        let manifest =
-            self.keyring.manifest().filter(|_| self.keyring.lifecycle == Lifecycle::Active)?;
+        let manifest = self.keyring.manifest()?;
         let (settings, cache_for) = (manifest.keys.clone(), manifest.cache_for);
         self.track_caching(cache_for);
         self.take_unlisted(&mut kms, &settings);
@@ -94,12 +92,14 @@ impl Draft {
                 && record.keyring.manifest().is_some_and(|manifest| manifest.cache_for == cache_for)
         });
         let caching = &mut self.keyring.caching;
-        match caching.longest.filter(|longest| *longest > cache_for && self.keyring.pinned) {
-            Some(_) if !is_served => return,
-            Some(longest) => {
-                caching.stale_until = caching.stale_until.max(Some(longest.after(self.now)))
+        if let Some(longest) = caching.longest
+            && longest > cache_for
+            && self.keyring.pinned
+        {
+            if !is_served {
+                return;
             }
-            None => {}
+            caching.stale_until = caching.stale_until.max(Some(longest.after(self.now)));
         }
         caching.longest = Some(cache_for);
     }
@@ -160,10 +160,13 @@ impl Draft {
         }
 
         let count = self.keyring.keys.len();
-        let unfit =
-            [Phase::Current, Phase::Next].into_iter().filter_map(|phase| self.unfit(phase, kms));
-        let problems = unfit.chain((count >= MAX_KEYS).then(too_many)).chain(kms.problem.clone());
-        self.keyring.key_problem = Problem::merge(problems);
+        let problems = [
+            self.unfit(Phase::Current, kms),
+            self.unfit(Phase::Next, kms),
+            (count >= MAX_KEYS).then(too_many),
+            kms.problem.clone(),
+        ];
+        self.keyring.key_problem = Problem::merge(problems.into_iter().flatten());
         let lacks = |phase| self.keyring.kms_key(phase).is_none();
         // One key past the limit is better than no signer.
         lacks(Phase::Next) && (count < MAX_KEYS || (lacks(Phase::Current) && count == MAX_KEYS))
@@ -194,7 +197,7 @@ impl Draft {
                 && key.public.algorithm() == algorithm
                 && kms.is_usable(key)
         };
-        if let Some(key) = self.keyring.keys.iter_mut().find(fits).filter(|_| is_vacant) {
+        if is_vacant && let Some(key) = self.keyring.keys.iter_mut().find(fits) {
             (key.phase, key.since) = (phase, self.now);
         }
     }
@@ -247,8 +250,8 @@ impl Draft {
         self.keyring.kms.unread = None;
         self.keyring.kms.search_until.take_if(|until| kms.searched && *until <= self.now);
         // Newest first: of keys that are served already, the newest is the standby.
-        let (served, others): (Vec<_>, Vec<_>) = (kms.unlisted.drain(..).rev())
-            .partition(|found| self.keyring.public_keys().any(|key| *key == found.public));
+        let (served, others): (Vec<_>, Vec<_>) =
+            (kms.unlisted.drain(..).rev()).partition(|found| self.keyring.has_key(&found.public));
         for found in served.into_iter().chain(others) {
             kms.listed.insert(found.arn.clone(), Ok(Fitness::Usable));
             let is_wanted = settings.source == KeySource::Kms

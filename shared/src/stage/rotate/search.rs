@@ -4,14 +4,14 @@ use std::ops::Range;
 use std::pin::pin;
 
 use futures_util::{StreamExt, stream};
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use keywell_model::keys::holds_private_material;
 use keywell_model::stack::layout::INPUT_PREFIX;
 use keywell_model::{Problem, Result, manifest};
 
 use super::Rotate;
+use crate::io::bucket::{Bucket, Position, Version};
 use crate::io::metrics::Metric;
-use crate::io::store::{Bucket, Position, Version};
 use crate::stage::sweep::Bookmark;
 
 pub(super) const READS_AT_ONCE: usize = 8;
@@ -27,13 +27,13 @@ const DATE_SLACK: SignedDuration = SignedDuration::from_secs(5);
 const LONGEST_UPLOAD: SignedDuration = SignedDuration::from_hours(72);
 
 /// The start of a version: all of it, if it can be a valid input. `None` if it is gone.
-pub(super) async fn head(bucket: &Bucket, version: &Version) -> Result<Option<Vec<u8>>> {
+pub(super) async fn head(bucket: &dyn Bucket, version: &Version) -> Result<Option<Vec<u8>>> {
     bucket.get_part(version, window(0)).await
 }
 
 /// Searches past the [`head`], from `offset` on, which it moves along.
 pub(super) async fn tail_is_private(
-    bucket: &Bucket,
+    bucket: &dyn Bucket,
     version: &Version,
     offset: &mut u64,
 ) -> Result<bool> {
@@ -64,15 +64,16 @@ impl Rotate {
     /// Searches the versions under `input/` that `bookmark` has not been through. It may be
     /// dropped at any point, and then goes on from there.
     pub(super) async fn search_inputs(&self, bookmark: &mut Bookmark) -> Result<()> {
-        let bucket = &self.control.bucket;
-        bookmark.next_since.get_or_insert_with(|| Timestamp::now() - DATE_SLACK);
+        let bucket = &*self.control.bucket;
+        bookmark.next_since.get_or_insert_with(|| self.env.now() - DATE_SLACK);
         let mut problems = Vec::new();
         loop {
-            // If the listing fails because of the position, the next sweep starts over.
             let page = bucket.versions(INPUT_PREFIX, bookmark.after.as_ref()).await;
-            let page = page.inspect_err(|problem| {
-                bookmark.after.take_if(|_| !problem.reason.is_transient());
-            })?;
+            if page.as_ref().is_err_and(|problem| !problem.reason.is_transient()) {
+                // The position may be the cause, so the next sweep starts over.
+                bookmark.after = None;
+            }
+            let page = page?;
             let new =
                 Vec::from_iter(page.versions.iter().filter(|version| is_new(version, bookmark)));
             let read = async |version| (version, head(bucket, version).await);
@@ -104,7 +105,7 @@ impl Rotate {
         bookmark.since = bookmark.next_since.take().unwrap_or(bookmark.since);
         bookmark.large.retain(|_, date| bookmark.since.duration_since(*date) <= LONGEST_UPLOAD);
         (bookmark.after, bookmark.within) = (None, None);
-        Problem::merge(problems).map_or(Ok(()), Err)
+        Problem::fail_on_any(problems)
     }
 
     pub(super) async fn delete_if_private(
@@ -119,7 +120,7 @@ impl Rotate {
         bookmark.within.take_if(|(id, _)| *id != version.id);
         let (_, offset) = bookmark.within.get_or_insert((version.id.clone(), 0));
         let is_private = holds_private_material(&head)
-            || tail_is_private(&self.control.bucket, version, offset).await?;
+            || tail_is_private(&*self.control.bucket, version, offset).await?;
         if is_private {
             self.delete_private(version).await?;
         }

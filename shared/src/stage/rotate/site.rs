@@ -2,18 +2,27 @@
 
 use std::collections::BTreeSet;
 
+use headers::{CacheControl, Header, HeaderValue};
 use keywell_model::keys::discovery::{DISCOVERY_PATH, KEY_SET_PATH, Pointers, object_key};
 use keywell_model::keys::{Fingerprint, KeySet, PublicKey};
 use keywell_model::stack::Stack;
-use keywell_model::state::{Claim, Site};
+use keywell_model::state::{Claim, Keyring, Site};
 use keywell_model::{Name, Period, Problem, Reason, Result, text};
 
-use super::schedule::MAX_KEYS;
-use crate::io::store::{Bucket, Object};
+use crate::io::bucket::Object;
+
+/// Where an issuer wants its documents, and on what terms.
+pub(super) struct Search<'a> {
+    pub issuer: &'a Name,
+    pub path: &'a str,
+    pub may_adopt: bool,
+    /// The URL that the issuer is known to have, though its state is lost.
+    pub former_url: Option<&'a str>,
+}
 
 /// A place for the documents, and what it holds.
 #[derive(Debug, Clone)]
-pub(super) struct Location {
+pub(crate) struct Location {
     pub url: String,
     pub site: Site,
     pub is_occupied: bool,
@@ -23,60 +32,46 @@ pub(super) struct Location {
 }
 
 impl Location {
-    /// `former_url` is the URL that the issuer is known to have, though its state is lost.
-    pub(super) async fn observe(
-        bucket: &Bucket,
+    /// Works out whose the documents at the standard place are, and where their key set lies.
+    pub(super) fn judge(
+        &mut self,
         stack: &Stack,
-        issuer: &Name,
-        path: &str,
-        may_adopt: bool,
-        former_url: Option<&str>,
-    ) -> Result<Self> {
-        let mut location = Self::standard(stack, path)?;
-        let Site { discovery_key, key_set_key, .. } = &location.site;
-        let (discovery, mut key_set) =
-            tokio::try_join!(bucket.get(discovery_key), bucket.get(key_set_key))?;
-
-        let marker = stack.issuer_marker(issuer);
-        let markers = || {
-            [&discovery, &key_set]
-                .into_iter()
-                .flatten()
-                .map(|object| object.headers.marker.as_ref())
-        };
-        if markers().flatten().any(|found| *found != marker) {
-            let message = format!("another issuer or stack publishes {}", location.url);
+        search: &Search<'_>,
+        discovery: Option<&Object>,
+        key_set: Option<&Object>,
+    ) -> Result<()> {
+        let documents = discovery.into_iter().chain(key_set);
+        let markers = Vec::from_iter(documents.filter_map(|object| object.headers.marker.as_ref()));
+        if markers.iter().any(|&marker| *marker != stack.issuer_marker(search.issuer)) {
+            let message = format!("another issuer or stack publishes {}", self.url);
             return Err(Problem::new(Reason::Claimed, message, "choose another `path`"));
         }
-        location.is_occupied = markers().count() > 0;
-        if location.is_occupied && markers().flatten().count() == 0 {
-            if !may_adopt && former_url.is_none() {
-                return Err(Problem::new(
-                    Reason::Foreign,
-                    format!("documents that keywell did not write are already at {}", location.url),
-                    "set `adopt: true` to take them over with their keys, or choose another `path`",
-                ));
-            }
-            location.site.adopted = true;
+        self.is_occupied = discovery.is_some() || key_set.is_some();
+        self.site.adopted = self.is_occupied && markers.is_empty();
+        if self.site.adopted && !search.may_adopt && search.former_url.is_none() {
+            return Err(Problem::new(
+                Reason::Foreign,
+                format!("documents that keywell did not write are already at {}", self.url),
+                "set `adopt: true` to take them over with their keys, or choose another `path`",
+            ));
         }
-        let has_own_url =
-            location.site.adopted || former_url.is_some_and(|url| url != location.url);
-        if let Some(discovery) = discovery.filter(|_| has_own_url) {
-            location.follow(stack, path, &discovery)?;
-            key_set = bucket.get(&location.site.key_set_key).await?;
+        let has_own_url = self.site.adopted || search.former_url.is_some_and(|url| url != self.url);
+        if has_own_url && let Some(discovery) = discovery {
+            self.follow(stack, search.path, discovery)?;
         }
-        if let Some(object) = key_set {
-            location.keys = if location.site.adopted {
-                take_over(&object).map_err(|problem| {
-                    problem.about(format_args!("cannot adopt {}", location.site.jwks_uri))
-                })?
-            } else {
-                KeySet::from_served(&object.body).unwrap_or_default().keys
-            };
-            location.revoked = object.headers.revoked;
-            location.max_age = object.headers.cache_control.as_deref().and_then(max_age);
-        }
-        Ok(location)
+        Ok(())
+    }
+
+    pub(super) fn take_in(&mut self, key_set: Object) -> Result<()> {
+        self.keys = if self.site.adopted {
+            let subject = format!("cannot adopt {}", self.site.jwks_uri);
+            take_over(&key_set).map_err(|problem| problem.about(subject))?
+        } else {
+            KeySet::from_served(&key_set.body).unwrap_or_default().keys
+        };
+        self.revoked = key_set.headers.revoked;
+        self.max_age = key_set.headers.cache_control.as_deref().and_then(max_age);
+        Ok(())
     }
 
     pub(super) fn standard(stack: &Stack, path: &str) -> Result<Self> {
@@ -120,12 +115,10 @@ impl Location {
         let text = text::decode(&discovery.body);
         let Pointers { issuer, jwks_uri } =
             serde_json::from_str(&text).map_err(|_| refuse("it has no `issuer` and `jwks_uri`"))?;
-        let root = issuer
-            .trim_end_matches('/')
-            .strip_suffix(path)
-            .filter(|_| issuer.starts_with("https://"));
-        let root =
-            root.ok_or_else(|| refuse("its issuer is not an https URL that ends in the path"))?;
+        let root = match issuer.trim_end_matches('/').strip_suffix(path) {
+            Some(root) if issuer.starts_with("https://") => root,
+            _ => return Err(refuse("its issuer is not an https URL that ends in the path")),
+        };
         let roots = [root.trim_end_matches('/'), &stack.base_url];
         let key = roots.iter().find_map(|root| jwks_uri.strip_prefix(root)?.strip_prefix('/'));
         let key = key.filter(|key| {
@@ -145,18 +138,17 @@ pub(super) fn claims(site: &Site) -> [Claim; 2] {
 
 fn take_over(key_set: &Object) -> Result<Vec<PublicKey>> {
     let keys = KeySet::take_over(&key_set.body)?.keys;
-    if keys.len() > MAX_KEYS {
-        let message = format!("it has {} keys, and the limit is {MAX_KEYS}", keys.len());
-        return Err(Problem::new(
-            Reason::LimitExceeded,
-            message,
-            "remove those that no longer sign",
-        ));
+    if keys.len() > Keyring::MAX_KEYS {
+        let message = format!("it has {} keys, and the limit is {}", keys.len(), Keyring::MAX_KEYS);
+        let hint = "remove those that no longer sign";
+        return Err(Problem::new(Reason::LimitExceeded, message, hint));
     }
     Ok(keys)
 }
 
 fn max_age(cache_control: &str) -> Option<Period> {
-    let seconds = cache_control.split(',').find_map(|part| part.trim().strip_prefix("max-age="))?;
-    format!("{seconds}s").parse().ok()
+    let value = HeaderValue::from_str(cache_control).ok()?;
+    let max_age = CacheControl::decode(&mut [&value].into_iter()).ok()?.max_age()?;
+    // Through the parser, since a keyring with a longer period than it takes would not open again.
+    format!("{}s", max_age.as_secs()).parse().ok()
 }

@@ -128,7 +128,7 @@ fn manifest(fields: &str) -> Manifest {
 
 fn blank() -> Draft {
     let keyring = Keyring::new(Name::literal("home"), "uid".to_owned());
-    Draft::begin(keyring, &[], None, None, Timestamp::UNIX_EPOCH)
+    Draft::begin(keyring, None, None, Timestamp::UNIX_EPOCH)
 }
 
 fn offer(source: &str) -> Offers {
@@ -152,8 +152,9 @@ fn sweep(draft: &mut Draft, seconds_later: u64, fitness: [Result<Fitness>; 2]) -
     draft.now = Period::from_secs(seconds_later).after(draft.now);
     let listed = ["first", "second"].map(str::to_owned).into_iter().zip(fitness).collect();
     let wants_key = draft.advance(KmsFacts { listed, ..KmsFacts::default() }).is_some();
-    let served = Findings { is_served: true, ..Findings::default() };
-    draft.published = Some(record(&draft.keyring, draft.published.as_ref(), served, draft.now));
+
+    draft.published =
+        Some(record(&draft.keyring, draft.published.as_ref(), None, Findings::Served, draft.now));
     wants_key
 }
 

@@ -5,11 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use keywell_model::keys::{KeyFile, PublicKey};
 use keywell_model::manifest::KeySource;
 use keywell_model::stack::layout::Input;
-use keywell_model::state::{Claim, IMPORTED, Key, Phase};
+use keywell_model::state::{Claim, IMPORTED, Key, Keyring, Phase};
 use keywell_model::{Name, Period, Problem, Reason, Result};
 
 use super::draft::Draft;
-use super::schedule::MAX_KEYS;
 use super::uploads::{Content, MAX_SOURCES, Uploads};
 
 /// The source of fetched keys. No upload can have this name.
@@ -96,8 +95,7 @@ impl Draft {
         }
         let keyring = &mut self.keyring;
         offered.retain(|key| !keyring.revoked.contains_key(key.fingerprint()));
-        let new: Vec<_> =
-            offered.iter().filter(|&key| keyring.public_keys().all(|known| known != key)).collect();
+        let new: Vec<_> = offered.iter().filter(|key| !keyring.has_key(key)).collect();
         for key in &new {
             if keyring.public_keys().any(|known| known.kid() == key.kid()) {
                 let message = format!("another published key has the key ID {}", key.kid());
@@ -111,10 +109,10 @@ impl Draft {
                 return Err(claim(key).held_by(owner));
             }
         }
-        if !new.is_empty() && keyring.keys.len() + new.len() > MAX_KEYS {
+        if !new.is_empty() && keyring.keys.len() + new.len() > Keyring::MAX_KEYS {
             return Err(Problem::new(
                 Reason::LimitExceeded,
-                format!("it would take the issuer past {MAX_KEYS} published keys"),
+                format!("it would take the issuer past {} published keys", Keyring::MAX_KEYS),
                 "wait for retiring keys to go, or revoke those that no token uses",
             ));
         }
@@ -135,8 +133,9 @@ impl Draft {
 fn check_name(source: &str) -> Result<()> {
     let is_plain = source.len() <= 128
         && source.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-    is_plain.then_some(()).ok_or_else(|| {
-        let hint = "upload it under a name of letters, digits and `-_.`, and delete this one";
-        Problem::new(Reason::InvalidInput, "this is not a valid name for a key source", hint)
-    })
+    if is_plain {
+        return Ok(());
+    }
+    let hint = "upload it under a name of letters, digits and `-_.`, and delete this one";
+    Err(Problem::new(Reason::InvalidInput, "this is not a valid name for a key source", hint))
 }

@@ -10,7 +10,7 @@ use keywell_model::state::Keyring;
 use keywell_model::{Name, Problem, Result, text};
 
 use super::search::{self, READS_AT_ONCE};
-use crate::io::store::{Bucket, Version};
+use crate::io::bucket::{Bucket, Version};
 
 pub(super) const MAX_SOURCES: usize = 20;
 pub(super) const PRETENDED_VERSION: &str = "preview";
@@ -19,10 +19,10 @@ const MAX_SEARCHED_VERSIONS: usize = 64;
 
 /// The recent versions of every input, by path, newest first.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Listing(BTreeMap<String, Vec<Version>>);
+pub(crate) struct Listing(BTreeMap<String, Vec<Version>>);
 
 #[derive(Debug, Default)]
-pub(super) struct Uploads {
+pub(crate) struct Uploads {
     /// The objects that exist now, by path.
     pub present: BTreeMap<String, Upload>,
     /// Every path that has a version left, deleted or not.
@@ -37,13 +37,13 @@ pub(super) struct Uploads {
 }
 
 #[derive(Debug)]
-pub(super) struct Upload {
+pub(crate) struct Upload {
     pub version_id: String,
     pub content: Content,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Content {
+pub(crate) enum Content {
     Bytes(Vec<u8>),
     /// It does not matter, or has been accepted already.
     NotNeeded,
@@ -53,13 +53,13 @@ pub(super) enum Content {
 }
 
 impl Listing {
-    pub(super) async fn read(bucket: &Bucket, issuer: &Name) -> Result<Self> {
+    pub(super) async fn read(bucket: &dyn Bucket, issuer: &Name) -> Result<Self> {
         let prefix = layout::input_prefix(issuer);
         let mut paths: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for version in bucket.recent_versions(&prefix).await? {
             // The S3 console makes an empty object for each folder.
             let is_folder = version.key.ends_with('/') && version.size <= Some(0);
-            if let Some(path) = version.key.strip_prefix(&prefix).filter(|_| !is_folder) {
+            if !is_folder && let Some(path) = version.key.strip_prefix(&prefix) {
                 paths.entry(path.to_owned()).or_default().push(version);
             }
         }
@@ -104,7 +104,7 @@ impl Listing {
     }
 
     /// Reads what `keyring` needs, and searches versions that are new to it for private keys.
-    pub(super) async fn fetch(&self, bucket: &Bucket, keyring: &Keyring) -> Uploads {
+    pub(super) async fn fetch(&self, bucket: &dyn Bucket, keyring: &Keyring) -> Uploads {
         let needed = self.needed(keyring);
         let mut uploads = self.outline(&needed);
         let is_needed = |path, version: &Version| version.is_latest && needed.contains(&path);
@@ -133,7 +133,9 @@ impl Listing {
                 // So that the next run looks at this version again.
                 uploads.scanned.remove(path);
             }
-            if let Some(upload) = uploads.present.get_mut(path).filter(|_| version.is_latest) {
+            if version.is_latest
+                && let Some(upload) = uploads.present.get_mut(path)
+            {
                 upload.content = content;
             }
         }
@@ -145,8 +147,9 @@ impl Listing {
         let mut uploads = Uploads::default();
         for (path, latest) in self.latest() {
             uploads.latest_versions.insert(path.clone(), latest.id.clone());
-            let newest = self.history(path).next();
-            uploads.scanned.extend(newest.map(|newest| (path.clone(), newest.id.clone())));
+            if let Some(newest) = self.history(path).next() {
+                uploads.scanned.insert(path.clone(), newest.id.clone());
+            }
             if latest.size.is_none() {
                 uploads.deleted.insert(path.clone(), latest.modified);
                 continue;
@@ -195,7 +198,7 @@ impl Listing {
     }
 }
 
-async fn read(bucket: &Bucket, version: &Version) -> Result<Content> {
+async fn read(bucket: &dyn Bucket, version: &Version) -> Result<Content> {
     let Some(head) = search::head(bucket, version).await? else {
         return Ok(Content::Unreadable);
     };
@@ -219,13 +222,18 @@ impl Uploads {
         Some(text.trim().trim_matches('"').to_owned())
     }
 
-    /// For a preview: as if this had been uploaded.
-    pub(super) fn pretend(&mut self, input: Input<'_>, text: &str) {
-        let upload = Upload {
-            version_id: PRETENDED_VERSION.to_owned(),
-            content: Content::Bytes(text.into()),
-        };
-        self.latest_versions.insert(input.to_string(), upload.version_id.clone());
-        self.present.insert(input.to_string(), upload);
+    /// Whether `confirm` names the uploaded manifest's version.
+    pub(super) fn confirms_manifest(&self) -> bool {
+        self.word(Input::Confirm).as_ref() == self.latest_versions.get(&Input::Manifest.to_string())
+    }
+
+    /// For a preview: as if these had been uploaded.
+    pub(super) fn pretend(&mut self, texts: &BTreeMap<String, String>) {
+        for (path, text) in texts {
+            let (version_id, content) =
+                (PRETENDED_VERSION.to_owned(), Content::Bytes(text.clone().into()));
+            self.latest_versions.insert(path.clone(), version_id.clone());
+            self.present.insert(path.clone(), Upload { version_id, content });
+        }
     }
 }
