@@ -24,7 +24,7 @@ pub use self::settings::{GrafanaConnection, GrafanaRole, GrafanaSettings};
 use self::settings::{TOKEN, token_parameter};
 use crate::io::cache::{Cache, Freshness};
 use crate::io::http::{Method, Repeat};
-use crate::io::store::Labels;
+use crate::io::store::{Labels, Values};
 use crate::party::contract::rest::{Rest, nullable, required};
 use crate::party::contract::{
     Caller, Desired, Found, Info, OVERLAP, ObjectPlan, Observed, Pair, Party, Removal, Scope,
@@ -190,7 +190,7 @@ impl Grafana {
     ) -> Result<Option<(Name, StoredToken)>> {
         let parameters = &self.services.cloud()?.secrets.parameters;
         let name = token_parameter(scope, identity);
-        let Some(latest) = parameters.history(&name, false).await?.pop() else {
+        let Some(latest) = parameters.history(&name, Values::Encrypted).await?.pop() else {
             return Ok(None);
         };
         let is_ours = identity.grant.parameters.is_empty()

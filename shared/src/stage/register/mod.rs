@@ -13,12 +13,13 @@ mod status;
 use std::rc::Rc;
 
 use jiff::Timestamp;
-use keywell_model::event::{self, CheckReply, Preview, PreviewRequest};
-use keywell_model::stack::{StageName, layout};
+use keywell_model::event::{self, CheckReply, PreviewRequest};
+use keywell_model::stack::{Stack, StageName, layout};
 use keywell_model::state::{Published, Record, Status};
 use keywell_model::{Name, Result};
 
 use self::issuer::Issuer;
+use self::observe::Observed;
 use self::plan::Plan;
 use super::sweep::{self, Sweep};
 use super::{Health, Stage};
@@ -39,11 +40,17 @@ impl Stage for Register {
     const NAME: StageName = StageName::Register;
     const FOLLOWS: &'static str = Published::PREFIX;
     type Inputs = Issuer;
+    type Observed = Observed;
+    type Plan = Plan;
 
     fn new(env: &Rc<Environment>) -> Self {
         let secrets = Rc::new(Secrets::new(env));
         let clients = Clients::new(env, &secrets);
         Self { env: Rc::clone(env), control: Control::new(env), secrets, clients }
+    }
+
+    fn env(&self) -> &Environment {
+        &self.env
     }
 
     fn control(&self) -> &Control {
@@ -78,22 +85,31 @@ impl Stage for Register {
         issuer.keyring().revoked.len() > told
     }
 
-    async fn idle(&self, issuer: Issuer) -> Result<Option<Health>> {
-        if Self::is_behind(&issuer) {
-            return Ok(None);
-        }
-        let observed = self.look(issuer, Freshness::Cached).await?;
-        Plan::new(&self.env.stack, observed, Timestamp::now()).settled().transpose()
+    fn is_behind(issuer: &Issuer) -> bool {
+        let generation = issuer.keyring().generation;
+        issuer.stored.as_ref().is_none_or(|stored| stored.value.generation != generation)
     }
 
-    async fn converge(&self, issuer: Issuer) -> Result<Health> {
-        let observed = self.look(issuer, Freshness::Fresh).await?;
-        self.carry_out(Plan::new(&self.env.stack, observed, Timestamp::now())).await
+    async fn suppose(&self, request: PreviewRequest) -> Result<Issuer> {
+        let PreviewRequest::Keyring(keyring) = request else {
+            return Err(event::misdirected("plan"));
+        };
+        let status_key = Status::key(&keyring.name);
+        let (record, status) =
+            tokio::try_join!(self.control.read(&keyring.name), self.control.salvage(&status_key))?;
+        Ok(Issuer::new(Published::supposed(*keyring), None, record, status))
     }
 
-    async fn preview(&self, request: PreviewRequest) -> Result<Preview> {
-        let observed = self.look(self.suppose(request).await?, Freshness::Fresh).await?;
-        Ok(Plan::new(&self.env.stack, observed, Timestamp::now()).into_preview())
+    async fn observe(&self, issuer: Issuer, freshness: Freshness) -> Result<Observed> {
+        self.look(issuer, freshness).await
+    }
+
+    fn plan(stack: &Stack, observed: Observed, now: Timestamp) -> Plan {
+        Plan::new(stack, observed, now)
+    }
+
+    async fn apply(&self, plan: Plan) -> Result<Health> {
+        self.carry_out(plan).await
     }
 
     async fn check(&self, connection: &Name) -> CheckReply {
@@ -131,20 +147,5 @@ impl Register {
 
     fn claims(&self) -> Claims<'_> {
         Claims { control: &self.control, stage: Self::NAME }
-    }
-
-    fn is_behind(issuer: &Issuer) -> bool {
-        let generation = issuer.keyring().generation;
-        issuer.stored.as_ref().is_none_or(|stored| stored.value.generation != generation)
-    }
-
-    async fn suppose(&self, request: PreviewRequest) -> Result<Issuer> {
-        let PreviewRequest::Keyring(keyring) = request else {
-            return Err(event::misdirected("plan"));
-        };
-        let status_key = Status::key(&keyring.name);
-        let (record, status) =
-            tokio::try_join!(self.control.read(&keyring.name), self.control.salvage(&status_key))?;
-        Ok(Issuer::new(Published::supposed(*keyring), None, record, status))
     }
 }

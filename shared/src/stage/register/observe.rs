@@ -16,6 +16,7 @@ use super::issuer::Issuer;
 use super::outcome::Outcome;
 use super::outputs::{self, Output, Parameters};
 use crate::io::cache::{Cache, Freshness};
+use crate::io::store::ParameterReader;
 use crate::party::contract::{OVERLAP, Step};
 use crate::party::{Client, Observation};
 

@@ -16,7 +16,7 @@ use super::progress::{PartyPlans, Progress};
 use super::status;
 use crate::party::Call;
 use crate::party::contract::{self, Scope};
-use crate::stage::Health;
+use crate::stage::{self, Health};
 
 pub(crate) struct Plan {
     pub(super) issuer: Issuer,
@@ -65,12 +65,14 @@ impl Plan {
         let settled = is_settled.then(|| status::health(&issuer.published, &record, &status));
         Self { issuer, is_outdated, parties, parameters, preview, settled }
     }
+}
 
-    pub(super) fn settled(&self) -> Option<Result<Health>> {
+impl stage::Plan for Plan {
+    fn settled(&self) -> Option<Result<Health>> {
         self.settled.map(Ok)
     }
 
-    pub(super) fn into_preview(self) -> Preview {
+    fn into_preview(self) -> Preview {
         self.preview
     }
 }
