@@ -18,7 +18,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use keywell_model::event::{self, CheckReply, Event, Preview, PreviewRequest};
 use keywell_model::stack::{Stack, StageName};
-use keywell_model::{Name, Problem, Reason, Result};
+use keywell_model::{Name, Problem, Result};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
