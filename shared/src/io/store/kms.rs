@@ -111,27 +111,17 @@ impl Kms {
     }
 
     async fn list_marked(&self) -> Result<BTreeMap<String, Vec<String>>> {
-        let keys = self
-            .client()
-            .list_keys()
-            .limit(1000)
-            .into_paginator()
-            .items()
-            .send()
-            .try_collect()
-            .await;
+        let pages = self.client().list_keys().limit(1000).into_paginator();
+        let keys = pages.items().send().try_collect().await;
         let arns = keys.or_cannot("list KMS keys")?.into_iter().filter_map(|key| key.key_arn);
         let marker = async |arn: String| {
             let reply = self.client().list_resource_tags().key_id(&arn).send().await;
             // Only keywell's own keys have a policy that lets it in.
             let not_ours = &["AccessDeniedException", "AccessDenied", "NotFoundException"];
-            let tags =
-                reply.unless(not_ours, "read a KMS key's tags")?.and_then(|reply| reply.tags);
+            let reply = reply.unless(not_ours, "read a KMS key's tags")?;
+            let mut tags = reply.and_then(|reply| reply.tags).into_iter().flatten();
             Ok::<_, Problem>(
-                tags.into_iter()
-                    .flatten()
-                    .find(|tag| tag.tag_key == MARKER_TAG)
-                    .map(|tag| (tag.tag_value, arn)),
+                tags.find(|tag| tag.tag_key == MARKER_TAG).map(|tag| (tag.tag_value, arn)),
             )
         };
         let found: Vec<_> = stream::iter(arns).map(marker).buffered(8).try_collect().await?;

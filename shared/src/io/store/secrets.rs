@@ -66,7 +66,9 @@ impl Secrets {
             }
         }
         for name in moving {
-            problems.extend(self.finish_move(name).await.err());
+            if let Err(problem) = self.finish_move(name).await {
+                problems.push(problem);
+            }
         }
         Problem::fail_on_any(problems)
             .map_err(|all| all.about("a secret is not under the stack's key"))
@@ -77,8 +79,9 @@ impl Secrets {
     async fn start_move(&self, name: &str) -> Result<bool> {
         let history = self.parameters.history(name, Values::Decrypted).await?;
         let leaks = |old: &Revision| old.is_exposed && holds_secret(old.value.expose_secret());
-        let (Some(latest), true) = (history.last(), history.iter().any(leaks)) else {
-            return Ok(false);
+        let latest = match history.last() {
+            Some(latest) if history.iter().any(leaks) => latest,
+            _ => return Ok(false),
         };
         let copy = format!("{name}{MOVING}");
         match self.write(&copy, latest, Some(self.labels(name, latest).await?)).await {

@@ -6,11 +6,8 @@ use keywell_model::state::{Key, Keyring, Phase};
 use keywell_model::text::join;
 
 pub(super) fn between(before: Option<&Keyring>, after: &Keyring) -> Vec<Change> {
-    let action = if before.is_some_and(|before| before.manifest.is_some()) {
-        Action::Update
-    } else {
-        Action::Create
-    };
+    let action =
+        if before.and_then(Keyring::manifest).is_some() { Action::Update } else { Action::Create };
     let mut issuer = Change::new(action, format!("issuer {}", after.name));
     for ((field, old), (_, new)) in settings(before).into_iter().zip(settings(Some(after))) {
         issuer = issuer.field(field, old, new);
@@ -71,12 +68,9 @@ pub(super) fn log(before: Option<&Keyring>, after: &Keyring) {
 /// The settings that no later stage's changes would show.
 fn settings(keyring: Option<&Keyring>) -> [(&'static str, String); 4] {
     let manifest = keyring.and_then(Keyring::manifest);
-    let json = |value: serde_json::Value| {
-        if value.as_object().is_none_or(|members| members.is_empty()) {
-            String::new()
-        } else {
-            value.to_string()
-        }
+    let json = |value: serde_json::Value| match value.as_object() {
+        Some(members) if !members.is_empty() => value.to_string(),
+        _ => String::new(),
     };
     [
         ("url", keyring.and_then(|keyring| keyring.url.clone()).unwrap_or_default()),

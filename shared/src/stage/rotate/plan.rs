@@ -69,7 +69,7 @@ pub(super) fn plan(stack: &Stack, observed: Observed, now: Timestamp) -> Plan {
 /// The first steps of the plan. They need only the facts that are there, so `observe` asks them
 /// what else to fetch.
 impl Observed {
-    pub(super) fn known(&self, now: Timestamp) -> Draft {
+    fn known(&self, now: Timestamp) -> Draft {
         let mut draft = self.inputs.known(now);
         draft.catch_up(self.served_generation);
         draft

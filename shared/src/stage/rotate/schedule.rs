@@ -228,13 +228,14 @@ impl Draft {
 
     /// Returns whether every verifier has had time to fetch the standby.
     fn time_standby(&mut self, settings: &KeySettings) -> bool {
-        let standby = self.keyring.kms_key(Phase::Next);
-        let seen =
-            standby.and_then(|key| Some((key, self.published.as_ref()?.seen_at(&key.public)?)));
-        let Some(signs_from) = seen.map(|(key, at)| self.keyring.signs_from(key, at, settings))
+        let (Some(standby), Some(published)) = (self.keyring.kms_key(Phase::Next), &self.published)
         else {
             return false;
         };
+        let Some(seen_at) = published.seen_at(&standby.public) else {
+            return false;
+        };
+        let signs_from = self.keyring.signs_from(standby, seen_at, settings);
         for key in self.keyring.keys.iter_mut().filter(|key| key.phase == Phase::Next) {
             key.signs_from = Some(signs_from);
         }

@@ -1,5 +1,7 @@
 //! Years of runs of the real stages, watched by the least forgiving verifier: one that may have
 //! cached any key set for its whole `max-age`, and never fetches early.
+//!
+//! A history takes about ten seconds in a debug build. `PROPTEST_CASES=16` runs more of them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -21,7 +23,7 @@ const HOUR: u64 = 60 * MINUTE;
 const DAY: u64 = 24 * HOUR;
 
 proptest! {
-    #![proptest_config(ProptestConfig { max_shrink_iters: 0, ..seeded(2) })]
+    #![proptest_config(ProptestConfig { max_shrink_iters: 0, ..seeded(1) })]
 
     #[test]
     fn years_of_sweeps_refuse_no_valid_token(first in manifest(), ticks in prop::collection::vec(tick(), 600)) {
