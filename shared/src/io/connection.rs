@@ -25,6 +25,7 @@ pub(crate) fn parse<T: DeserializeOwned>(json: &str, fields: &str) -> Result<T> 
     })
 }
 
+/// For a member named `token` or `clientSecret`: [`holds_secret`] knows no other.
 pub(crate) fn expose<S: Serializer>(
     secret: &Option<SecretString>,
     serializer: S,

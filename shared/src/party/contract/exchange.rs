@@ -2,6 +2,7 @@
 
 use aws_config::SdkConfig;
 use keywell_model::event::Access;
+use keywell_model::text::one_line;
 use keywell_model::{Problem, Reason};
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
@@ -44,7 +45,7 @@ impl Verdict {
         let body: Value = reply.json().unwrap_or_default();
         let mut message = format!("{party} answered {}", reply.status);
         if let Some(said) = body["message"].as_str().or(body["errors"][0].as_str()) {
-            message += &format!(": `{}`", Self::redact(said, token));
+            message += &format!(": `{}`", one_line(&Self::redact(said, token), 300));
         }
         Self::Refused(Problem::new(Reason::Refused, message, hint))
     }
@@ -53,5 +54,16 @@ impl Verdict {
     pub(crate) fn redact(text: &str, token: &SecretString) -> String {
         let parts = token.expose_secret().split('.').filter(|part| !part.is_empty());
         parts.fold(text.to_owned(), |text, part| text.replace(part, "…"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_echoed_token_is_redacted() {
+        let said = Verdict::redact("bad jwt head.body.seal, or seal", &"head.body.seal".into());
+        assert_eq!(said, "bad jwt ….….…, or …");
     }
 }
