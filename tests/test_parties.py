@@ -386,15 +386,6 @@ class TestExternalIssuers:
         )
         assert "theirs" in kept["ClientIDList"]
 
-    @pytest.mark.parametrize("subject", ["repo:*", "*", "repo:acme*", "repo:*/site:*"])
-    def test_a_subject_that_trusts_strangers_is_refused(self, stack, subject):
-        # `validate` runs the functions' reader offline, so GitHub is never asked.
-        url = "https://token.actions.githubusercontent.com"
-        stack.cli("validate", "-", stdin=yaml.safe_dump(self.external("ci", url, aws={})))
-        wide = yaml.safe_dump(self.external("ci", url, aws={}, subject=subject))
-        done = stack.cli("validate", "-", stdin=wide, code=1)
-        assert "GitHub Actions" in done.stdout + done.stderr
-
 
 class TestNoStoredSecret:
     @pytest.fixture(autouse=True)

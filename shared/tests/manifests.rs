@@ -7,7 +7,7 @@ use keywell_model::manifest::{Finding, KeySource, MAX_BYTES, Manifest, Reading, 
 use keywell_model::testing::{mangled, seeded};
 use keywell_shared::party::reader;
 use proptest::prelude::*;
-use serde_json::json;
+use serde_json::{Value, json};
 
 const HOME: &str = r#"version: 1
 name: home
@@ -187,13 +187,48 @@ fn an_external_issuer_is_exact_and_trusts_no_stranger() {
     assert_eq!(outcome(github, "repo:acme/*"), None);
     assert_eq!(outcome("https://login.example/tenant/", "repo:*"), None);
     for (issuer, subject, cause) in [
-        (github, "repo:*", "strangers"),
-        (github, "repo:acme*", "strangers"),
+        (github, "*", "strangers on GitHub Actions"),
+        (github, "repo:*", "strangers on GitHub Actions"),
+        (github, "repo:acme*", "strangers on GitHub Actions"),
+        (github, "repo:*/site:*", "strangers on GitHub Actions"),
         ("token.actions.githubusercontent.com", "a", "not an https URL"),
         ("https://me@login.example", "a", "query, fragment or user"),
         ("https://login.example/.well-known/openid-configuration", "a", "not of the issuer"),
     ] {
         assert!(outcome(issuer, subject).unwrap().contains(cause), "{issuer} {subject}");
+    }
+}
+
+#[test]
+fn iams_limits_are_known_offline() {
+    use Severity::{Error, Warning};
+    let with = |mut manifest: Value, party: &str, block: Value| {
+        manifest["identities"] = json!({"web": {"subject": "1234567890", party: block}});
+        (manifest["version"], manifest["name"]) = (1.into(), "ci".into());
+        manifest
+    };
+    let external = |issuer, party| {
+        with(json!({"keys": {"source": "external", "issuer": issuer}}), party, json!({}))
+    };
+    let numbered = |count, stem| Vec::from_iter((0..count).map(|n| format!("{stem}{n}")));
+    // One of them is the role's.
+    let audiences =
+        |count| with(json!({"aws": {"audiences": numbered(count - 1, "a")}}), "aws", json!({}));
+    let role = |block| with(json!({}), "aws", block);
+    let policies = |count| role(json!({"policies": numbered(count, "arn:aws:iam::1:policy/p")}));
+    let inline = |size| role(json!({"inlinePolicy": {"Statement": "s".repeat(size)}}));
+    let google = "https://accounts.google.com";
+    for (within, beyond, severity, word) in [
+        (external(google, "vault"), external(google, "aws"), Error, "Google"),
+        (audiences(100), audiences(101), Error, "100"),
+        (external("https://ci", "aws"), external("https://ci:8443", "aws"), Warning, "port"),
+        (policies(10), policies(11), Warning, "10"),
+        (inline(2000), inline(10_000), Warning, "inlinePolicy"),
+    ] {
+        assert_eq!(reader().read(within.to_string().as_bytes()).findings, [], "{word}");
+        let findings = reader().read(beyond.to_string().as_bytes()).findings;
+        let [only] = &findings[..] else { panic!("{word}: {findings:#?}") };
+        assert!(only.severity == severity && only.message.contains(word), "{only}");
     }
 }
 

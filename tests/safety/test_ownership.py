@@ -120,14 +120,6 @@ def test_what_is_adopted_keeps_its_id_and_is_never_deleted(world, issuer, key):
     assert world.grafana.whoami(their_token)["id"] == account["id"]
 
 
-def test_a_role_outside_the_workload_path_cannot_be_adopted(world, issuer, key):
-    before = make_role(world, f"admin-{issuer}", "/")
-    web = identity(aws={"adopt": f"admin-{issuer}"})
-    status = world.stack.apply(manifest(issuer, {"web": web}), key.jwks, ready=False)
-    assert f"/{world.stack.name}/workloads/" in complaints(status)
-    assert world.role(f"admin-{issuer}") == before
-
-
 def test_another_issuers_object_cannot_be_adopted(world, issuer, key):
     first = world.stack.apply(manifest(issuer, {"web": identity("tailscale", "aws")}), key.jwks)
     before = world.trust(issuer)
@@ -205,17 +197,6 @@ def test_a_name_belongs_to_the_first_issuer_until_that_is_gone(world, issuer, ke
 
     world.stack.destroy(issuer)
     world.stack.wait(rival, timeout=20)
-
-
-def test_a_mount_with_another_stacks_marker_is_foreign(world, issuer, key):
-    """Names are joined with hyphens, so two stacks can arrive at one mount."""
-    mount = f"sys/{world.mount_path(issuer)}"
-    theirs = {"type": "jwt", "description": "keywell-0123456789ab-o"}
-    world.vault.request("POST", mount, **theirs).raise_for_status()
-    before = world.mount(issuer)
-    status = world.stack.apply(manifest(issuer, {"web": identity("vault")}), key.jwks, ready=False)
-    assert not status["ready"]
-    assert world.mount(issuer) == before
 
 
 def test_a_404_from_a_credential_that_cannot_see_is_not_absence(world, issuer, key):

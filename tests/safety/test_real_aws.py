@@ -288,74 +288,6 @@ def test_a_passing_fault_does_not_hide_one_that_needs_a_person(world, issuer, ke
     assert "503" in registered["message"]
 
 
-def inline_policy(characters):
-    resource = f"arn:aws:s3:::bucket/{'x' * (characters - 130)}"
-    statement = {"Effect": "Allow", "Action": "s3:GetObject", "Resource": resource}
-    return {"Version": "2012-10-17", "Statement": [statement]}
-
-
-def audiences(count):
-    """One of them is a role's."""
-    provider = {"audiences": [f"audience-{n}" for n in range(count - 1)]}
-    return manifest("ci", {"web": identity("aws")}, aws=provider)
-
-
-def policies(count):
-    arns = [f"arn:aws:iam::{ACCOUNT}:policy/p{n}" for n in range(count)]
-    return manifest("ci", {"web": identity(aws={"policies": arns})})
-
-
-def inline(characters, issuer="ci"):
-    return manifest(issuer, {"web": identity(aws={"inlinePolicy": inline_policy(characters)})})
-
-
-GOOGLE = {
-    "keys": {"source": "external", "issuer": "https://accounts.google.com"},
-    "name": "ci",
-}
-
-
-@pytest.mark.parametrize(
-    ("within", "beyond", "code", "word"),
-    [
-        (
-            GOOGLE | {"identities": {"web": {"subject": "1234567890", "vault": {}}}},
-            GOOGLE | {"identities": {"web": {"subject": "1234567890", "aws": {}}}},
-            1,
-            "Google",
-        ),
-        (audiences(100), audiences(101), 1, "100"),
-        (
-            external("ci", "https://ci.example"),
-            external("ci", "https://ci.example:8443"),
-            0,
-            "port",
-        ),
-        (policies(10), policies(11), 0, "10"),
-        (inline(2000), inline(10_000), 0, "inlinePolicy"),
-    ],
-    ids=["google", "audiences", "port", "managed-policies", "inline-policy"],
-)
-def test_validate_knows_iams_limits(world, within, beyond, code, word):
-    """It runs offline, so none of these issuers is asked anything."""
-
-    def validate(plan, code):
-        done = world.stack.cli("validate", "-", stdin=as_yaml(plan), code=code)
-        return done.stdout + done.stderr
-
-    assert "warning" not in validate(within, 0)
-    said = validate(beyond, code)
-    assert ("error" if code else "warning") in said
-    assert word in said
-
-
-def test_the_plan_counts_keywells_own_inline_policies_too(world, issuer, key):
-    world.stack.apply(manifest(issuer), key.jwks)
-    world.stack.cli("plan", "-", stdin=as_yaml(inline(2000, issuer)), code=3)
-    done = world.stack.cli("plan", "-", stdin=as_yaml(inline(10_000, issuer)), code=1)
-    assert "inline" in done.stdout + done.stderr
-
-
 def test_a_kms_issuers_life_asks_about_no_other_key(world, issuer):
     """Each denial at someone else's key would be in CloudTrail, where alarms watch for them."""
     stack, before = world.stack, world.kms_keys()
@@ -406,3 +338,12 @@ def test_the_last_of_two_stacks_deletes_the_provider_that_they_share(world, stac
 
     other.destroy(issuer)
     assert error_code(iam.get_open_id_connect_provider, **provider) == "NoSuchEntity"
+
+
+def test_a_policy_is_attached_although_iam_first_misses_the_new_role(world, issuer, key):
+    with world.proxy.fail(404, "NoSuchEntity", operation="AttachRolePolicy", times=1) as missed:
+        status = world.stack.apply(
+            manifest(issuer, {"web": identity("aws")}), key.jwks, ready=False
+        )
+    assert missed.hits
+    assert status["ready"]

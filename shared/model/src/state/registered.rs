@@ -46,6 +46,9 @@ impl Record for Registered {
 /// What one issuer has at one party.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resources {
+    /// The party that the connection led to. `None` until it has been reached.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub party: Option<Name>,
     pub identities: BTreeMap<Name, Resource>,
     /// What the identities have in common, such as a provider or a mount.
     pub shared: Option<Resource>,

@@ -199,7 +199,7 @@ impl Iam {
                 }
             }
         };
-        let created = propagating(attempt).await?;
+        let created = attempt.retry(propagation()).when(is_too_new).await?;
         self.new_roles.borrow_mut().insert(role.name.clone());
         if let Some(created) = created {
             return Ok(created.role_id);
@@ -241,7 +241,11 @@ impl Iam {
                 },
             }
         };
-        propagating(attempt).await
+        // Only time tells a new role that IAM does not see yet from a policy that does not exist.
+        let attaches_to_new = is_new && matches!(edit, Edit::Attach(_));
+        let may_pass =
+            |why: &Problem| is_too_new(why) || (attaches_to_new && why.reason == Reason::Refused);
+        Box::pin(attempt.retry(propagation()).when(may_pass)).await
     }
 
     async fn edit_once(&self, role: &str, edit: &Edit) -> Result<()> {
@@ -286,11 +290,13 @@ impl Iam {
     }
 }
 
-/// Waits some seconds for IAM to learn of a provider or role that was just created.
-async fn propagating<T, F: Future<Output = Result<T>>>(attempt: impl Fn() -> F) -> Result<T> {
-    let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(400));
-    let is_too_new = |problem: &Problem| problem.reason == Reason::Pending;
-    (|| Box::pin(attempt())).retry(backoff.with_max_times(5)).when(is_too_new).await
+/// Some seconds, for IAM to learn of a provider or role that was just created.
+fn propagation() -> ExponentialBuilder {
+    ExponentialBuilder::new().with_min_delay(Duration::from_millis(400)).with_max_times(5)
+}
+
+fn is_too_new(problem: &Problem) -> bool {
+    problem.reason == Reason::Pending
 }
 
 /// Takes an error with one of `codes` to mean that IAM has not caught up.

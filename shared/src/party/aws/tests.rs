@@ -112,8 +112,12 @@ fn a_role_outside_the_workload_path_cannot_be_adopted() {
 
 #[test]
 fn keywells_own_inline_policies_count_towards_the_limit() {
-    let scene = scene("a", json!({"inlinePolicy": allowing(&[&"s".repeat(9_900)])}));
-    let plan = scene.plan::<Aws>(account(&scene), []);
+    let of_size = |size| {
+        let scene = scene("a", json!({"inlinePolicy": allowing(&[&"s".repeat(size)])}));
+        scene.plan::<Aws>(account(&scene), [])
+    };
+    assert_eq!(of_size(2_000).identities["app"].problem, None);
+    let plan = of_size(9_900);
     assert_eq!((problem(&plan).reason, plan.steps().count()), (Reason::LimitExceeded, 0));
     assert!(problem(&plan).message.contains("with keywell's own"));
 }

@@ -56,6 +56,17 @@ pub(crate) fn desired<P: Rules>(
     party: &Name,
     info: fn(&Name) -> Info,
 ) -> Result<Vec<Desired<P>>> {
+    let Resources { party: recorded, identities, shared, .. } = scope.recorded;
+    // Another party would show none of what is recorded, which would so seem to be gone.
+    if let Some(recorded) = recorded.as_ref().filter(|&recorded| recorded != party)
+        && (!identities.is_empty() || shared.is_some())
+    {
+        return Err(Problem::new(
+            Reason::InvalidConnection,
+            format!("the connection is to {party}, and the issuer still has objects at {recorded}"),
+            format!("point it at {recorded} again, and give {party} a connection of its own"),
+        ));
+    }
     let mut all = Vec::new();
     for (name, identity) in scope.manifest.iter().flat_map(|manifest| &manifest.identities) {
         let Some(grant) = identity.grants.at(scope.connection) else { continue };
@@ -81,4 +92,26 @@ pub(crate) fn desired<P: Rules>(
         });
     }
     Ok(all)
+}
+
+#[cfg(test)]
+mod tests {
+    use keywell_model::state::Ownership;
+    use serde_json::json;
+
+    use super::*;
+    use crate::party::contract::testing::Scene;
+    use crate::party::vault::Vault;
+
+    #[test]
+    fn a_connection_changes_its_party_only_when_nothing_is_left_there() {
+        let mut scene = Scene::new("vault", json!({}));
+        scene.recorded.party = Some(Name::literal("tailscale"));
+        let refusal = |scene: &Scene| {
+            desired::<Vault>(&scene.scope(), &Name::literal("vault"), |_| Info::default()).err()
+        };
+        assert_eq!(refusal(&scene), None);
+        scene.record("app", "id", Ownership::Owned);
+        assert_eq!(refusal(&scene).unwrap().reason, Reason::InvalidConnection);
+    }
 }

@@ -32,7 +32,7 @@ pub(crate) struct Pairing<'a, P: Planner> {
     pub removals: Vec<Removal<'a, P>>,
     /// Objects that are not desired and could not be read, each with its identity if that is known.
     pub unreadable: Vec<(Option<Name>, &'a Problem)>,
-    /// The addresses of the objects that will be there afterwards, foreign ones included.
+    /// The addresses of all that was found and is not deleted, foreign objects included.
     pub staying: BTreeSet<&'a str>,
 }
 

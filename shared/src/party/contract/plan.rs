@@ -22,9 +22,8 @@ pub(crate) fn plan<P: Planner>(
     }
     for removal in &pairing.removals {
         let (change, write) = P::remove(scope, removal);
-        // It comes after the successor's steps, and so waits or stops whenever they do.
         let step = if removal.awaits_successor {
-            Step::widening(change, write)
+            Step::after_successor(change, write)
         } else {
             Step::narrowing(change, write)
         };

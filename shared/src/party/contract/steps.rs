@@ -122,6 +122,11 @@ impl<W> Step<W> {
         Self { change, effect: Effect::Widens { narrowing: None }, write }
     }
 
+    /// A removal that follows the steps for the object's successor, and waits or stops as they do.
+    pub(crate) fn after_successor(change: Change, write: W) -> Self {
+        Self::widening(change, write)
+    }
+
     pub(crate) fn narrowing(change: Change, write: W) -> Self {
         Self { change, effect: Effect::Narrows, write }
     }

@@ -99,8 +99,8 @@ impl Register {
         if let Some(problem) = plan.objects().find_map(|object| object.problem.clone()) {
             return Err(problem);
         }
-        let stays = ObjectPlan { resource: plan.shared.resource, ..ObjectPlan::default() };
-        Ok(plan.cleanup.unwrap_or(stays))
+        // If it is needed after all, it gets the upkeep that the first plan saw no need for.
+        Ok(plan.cleanup.unwrap_or(plan.shared))
     }
 
     async fn apply_parameters(

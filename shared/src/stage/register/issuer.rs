@@ -95,7 +95,7 @@ impl Issuer {
 
     pub(super) fn recorded(&self, connection: &Name) -> &Resources {
         const NOTHING: &Resources =
-            &Resources { identities: BTreeMap::new(), shared: None, settled: None };
+            &Resources { party: None, identities: BTreeMap::new(), shared: None, settled: None };
         self.record.connections.get(connection).unwrap_or(NOTHING)
     }
 

@@ -25,12 +25,12 @@ pub(crate) struct Observed {
     /// Whether `publish` has a newer record to write, as it has if this one is a restored one.
     pub(super) is_outdated: bool,
     /// By connection.
-    pub(super) parties: BTreeMap<Name, Result<Party>>,
+    pub(super) parties: BTreeMap<Name, Result<ObservedParty>>,
     pub(super) parameters: Result<Parameters>,
 }
 
 /// What is there at one connection, and what would stand in the way of changing it.
-pub(super) struct Party {
+pub(super) struct ObservedParty {
     pub observation: Box<dyn Observation>,
     /// Why no trust may be widened. Looked into only if a step would.
     pub barrier: Option<Problem>,
@@ -105,7 +105,7 @@ impl Register {
         connection: &Name,
         served: &Cache<KeySet>,
         freshness: Freshness,
-    ) -> Result<Party> {
+    ) -> Result<ObservedParty> {
         let scope = issuer.scope(&self.env.stack, connection, Timestamp::now());
         let client = self.clients.get(connection).await?;
         let observation = client.clone().observe(&scope, freshness).await?;
@@ -127,7 +127,7 @@ impl Register {
             }
         }
         let prospect = Outcome::expected(&plan, scope.recorded).resources;
-        Ok(Party { observation, barrier, owners, prospect })
+        Ok(ObservedParty { observation, barrier, owners, prospect })
     }
 
     /// Trust is widened only in an issuer that this function has itself just fetched.

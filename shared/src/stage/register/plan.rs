@@ -6,16 +6,16 @@ use jiff::Timestamp;
 use keywell_model::change::Change;
 use keywell_model::event::Preview;
 use keywell_model::stack::Stack;
-use keywell_model::{Name, Result};
+use keywell_model::{Name, Reason, Result};
 
 use super::issuer::Issuer;
-use super::observe::{Observed, Party};
+use super::observe::{Observed, ObservedParty};
 use super::outcome::Outcome;
 use super::outputs::{self, Parameters};
 use super::progress::{PartyPlans, Progress};
 use super::status;
 use crate::party::Call;
-use crate::party::contract::{self, Scope};
+use crate::party::contract::{self, ObjectPlan, Scope};
 use crate::stage::{self, Health};
 
 pub(crate) struct Plan {
@@ -33,7 +33,8 @@ impl Plan {
     pub(super) fn new(stack: &Stack, observed: Observed, now: Timestamp) -> Self {
         let Observed { issuer, is_outdated, parties, parameters } = observed;
         let parties = BTreeMap::from_iter(parties.into_iter().map(|(connection, party)| {
-            let plan = party.map(|party| admitted(&party, &issuer.scope(stack, &connection, now)));
+            let plan = party
+                .map(|party| admitted(&party, &issuer, &issuer.scope(stack, &connection, now)));
             (connection, plan)
         }));
 
@@ -78,7 +79,7 @@ impl stage::Plan for Plan {
 }
 
 /// A party's plan, with only the steps that may run.
-fn admitted(party: &Party, scope: &Scope<'_>) -> contract::Plan<Call> {
+fn admitted(party: &ObservedParty, issuer: &Issuer, scope: &Scope<'_>) -> contract::Plan<Call> {
     let mut plan = party.observation.plan(scope);
     plan.admit(party.barrier.as_ref());
     for object in plan.identities.values_mut().filter(|object| !object.steps.is_empty()) {
@@ -89,6 +90,12 @@ fn admitted(party: &Party, scope: &Scope<'_>) -> contract::Plan<Call> {
             object.steps.clear();
             plan.cleanup = None;
         }
+    }
+    // That the clean-up would have to wait is no reason to keep the trust that goes before it.
+    if issuer.is_preview()
+        && let Some(ObjectPlan { problem: Some(problem), .. }) = &mut plan.cleanup
+    {
+        problem.reason = Reason::Pending;
     }
     plan
 }

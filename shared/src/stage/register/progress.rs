@@ -58,7 +58,8 @@ impl<'a> Progress<'a> {
     pub(super) fn note_party(&mut self, connection: &Name, outcome: Outcome, now: Timestamp) {
         let Outcome { mut resources, mut problems, changes } = outcome;
         let (manifest, succeeded) = (self.issuer.manifest(), problems.is_empty());
-        if !manifest.is_some_and(|manifest| manifest.connections().contains_key(connection)) {
+        let party = manifest.and_then(|manifest| manifest.connections().remove(connection));
+        if party.is_none() {
             // What others still use stays, and has to hear of keys that leave.
             let is_empty = succeeded && resources.shared.is_none();
             if is_empty || self.issuer.keyring().abandoned.contains(connection) {
@@ -66,7 +67,7 @@ impl<'a> Progress<'a> {
                 return;
             }
             problems =
-                problems.into_iter().map(|problem| may_abandon(problem, connection)).collect();
+                problems.into_iter().map(|problem| self.may_abandon(problem, connection)).collect();
         }
         self.problems.extend(problems.into_iter().map(|problem| problem.about(connection)));
 
@@ -77,6 +78,10 @@ impl<'a> Progress<'a> {
             changes.iter().for_each(|change| self.note_repair(change, now));
         }
         resources.settled = if succeeded || was_settled { hash } else { None };
+        resources.party = match party {
+            Some(party) if !self.unobserved.contains(connection) => Some(party),
+            _ => self.issuer.recorded(connection).party.clone(),
+        };
         // A connection where nothing was ever tried is left out, so that a misspelt one can go.
         if succeeded || self.record.connections.contains_key(connection) {
             self.record.connections.insert(connection.clone(), resources);
@@ -142,6 +147,16 @@ impl<'a> Progress<'a> {
         }
     }
 
+    fn may_abandon(&self, problem: Problem, connection: &Name) -> Problem {
+        let hint = &problem.hint;
+        let mut hint =
+            format!("{hint}; if that party is gone for good, upload an empty abandon/{connection}");
+        if self.issuer.manifest().is_none() {
+            hint += &format!(", or run `keywell destroy --abandon {connection}`");
+        }
+        problem.with_hint(hint)
+    }
+
     fn note_repair(&mut self, change: &Change, now: Timestamp) {
         tracing::warn!(%change, "drift repaired");
         Repair::record(&mut self.record.repairs, change, now);
@@ -157,12 +172,4 @@ impl<'a> Progress<'a> {
         };
         is_recorded || self.unobserved.contains(connection)
     }
-}
-
-fn may_abandon(problem: Problem, connection: &Name) -> Problem {
-    let hint = format!(
-        "{}; if that party is gone for good, upload an empty abandon/{connection}, or run `keywell destroy --abandon {connection}`",
-        problem.hint
-    );
-    problem.with_hint(hint)
 }

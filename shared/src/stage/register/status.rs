@@ -58,7 +58,7 @@ pub(super) fn build(
         inputs: inputs.collect(),
         keys: keys(published),
         subjects: identities.map(|(name, identity)| (name.clone(), identity.subject())).collect(),
-        parties: parties(manifest, registered, previous),
+        parties: parties(manifest, registered),
         outputs: values(registered),
         parameters: manifest.map(|manifest| parameter_names(stack, manifest)).unwrap_or_default(),
         provider_arn: provider_arn(registered),
@@ -280,15 +280,12 @@ fn provider_arn(registered: &Registered) -> Option<String> {
     all.find_map(|resources| resources.shared.as_ref()?.outputs.get(PROVIDER_ARN).cloned())
 }
 
-/// A connection that the manifest has dropped keeps its party for as long as something is left there.
-fn parties(
-    manifest: Option<&Manifest>,
-    registered: &Registered,
-    previous: Option<&Status>,
-) -> BTreeMap<Name, Name> {
-    let mut parties = previous.map(|status| status.parties.clone()).unwrap_or_default();
-    parties.retain(|connection, _| registered.connections.contains_key(connection));
-    parties.extend(manifest.into_iter().flat_map(Manifest::connections));
+/// The record's word counts for more than the manifest's, since the outputs are the record's.
+fn parties(manifest: Option<&Manifest>, registered: &Registered) -> BTreeMap<Name, Name> {
+    let mut parties = manifest.map(Manifest::connections).unwrap_or_default();
+    for (connection, resources) in &registered.connections {
+        parties.extend(resources.party.clone().map(|party| (connection.clone(), party)));
+    }
     parties
 }
 
