@@ -3,8 +3,8 @@
 use base64::prelude::{BASE64_STANDARD_NO_PAD, Engine};
 
 /// Why a file's decoded text would hold a NUL, and the fix.
-pub(crate) const NUL_CAUSE: &str = "it is UTF-16 with no byte order mark, UTF-32, or not text";
-pub(crate) const NUL_HINT: &str = "save it as plain text in UTF-8";
+pub const NUL_CAUSE: &str = "it is UTF-16 with no byte order mark, UTF-32, or not text";
+pub const NUL_HINT: &str = "save it as plain text in UTF-8";
 
 /// Decodes UTF-8, or UTF-16 with a byte order mark, and ends lines with `\n`.
 ///
