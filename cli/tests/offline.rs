@@ -214,3 +214,24 @@ fn a_full_disk_is_an_error() {
         "{output}"
     );
 }
+
+#[test]
+fn a_ca_or_a_secret_that_would_be_garbled_is_refused() {
+    let (folder, text) = (folder(), "-----BEGIN_CERTIFICATE-----");
+    let marked = format!("\u{feff}{text}");
+    for bytes in [
+        Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes)),
+        Vec::from_iter(text.encode_utf16().flat_map(u16::to_be_bytes)),
+        Vec::from_iter(marked.chars().flat_map(|c| u32::from(c).to_le_bytes())),
+        Vec::from_iter(marked.chars().flat_map(|c| u32::from(c).to_be_bytes())),
+    ] {
+        folder.write("wide", bytes);
+        for command in [
+            "connect key-source home --url https://127.0.0.1:0 --ca wide",
+            "token home --mint-url https://127.0.0.1:0 --token wide",
+        ] {
+            let said = folder.run(command);
+            assert!(said.contains("wide has NUL bytes") && said.contains("UTF-8"), "{said}");
+        }
+    }
+}

@@ -6,6 +6,7 @@ use keywell_model::state::ConditionType::{Accepted, KeysReady, Published, Regist
 use keywell_model::state::Status;
 use keywell_model::{Period, Reason, text};
 
+use super::keys::sources;
 use super::plan::Plan;
 use super::source::Source;
 use super::stack::{Issuer, Object};
@@ -96,7 +97,9 @@ impl Issuer<'_> {
         status: Option<Status>,
         stored: Option<Object>,
     ) -> Result<Proposal> {
-        let has_keys = source.is_some() || manifest.adopt || status.as_ref().is_some_and(has_keys);
+        let holds_keys = |status: &Status| !status.keys.is_empty() || !sources(status).is_empty();
+        let has_keys =
+            source.is_some() || manifest.adopt || status.as_ref().is_some_and(holds_keys);
         if manifest.keys.source == KeySource::Upload && !has_keys {
             self.progress.warn(&format!(
                 "{} has no key, and nothing is published or trusted until it does: \
@@ -134,11 +137,6 @@ impl Issuer<'_> {
         }
         Ok(())
     }
-}
-
-fn has_keys(status: &Status) -> bool {
-    let is_source = |path: &String| matches!(Input::parse(path), Some(Input::Keys(_)));
-    !status.keys.is_empty() || status.inputs.keys().any(is_source)
 }
 
 fn version_of<'a>(status: &'a Status, input: Input<'_>) -> Option<&'a str> {

@@ -110,7 +110,7 @@ pub fn retiring(status: &Status, source: &str) -> Result<usize> {
 }
 
 /// Those that were uploaded, and the one of imported keys, which has no object.
-fn sources(status: &Status) -> BTreeSet<&str> {
+pub(super) fn sources(status: &Status) -> BTreeSet<&str> {
     let uploaded = status.inputs.keys().filter_map(|path| match Input::parse(path)? {
         Input::Keys(source) => Some(source),
         _ => None,

@@ -41,10 +41,8 @@ impl Issuer<'_> {
             return Ok(Preview::default());
         };
         let event = json!({"plan": PreviewRequest::Keyring(keyring.clone())});
-        Ok(Preview {
-            keyring: Some(keyring),
-            ..self.stack.invoke(StageName::Register, event).await?
-        })
+        let preview = self.stack.invoke(StageName::Register, event).await?;
+        Ok(Preview { keyring: Some(keyring), ..preview })
     }
 
     /// Fails if the uploads themselves would be refused.

@@ -24,13 +24,6 @@ pub struct Revocation {
     pub still_exposed: Vec<String>,
 }
 
-/// What to do with a fingerprint that the issuer does not have.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Unseen {
-    Refuse,
-    Revoke,
-}
-
 impl Issuer<'_> {
     /// Succeeds once the issuer's URL no longer serves the key.
     pub async fn revoke(
@@ -89,7 +82,7 @@ impl Issuer<'_> {
 }
 
 /// The key with this fingerprint or key ID. A mistyped one must not pass for a revocation.
-pub fn key_to_revoke(status: &Status, wanted: &str, unseen: Unseen) -> Result<Fingerprint> {
+pub fn key_to_revoke(status: &Status, wanted: &str, allows_unseen: bool) -> Result<Fingerprint> {
     let Status { name, keys, .. } = status;
     if status.key_source == Some(KeySource::External) {
         let message =
@@ -101,7 +94,7 @@ pub fn key_to_revoke(status: &Status, wanted: &str, unseen: Unseen) -> Result<Fi
     if let Some(key) = by_fingerprint.or_else(|| keys.iter().find(|key| key.kid == wanted)) {
         return Ok(key.fingerprint.clone());
     }
-    if unseen == Unseen::Revoke {
+    if allows_unseen {
         return Ok(wanted.parse()?);
     }
     let known = suggest(wanted, keys.iter().map(|key| &key.fingerprint));
@@ -121,9 +114,22 @@ pub fn exposure(status: &Status) -> Vec<String> {
     )];
     let connections: Vec<_> = status.outputs.values().flat_map(|each| each.keys()).collect();
     for &party in Kind::VARIANTS {
-        if connections.iter().any(|connection| Kind::of(status, connection) == Some(party)) {
-            exposure.extend(sessions(party).map(str::to_owned));
+        if !connections.iter().any(|connection| Kind::of(status, connection) == Some(party)) {
+            continue;
         }
+        let outlasting = match party {
+            Kind::Aws => {
+                "AWS role sessions last until they expire: use \"Revoke sessions\" on each role."
+            }
+            Kind::Tailscale => {
+                "Tailscale API tokens last up to an hour; auth keys and devices made with them stay."
+            }
+            Kind::Vault => {
+                "Vault tokens last for their TTL: run `vault lease revoke -prefix auth/MOUNT`."
+            }
+            Kind::Grafana => continue,
+        };
+        exposure.push(outlasting.to_owned());
     }
     for (_, Problem { message, hint, .. }) in unknown_parties(status) {
         exposure.push(format!("More may stay exposed: {message} ({hint})."));
@@ -136,22 +142,6 @@ pub fn exposure(status: &Status) -> Vec<String> {
     exposure
 }
 
-/// What outlives a revocation at a party.
-fn sessions(party: Kind) -> Option<&'static str> {
-    Some(match party {
-        Kind::Aws => {
-            "AWS role sessions last until they expire: use \"Revoke sessions\" on each role."
-        }
-        Kind::Tailscale => {
-            "Tailscale API tokens last up to an hour; auth keys and devices made with them stay."
-        }
-        Kind::Vault => {
-            "Vault tokens last for their TTL: run `vault lease revoke -prefix auth/MOUNT`."
-        }
-        Kind::Grafana => return None,
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -160,10 +150,11 @@ mod tests {
     #[test]
     fn an_unknown_fingerprint_needs_a_flag() {
         let (status, other) = (samples::ready(), samples::public_key(1).fingerprint().clone());
-        let refusal = key_to_revoke(&status, other.as_str(), Unseen::Refuse).unwrap_err();
+        let (refusing, allowing) = (false, true);
+        let refusal = key_to_revoke(&status, other.as_str(), refusing).unwrap_err();
         assert_eq!(refusal.problem.reason, Reason::NotFound);
-        assert_eq!(key_to_revoke(&status, other.as_str(), Unseen::Revoke), Ok(other));
-        assert!(key_to_revoke(&status, "../destroy", Unseen::Revoke).is_err());
+        assert_eq!(key_to_revoke(&status, other.as_str(), allowing), Ok(other));
+        assert!(key_to_revoke(&status, "../destroy", allowing).is_err());
     }
 
     #[test]

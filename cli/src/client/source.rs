@@ -28,10 +28,8 @@ impl Source {
     /// What `status` says of these keys.
     pub fn keys_in<'a>(&self, status: &'a Status) -> impl Iterator<Item = &'a KeyStatus> {
         let own = &self.keys.set.keys;
-        status
-            .keys
-            .iter()
-            .filter(|known| own.iter().any(|key| *key.fingerprint() == known.fingerprint))
+        let is_own = |known: &Fingerprint| own.iter().any(|key| key.fingerprint() == known);
+        status.keys.iter().filter(move |key| is_own(&key.fingerprint))
     }
 
     pub(super) fn to_json(&self) -> String {

@@ -49,19 +49,15 @@ impl Verdict {
     }
 
     fn of(problem: Problem, status: &Status) -> Self {
+        let first_signature = if signer(status).is_some() { None } else { standby_due(status) };
         match problem.reason {
             reason if reason.may_be_propagation() => Self::Waiting(problem),
-            Reason::Pending if let Some(at) = first_signature(status) => Self::Until(at, problem),
+            Reason::Pending if let Some(at) = first_signature => Self::Until(at, problem),
             reason if reason.is_transient() => Self::Waiting(problem),
             Reason::NoKeys | Reason::NoManifest => Self::Stuck(Error::not_ready(problem)),
             _ => Self::Stuck(problem.into()),
         }
     }
-}
-
-/// When a KMS issuer that has no signing key yet gets one.
-fn first_signature(status: &Status) -> Option<Timestamp> {
-    if signer(status).is_some() { None } else { standby_due(status) }
 }
 
 /// A KMS issuer's signing key. One that it has imported is current too, but has a source.

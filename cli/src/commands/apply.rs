@@ -1,17 +1,15 @@
-use std::collections::BTreeMap;
+//! `apply`, and `plan`, which is its first half.
 
-use keywell::base::Result;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use keywell::base::{Error, Result};
+use keywell::client::{Desired, check_takes_uploads};
 use keywell_model::state::Status;
 use serde_json::json;
 
-use super::common::{Context, DesiredArgs, Timeout};
-use crate::ui::{self, Text, bold, good, spans};
-
-const EXAMPLES: &str = "\
-Examples:
-  keywell apply home.yaml --context home                    # with that cluster's public keys
-  keywell apply home.yaml --keys /etc/kubernetes/pki/sa.pub
-  keywell apply home.yaml --yes --json                      # in CI; the keys stay as they are";
+use super::common::{Context, Exit, SourceArgs, Timeout, files};
+use crate::ui::{self, Text, Ui, bold, good, spans};
 
 /// Show the plan, upload a manifest, and wait until the issuer is ready
 ///
@@ -19,7 +17,11 @@ Examples:
 /// plan has a problem, or if someone else applies after it. Exits with 1 if something is refused,
 /// and with 4 if the issuer is not ready in time.
 #[derive(Debug, clap::Args)]
-#[command(after_help = EXAMPLES)]
+#[command(after_help = "\
+Examples:
+  keywell apply home.yaml --context home                    # with that cluster's public keys
+  keywell apply home.yaml --keys /etc/kubernetes/pki/sa.pub
+  keywell apply home.yaml --yes --json                      # in CI; the keys stay as they are")]
 pub(crate) struct Args {
     #[command(flatten)]
     desired: DesiredArgs,
@@ -34,6 +36,45 @@ pub(crate) struct Args {
     no_wait: bool,
     #[command(flatten)]
     timeout: Timeout,
+}
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct DesiredArgs {
+    /// The manifest, or - for stdin
+    file: PathBuf,
+    /// Changes nothing, so that `-f FILE` works as it does for kubectl and `connect`
+    #[arg(short = 'f', hide = true)]
+    _before_file: bool,
+    #[command(flatten)]
+    source: SourceArgs,
+}
+
+impl DesiredArgs {
+    async fn read(&self, ui: &Ui) -> Result<Desired> {
+        let Self { file, source, .. } = self;
+        if files::is_stdin(file) && source.keys.as_deref().is_some_and(files::is_stdin) {
+            let message = "stdin cannot hold both the manifest and the keys";
+            return Err(Error::usage(message, "give one of them as a file"));
+        }
+        let (manifest, bytes) = files::read_manifest(ui, file)?;
+        if source.context.is_some() || source.keys.is_some() {
+            check_takes_uploads(&manifest.name, manifest.keys.source)?;
+        }
+        Ok(Desired { manifest, bytes, source: source.read(ui).await? })
+    }
+}
+
+pub(crate) async fn plan(context: &Context, args: &DesiredArgs) -> Result<Exit> {
+    let desired = args.read(&context.ui).await?;
+    let plan = context.issuer(&desired.manifest.name).await?.propose(&desired).await?.plan;
+    context.ui.show(&plan, ui::plan::render(&plan))?;
+    Ok(if plan.failure().is_some() {
+        Exit::Failed
+    } else if plan.changes.is_empty() {
+        Exit::Fine
+    } else {
+        Exit::Changes
+    })
 }
 
 pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {

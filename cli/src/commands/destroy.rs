@@ -5,17 +5,15 @@ use keywell_model::state::{Lifecycle, Status};
 use super::common::{Context, Timeout};
 use crate::ui::{Text, bad, bold, caution, dim, spans};
 
-const EXAMPLES: &str = "\
-Examples:
-  keywell destroy lab
-  keywell destroy lab --abandon vault   # that Vault is gone for good";
-
 /// Tear an issuer down: first the trust in it, then its documents and keys
 ///
 /// What was adopted, or has `deletionPolicy: retain`, stays. So do revocations. Run it again to
 /// carry on with a teardown that has stalled.
 #[derive(Debug, clap::Args)]
-#[command(after_help = EXAMPLES)]
+#[command(after_help = "\
+Examples:
+  keywell destroy lab
+  keywell destroy lab --abandon vault   # that Vault is gone for good")]
 pub(crate) struct Args {
     /// The issuer's name
     issuer: Name,

@@ -1,10 +1,8 @@
 use std::collections::BTreeMap;
-use std::fs::OpenOptions;
+use std::fs::File;
 use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
-use std::str::FromStr;
 
-use clap::ValueEnum;
 use keywell::base::{Error, Progress, Result};
 use keywell::snippet::yaml;
 use keywell_model::{Name, Reason};
@@ -16,18 +14,16 @@ use crate::ui::{Text, accent, bold, spans};
 
 const SCHEMA_FILE: &str = "keywell.schema.json";
 
-const EXAMPLES: &str = "\
-Examples:
-  keywell init home --tailscale-operator
-  keywell init home --aws backup/velero --vault backup/velero
-  keywell init ci --issuer https://gitlab.com --aws 'deploy=project_path:acme/site:*'";
-
 /// Write a commented manifest to start from
 ///
 /// A WORKLOAD is a service account as NAMESPACE/NAME, or IDENTITY=NAMESPACE/NAME, or
 /// IDENTITY=SUBJECT. The schema is written beside the manifest, for editors.
 #[derive(Debug, clap::Args)]
-#[command(after_help = EXAMPLES)]
+#[command(after_help = "\
+Examples:
+  keywell init home --tailscale-operator
+  keywell init home --aws backup/velero --vault backup/velero
+  keywell init ci --issuer https://gitlab.com --aws 'deploy=project_path:acme/site:*'")]
 pub(crate) struct Args {
     /// The issuer's name
     name: Name,
@@ -47,17 +43,17 @@ pub(crate) struct Args {
     #[arg(long)]
     tailscale_operator: bool,
     /// Give a workload an IAM role; may be repeated
-    #[arg(long, value_name = "WORKLOAD")]
+    #[arg(long, value_name = "WORKLOAD", value_parser = parse_workload)]
     aws: Vec<Workload>,
     /// Give a workload a Vault role; may be repeated
-    #[arg(long, value_name = "WORKLOAD")]
+    #[arg(long, value_name = "WORKLOAD", value_parser = parse_workload)]
     vault: Vec<Workload>,
     /// Give a workload a Grafana token, and an IAM role that may read it; may be repeated
-    #[arg(long, value_name = "WORKLOAD")]
+    #[arg(long, value_name = "WORKLOAD", value_parser = parse_workload)]
     grafana: Vec<Workload>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Source {
     /// A cluster signs, and you upload its public keys
     Upload,
@@ -74,25 +70,20 @@ struct Workload {
     selector: String,
 }
 
-impl FromStr for Workload {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        const FORMS: &str = "write NAMESPACE/NAME, IDENTITY=NAMESPACE/NAME or IDENTITY=SUBJECT";
-        let (identity, who) = match (text.split_once('='), text.split_once('/')) {
-            (Some((identity, who)), _) => (identity.to_owned(), who),
-            (None, Some((_, account))) if !text.contains(':') => {
-                (account.replace(['.', '*'], "-").trim_matches('-').to_owned(), text)
-            }
-            _ => return Err(FORMS.into()),
-        };
-        let identity = identity
-            .parse()
-            .map_err(|problem| format!("{problem}: put a name and `=` before it"))?;
-        let is_account = who.matches('/').count() == 1 && !who.contains(':');
-        let field = if is_account { "serviceAccount" } else { "subject" };
-        Ok(Self { identity, selector: format!("{field}: {}", yaml(who)) })
-    }
+fn parse_workload(text: &str) -> Result<Workload, String> {
+    const FORMS: &str = "write NAMESPACE/NAME, IDENTITY=NAMESPACE/NAME or IDENTITY=SUBJECT";
+    let (identity, who) = match (text.split_once('='), text.split_once('/')) {
+        (Some((identity, who)), _) => (identity.to_owned(), who),
+        (None, Some((_, account))) if !text.contains(':') => {
+            (account.replace(['.', '*'], "-").trim_matches('-').to_owned(), text)
+        }
+        _ => return Err(FORMS.into()),
+    };
+    let identity =
+        identity.parse().map_err(|problem| format!("{problem}: put a name and `=` before it"))?;
+    let is_account = who.matches('/').count() == 1 && !who.contains(':');
+    let field = if is_account { "serviceAccount" } else { "subject" };
+    Ok(Workload { identity, selector: format!("{field}: {}", yaml(who)) })
 }
 
 pub(crate) fn run(context: &Context, args: &Args) -> Result<()> {
@@ -162,7 +153,7 @@ fn render(args: &Args) -> Result<String> {
 
 fn identities(args: &Args) -> Result<String> {
     const OPERATOR: &str = "tailscale-operator=tailscale/operator";
-    let operator = if args.tailscale_operator { OPERATOR.parse().ok() } else { None };
+    let operator = if args.tailscale_operator { parse_workload(OPERATOR).ok() } else { None };
     let grants = (operator.iter().map(|workload| (workload, TAILSCALE)))
         .chain(args.aws.iter().chain(&args.grafana).map(|workload| (workload, AWS)))
         .chain(args.vault.iter().map(|workload| (workload, VAULT)))
@@ -186,9 +177,8 @@ fn identities(args: &Args) -> Result<String> {
 }
 
 fn write(path: &Path, text: &str, replace: bool) -> io::Result<()> {
-    let mut options = OpenOptions::new();
-    options.write(true).create(true).truncate(true).create_new(!replace);
-    options.open(path)?.write_all(text.as_bytes())
+    let mut file = if replace { File::create(path)? } else { File::create_new(path)? };
+    file.write_all(text.as_bytes())
 }
 
 fn unwritable(path: &Path, error: &io::Error) -> Error {

@@ -1,41 +1,39 @@
-//! One module for each command: its `Args`, and a `run` that calls the library and presents.
+//! A command is its `Args`, and a `run` that calls the library and presents.
 
 mod apply;
 mod common;
-mod completions;
 mod connect;
 mod destroy;
 mod doctor;
 mod init;
 mod keys;
 mod outputs;
-mod plan;
 #[cfg(test)]
 mod reference;
-mod schema;
 mod snippet;
 mod status;
 mod token;
 mod validate;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
 use keywell::base::{Error, ErrorKind, Result};
+use keywell_shared::party::reader;
 
 use self::common::{Context, Exit, Globals, secrets};
-use crate::ui::{Mode, Ui};
+use crate::ui::Ui;
 
-const AFTER_HELP: &str = "\
+/// OIDC issuers in S3 and federated identities for workloads, with no long-lived secret
+#[derive(Debug, Parser)]
+#[command(name = "keywell", version, max_term_width = 100)]
+#[command(after_help = "\
 Examples:
   keywell connect tailscale -f home.yaml   # once per tailnet
   keywell apply home.yaml --context home   # the manifest, and that cluster's public keys
   keywell snippet home kubeadm             # the API server's flags
   keywell doctor home --context home       # a fresh token, checked end to end
 
-Exit codes: 0 fine, 1 failed, 2 wrong usage, 3 `plan` found changes, 4 not ready yet.";
-
-/// OIDC issuers in S3 and federated identities for workloads, with no long-lived secret
-#[derive(Debug, Parser)]
-#[command(name = "keywell", version, after_help = AFTER_HELP, max_term_width = 100)]
+Exit codes: 0 fine, 1 failed, 2 wrong usage, 3 `plan` found changes, 4 not ready yet.")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -47,24 +45,50 @@ struct Cli {
 enum Command {
     Init(init::Args),
     Validate(validate::Args),
-    Connect(connect::Args),
-    Plan(plan::Args),
+    #[command(subcommand)]
+    Connect(connect::Command),
+    /// Show what applying a manifest would change, in order, and write nothing
+    ///
+    /// The functions work it out, so you need no party's credential. Exits with 3 if there are
+    /// changes, and with 1 if something would be refused.
+    #[command(after_help = "\
+Examples:
+  keywell plan home.yaml
+  keywell plan home.yaml --context home   # with that cluster's keys
+  keywell plan home.yaml --json           # in CI: exit code 3 means changes")]
+    Plan(apply::DesiredArgs),
     Apply(apply::Args),
     Status(status::Args),
     Outputs(outputs::Args),
-    Keys(keys::Args),
+    #[command(subcommand)]
+    Keys(keys::Command),
     Snippet(snippet::Args),
     Doctor(doctor::Args),
     Token(token::Args),
     Destroy(destroy::Args),
-    Schema(schema::Args),
-    Completions(completions::Args),
+    /// Print the manifest's JSON Schema
+    #[command(after_help = "\
+Examples:
+  keywell schema > keywell.schema.json
+
+Editors find it by this line at the top of a manifest:
+  # yaml-language-server: $schema=keywell.schema.json")]
+    Schema,
+    /// Print a completion script for a shell
+    #[command(after_help = "\
+Examples:
+  source <(keywell completions bash)
+  keywell completions zsh > ~/.zfunc/_keywell
+  keywell completions fish > ~/.config/fish/completions/keywell.fish")]
+    Completions {
+        /// The shell to complete in
+        shell: Shell,
+    },
 }
 
 pub(crate) async fn run() -> Exit {
     // For an error that comes before the command line is understood.
-    let is_json = std::env::args_os().any(|argument| argument == "--json");
-    let ui = Ui::new(Mode { is_json, assumes_yes: false });
+    let ui = Ui::new(std::env::args_os().any(|argument| argument == "--json"));
     if let Err(error) = secrets::refuse_in(std::env::args_os().skip(1)) {
         return fail(&ui, &error);
     }
@@ -79,7 +103,7 @@ pub(crate) async fn run() -> Exit {
 async fn dispatch(context: &Context, command: &Command) -> Result<Exit> {
     match command {
         Command::Validate(args) => return validate::run(context, args),
-        Command::Plan(args) => return plan::run(context, args).await,
+        Command::Plan(args) => return apply::plan(context, args).await,
         Command::Status(args) => return status::run(context, args).await,
         Command::Doctor(args) => return doctor::run(context, args).await,
         Command::Init(args) => init::run(context, args)?,
@@ -90,8 +114,13 @@ async fn dispatch(context: &Context, command: &Command) -> Result<Exit> {
         Command::Snippet(args) => snippet::run(context, args).await?,
         Command::Token(args) => token::run(context, args).await?,
         Command::Destroy(args) => destroy::run(context, args).await?,
-        Command::Schema(_) => schema::run(context)?,
-        Command::Completions(args) => completions::run(context, args, Cli::command())?,
+        Command::Schema => context.ui.json(reader().schema())?,
+        Command::Completions { shell } => {
+            // clap_complete panics when a write fails, so it does not get stdout.
+            let mut script = Vec::new();
+            clap_complete::generate(*shell, &mut Cli::command(), "keywell", &mut script);
+            context.ui.verbatim(&String::from_utf8_lossy(&script))?;
+        }
     }
     Ok(Exit::Fine)
 }

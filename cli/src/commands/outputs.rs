@@ -6,17 +6,15 @@ use super::common::Context;
 use crate::ui::Text;
 use crate::ui::outputs::{self, Values, by_path};
 
-const EXAMPLES: &str = "\
-Examples:
-  keywell outputs home
-  keywell outputs home tailscale-operator client-id   # the bare value, for a script
-  keywell outputs home crossplane vault/audience      # where two parties have the field";
-
 /// Print the client IDs, audiences and role ARNs of an issuer's identities
 ///
 /// The same values are in SSM. A Grafana token is only there, and is never printed.
 #[derive(Debug, clap::Args)]
-#[command(after_help = EXAMPLES)]
+#[command(after_help = "\
+Examples:
+  keywell outputs home
+  keywell outputs home tailscale-operator client-id   # the bare value, for a script
+  keywell outputs home crossplane vault/audience      # where two parties have the field")]
 pub(crate) struct Args {
     /// The issuer's name
     issuer: Name,

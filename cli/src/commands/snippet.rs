@@ -1,24 +1,22 @@
-use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use clap::ValueEnum;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use keywell::base::{Error, Progress, Result, ServiceAccount, unknown_parties};
 use keywell::snippet::{self, Distribution, Phase, Workload};
 use keywell_model::state::{ConditionType, Lifecycle};
 use keywell_model::{Name, Reason};
-use strum::{EnumIter, EnumMessage, EnumString, IntoEnumIterator, IntoStaticStr};
 
 use super::common::Context;
 use crate::ui::caution;
 
-const EXAMPLES: &str = "\
+/// Print settings to paste: API server flags, Helm values, a pod, a systemd unit
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
 Examples:
   keywell snippet home kubeadm
   keywell snippet home talos --current-issuer https://10.0.0.5:6443 --phase accept
   keywell snippet home tailscale-operator > values.yaml
   keywell snippet home aws-pod --identity backup
-  keywell snippet home systemd --context home";
-
-/// Print settings to paste: API server flags, Helm values, a pod, a systemd unit
-#[derive(Debug, clap::Args)]
-#[command(after_help = EXAMPLES)]
+  keywell snippet home systemd --context home")]
 pub(crate) struct Args {
     /// The issuer's name
     issuer: Name,
@@ -27,7 +25,6 @@ pub(crate) struct Args {
     kind: Kind,
     /// Print one phase of the change of issuer [default: both]
     #[arg(long, help_heading = "For an API server")]
-    #[arg(value_parser = phases())]
     phase: Option<Phase>,
     /// The issuer that signs today; repeat it for others that are accepted
     #[arg(long, value_name = "URL", help_heading = "For an API server")]
@@ -56,13 +53,12 @@ enum Kind {
     Other(Other),
 }
 
-#[derive(Debug, Clone, Copy, EnumIter, EnumMessage, EnumString, IntoStaticStr)]
-#[strum(serialize_all = "kebab-case")]
+#[derive(Debug, Clone, Copy, ValueEnum)]
 enum Other {
     /// Helm values for the Tailscale operator
     TailscaleOperator,
     /// A pod with a projected token and the variables for AWS
-    #[strum(to_string = "aws-pod", serialize = "pod", serialize = "aws")]
+    #[value(aliases = ["pod", "aws"])]
     AwsPod,
     /// An ExternalSecret that copies an identity's parameters
     ExternalSecrets,
@@ -71,7 +67,7 @@ enum Other {
 }
 
 pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
-    let name = &args.issuer;
+    let (ui, name) = (&context.ui, &args.issuer);
     let issuer = context.issuer(name).await?;
     let status = &issuer.status().await?;
     if status.lifecycle == Lifecycle::Destroying {
@@ -84,11 +80,9 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
     let text = match args.kind {
         Kind::ApiServer(distribution) => {
             let text = snippet::api_server(status, distribution, args.phase, &args.current_issuer)?;
-            if !status.conditions.iter().any(|it| it.kind == ConditionType::Published && it.status)
-            {
-                context.ui.warn(&format!(
-                    "{name} is not published yet, so no party can verify its tokens"
-                ));
+            let mut conditions = status.conditions.iter();
+            if !conditions.any(|it| it.kind == ConditionType::Published && it.status) {
+                ui.warn(&format!("{name} is not published yet, so no party can verify its tokens"));
             }
             text
         }
@@ -111,28 +105,18 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
     };
     if let Kind::Other(Other::TailscaleOperator | Other::AwsPod) = args.kind {
         for (_, problem) in unknown_parties(status) {
-            context.ui.problem(caution("warning"), &problem);
+            ui.problem(caution("warning"), &problem);
         }
     }
-    context.ui.show_file("snippet", &text)
+    ui.show_file("snippet", &text)
 }
 
 fn kinds() -> impl TypedValueParser<Value = Kind> {
-    PossibleValuesParser::new(values::<Distribution>().chain(values::<Other>()))
-        .try_map(|name| name.parse().map(Kind::ApiServer).or(name.parse().map(Kind::Other)))
-}
-
-fn phases() -> impl TypedValueParser<Value = Phase> {
-    PossibleValuesParser::new(values::<Phase>()).try_map(|name| name.parse::<Phase>())
-}
-
-/// An enum's variants for clap: their names and aliases, and their doc comments as help.
-fn values<T>() -> impl Iterator<Item = PossibleValue>
-where
-    T: IntoEnumIterator + EnumMessage + Into<&'static str> + Copy,
-{
-    T::iter().map(|variant| {
-        let value = PossibleValue::new(variant.into()).aliases(variant.get_serializations());
-        value.help(variant.get_documentation().unwrap_or_default())
+    const IGNORE_CASE: bool = false;
+    let servers = Distribution::value_variants().iter().filter_map(ValueEnum::to_possible_value);
+    let others = Other::value_variants().iter().filter_map(ValueEnum::to_possible_value);
+    PossibleValuesParser::new(servers.chain(others)).try_map(|name| {
+        let server = Distribution::from_str(&name, IGNORE_CASE).map(Kind::ApiServer);
+        server.or(Other::from_str(&name, IGNORE_CASE).map(Kind::Other))
     })
 }

@@ -7,17 +7,15 @@ use keywell_model::{Name, Reason};
 use super::common::{Context, Exit};
 use crate::ui::{Span, Text, accent, bad, bold, caution, dim, good, keys, outputs, spans};
 
-const EXAMPLES: &str = "\
-Examples:
-  keywell status               # every issuer, one line each
-  keywell status home          # its stages, keys and identities, and what to do next
-  keywell status home --json   # status/home.json from the control bucket";
-
 /// Show all issuers at a glance, or one in depth
 ///
 /// Exits with 4 if an issuer that it shows is not ready.
 #[derive(Debug, clap::Args)]
-#[command(after_help = EXAMPLES)]
+#[command(after_help = "\
+Examples:
+  keywell status               # every issuer, one line each
+  keywell status home          # its stages, keys and identities, and what to do next
+  keywell status home --json   # status/home.json from the control bucket")]
 pub(crate) struct Args {
     /// The issuer to show in depth
     issuer: Option<Name>,

@@ -8,21 +8,19 @@ use keywell_model::{Name, Reason};
 use keywell_shared::io::http::check_private_channel;
 use secrecy::SecretString;
 
-use super::common::Context;
-use super::common::files::{STDIN, read_secret};
-
-const EXAMPLES: &str = "\
-Examples:
-  keywell token stable --context home --service-account crossplane-system/provider-aws
-  keywell token stable --token /var/run/secrets/keywell/token --audience sts.amazonaws.com
-  keywell token stable --token - --mint-url https://example.lambda-url.eu-west-1.on.aws/";
+use super::common::{Context, files};
 
 /// Trade a token for one that a KMS issuer signs, and print it
 ///
 /// This is RFC 8693 token exchange at the stack's `MintUrl`. The audience of the token that you
 /// give must be the URL of the minting issuer.
 #[derive(Debug, clap::Args)]
-#[command(after_help = EXAMPLES, group(ArgGroup::new("proof").required(true)))]
+#[command(group(ArgGroup::new("proof").required(true)))]
+#[command(after_help = "\
+Examples:
+  keywell token stable --context home --service-account crossplane-system/provider-aws
+  keywell token stable --token /var/run/secrets/keywell/token --audience sts.amazonaws.com
+  keywell token stable --token - --mint-url https://example.lambda-url.eu-west-1.on.aws/")]
 pub(crate) struct Args {
     /// The issuer whose `mint` rules apply
     issuer: Name,
@@ -60,7 +58,10 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
 
 async fn proof(context: &Context, args: &Args) -> Result<SecretString> {
     let (Some(cluster), Some(account)) = (&args.context, &args.service_account) else {
-        return Ok(read_secret(args.token.as_deref().unwrap_or(STDIN.as_ref()), "token")?);
+        return Ok(files::read_secret(
+            args.token.as_deref().unwrap_or(files::STDIN.as_ref()),
+            "token",
+        )?);
     };
     let issuer = &args.issuer;
     let audience = context.issuer(issuer).await?.status().await?.url.ok_or_else(|| {

@@ -8,17 +8,15 @@ use serde::Serialize;
 use super::common::{Context, Exit, files};
 use crate::ui::{Line, Text, bad, good, spans};
 
-const EXAMPLES: &str = "\
-Examples:
-  keywell validate home.yaml
-  keywell validate issuers/*.yaml --json";
-
 /// Check manifests offline, and report every mistake with its line
 ///
 /// Needs no stack and no credentials. What depends on a stack, such as a name that another issuer
 /// holds, is for `keywell plan` to find.
 #[derive(Debug, clap::Args)]
-#[command(after_help = EXAMPLES)]
+#[command(after_help = "\
+Examples:
+  keywell validate home.yaml
+  keywell validate issuers/*.yaml --json")]
 pub(crate) struct Args {
     /// The manifests, or - for stdin
     #[arg(required = true, value_name = "FILE")]
@@ -43,7 +41,7 @@ pub(crate) fn run(context: &Context, args: &Args) -> Result<Exit> {
     let (mut files, mut text) = (Vec::new(), Text::default());
     for (file, bytes) in contents.collect::<Result<Vec<_>>>()? {
         let reading = reader().read(&bytes);
-        if !context.ui.mode.is_json {
+        if !context.ui.is_json {
             context.ui.findings(&file, &reading);
         }
         text.push(summary(&file, &reading));

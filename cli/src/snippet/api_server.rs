@@ -1,13 +1,12 @@
 //! The API server's issuer flags, as each distribution takes them.
 
-use strum::{EnumIter, EnumMessage, EnumString, IntoStaticStr};
+use clap::ValueEnum;
 
 use super::quote::yaml;
 
 const FLAG: &str = "service-account-issuer";
 
-#[derive(Debug, Clone, Copy, EnumIter, EnumMessage, EnumString, IntoStaticStr)]
-#[strum(serialize_all = "kebab-case")]
+#[derive(Debug, Clone, Copy, ValueEnum)]
 pub enum Distribution {
     /// kubeadm's ClusterConfiguration
     Kubeadm,
@@ -23,13 +22,13 @@ pub enum Distribution {
     Talos,
 }
 
-#[derive(Debug, Clone, Copy, EnumIter, EnumMessage, EnumString, IntoStaticStr)]
+#[derive(Debug, Clone, Copy, ValueEnum)]
 pub enum Phase {
     /// Accept both issuers, and go on signing as the old one
-    #[strum(to_string = "accept", serialize = "1")]
+    #[value(alias = "1")]
     Accept,
     /// Sign as the new issuer, and go on accepting the old one
-    #[strum(to_string = "sign", serialize = "2")]
+    #[value(alias = "2")]
     Sign,
 }
 
@@ -138,13 +137,11 @@ fn each<T>(items: impl Iterator<Item = T>, entry: impl Fn(T) -> String) -> Strin
 
 #[cfg(test)]
 mod tests {
-    use strum::IntoEnumIterator;
-
     use super::*;
 
     #[test]
     fn both_phases_for_each_distribution() {
-        let snippets = Distribution::iter().map(|distribution| {
+        let snippets = Distribution::value_variants().iter().map(|&distribution| {
             let old = distribution.default_issuer().unwrap_or("https://10.0.0.5:6443");
             render(distribution, None, "https://id.example/home", old, &[])
         });

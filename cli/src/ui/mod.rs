@@ -7,5 +7,5 @@ pub(crate) mod plan;
 mod terminal;
 mod text;
 
-pub(crate) use self::terminal::{Mode, Ui};
+pub(crate) use self::terminal::Ui;
 pub(crate) use self::text::{Line, Span, Text, accent, bad, bold, caution, dim, good, spans};

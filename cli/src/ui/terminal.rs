@@ -14,13 +14,10 @@ use serde_json::json;
 use super::diagnostic;
 use super::text::{Span, Text, accent, bad, bold, caution, escape, spans};
 
-pub(crate) struct Mode {
+#[derive(Default)]
+pub(crate) struct Ui {
     pub is_json: bool,
     pub assumes_yes: bool,
-}
-
-pub(crate) struct Ui {
-    pub mode: Mode,
     /// Whether stdout already holds its one JSON document.
     has_answered: Cell<bool>,
     /// There is one during a wait. It is hidden unless stderr is a terminal.
@@ -28,22 +25,18 @@ pub(crate) struct Ui {
 }
 
 impl Ui {
-    pub(crate) fn new(mode: Mode) -> Self {
-        Self { mode, has_answered: Cell::default(), spinner: RefCell::default() }
+    pub(crate) fn new(is_json: bool) -> Self {
+        Self { is_json, ..Self::default() }
     }
 
     /// Prints a command's result: `value` under `--json`, and otherwise `text`.
     pub(crate) fn show(&self, value: &impl Serialize, text: impl Into<Text>) -> Result<()> {
-        if self.mode.is_json {
-            self.json(value)
-        } else {
-            self.stdout(&format!("{:#}", text.into()))
-        }
+        if self.is_json { self.json(value) } else { self.stdout(&format!("{:#}", text.into())) }
     }
 
     /// Prints a result that is a file: as it is, or under `--json` as the one member of an object.
     pub(crate) fn show_file(&self, member: &str, text: &str) -> Result<()> {
-        if self.mode.is_json { self.json(&json!({member: text})) } else { self.verbatim(text) }
+        if self.is_json { self.json(&json!({member: text})) } else { self.verbatim(text) }
     }
 
     pub(crate) fn json(&self, value: &impl Serialize) -> Result<()> {
@@ -84,7 +77,7 @@ impl Ui {
 
     /// Makes a problem that is on stderr already the one JSON document, if that is still owed.
     pub(crate) fn answer_with(&self, problem: &Problem) {
-        if self.mode.is_json && !self.has_answered.get() {
+        if self.is_json && !self.has_answered.get() {
             let _ = self.json(&json!({"error": problem}));
         }
     }
@@ -96,7 +89,7 @@ impl Ui {
 
     /// Like [`confirm`](Self::confirm), but the user must type one of `answers`.
     pub(crate) fn confirm_by(&self, question: &str, answers: &[&str]) -> Result<()> {
-        if self.mode.assumes_yes {
+        if self.assumes_yes {
             return Ok(());
         }
         let message = "this needs a confirmation, and there is no terminal to ask on";

@@ -7,7 +7,7 @@ use anstyle::{AnsiColor, Style};
 /// Makes a [`Line`] of strings and [`Span`]s.
 macro_rules! spans {
     ($($span:expr),+ $(,)?) => {
-        $crate::ui::Line::from_iter([$($crate::ui::Span::from($span)),+])
+        $crate::ui::Line(vec![$($crate::ui::Span::from($span)),+])
     };
 }
 pub(crate) use spans;
@@ -52,7 +52,7 @@ impl Text {
     /// A table with a first row of headings.
     pub(crate) fn listing(headings: &[&str], rows: impl Iterator<Item = Line>) -> Self {
         let mut text = Self::default();
-        text.table(0, [headings.iter().map(bold).collect()].into_iter().chain(rows));
+        text.table(0, [Line(headings.iter().map(bold).collect())].into_iter().chain(rows));
         text
     }
 
@@ -100,17 +100,11 @@ impl Display for Text {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Line(Vec<Span>);
+pub(crate) struct Line(pub Vec<Span>);
 
 impl<S: Into<Span>> From<S> for Line {
     fn from(span: S) -> Self {
         Self(vec![span.into()])
-    }
-}
-
-impl FromIterator<Span> for Line {
-    fn from_iter<I: IntoIterator<Item = Span>>(spans: I) -> Self {
-        Self(spans.into_iter().collect())
     }
 }
 

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use clap::builder::NonEmptyStringValueParser;
-use keywell::base::{Error, Keys, Result};
-use keywell::client::{Desired, Source, check_takes_uploads};
+use keywell::base::{Keys, Result};
+use keywell::client::Source;
 use keywell::cluster::Cluster;
 use keywell_model::Period;
 
@@ -40,33 +40,6 @@ pub(crate) struct Timeout {
     pub limit: Period,
 }
 
-/// A manifest, and perhaps keys to go with it.
-#[derive(Debug, clap::Args)]
-pub(crate) struct DesiredArgs {
-    /// The manifest, or - for stdin
-    file: PathBuf,
-    /// Changes nothing, so that `-f FILE` works as it does for kubectl and `connect`
-    #[arg(short = 'f', hide = true)]
-    _before_file: bool,
-    #[command(flatten)]
-    source: SourceArgs,
-}
-
-impl DesiredArgs {
-    pub(crate) async fn read(&self, ui: &Ui) -> Result<Desired> {
-        let Self { file, source, .. } = self;
-        if files::is_stdin(file) && source.keys.as_deref().is_some_and(files::is_stdin) {
-            let message = "stdin cannot hold both the manifest and the keys";
-            return Err(Error::usage(message, "give one of them as a file"));
-        }
-        let (manifest, bytes) = files::read_manifest(ui, file)?;
-        if source.context.is_some() || source.keys.is_some() {
-            check_takes_uploads(&manifest.name, manifest.keys.source)?;
-        }
-        Ok(Desired { manifest, bytes, source: source.read(ui).await? })
-    }
-}
-
 /// Where keys come from, and which source they become.
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -77,7 +50,7 @@ pub(crate) struct SourceArgs {
     pub context: Option<String>,
     /// Take them from a JWKS, JWK or PEM file, or - for stdin; private halves stay here
     #[arg(long, value_name = "FILE", group = "origin")]
-    keys: Option<PathBuf>,
+    pub keys: Option<PathBuf>,
     /// The source to upload them as; the keys of all sources are published
     #[arg(long, value_name = "NAME", default_value = "cluster", requires = "origin")]
     #[arg(value_parser = parse_source)]

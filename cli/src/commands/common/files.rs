@@ -36,6 +36,16 @@ pub(crate) fn read(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Refuses an encoding that would come out garbled.
+pub(crate) fn decode(path: &Path, bytes: &[u8]) -> Result<String> {
+    let decoded = text::decode(bytes);
+    if decoded.contains('\0') {
+        let message = format!("{} has NUL bytes: {}", name(path), text::NUL_CAUSE);
+        return Err(Problem::new(Reason::InvalidInput, message, text::NUL_HINT));
+    }
+    Ok(decoded)
+}
+
 /// Reads a stdin that nobody named, which ssh or a CI runner may hold open for ever.
 pub(crate) fn read_pipe() -> Result<Vec<u8>, Error> {
     const PATIENCE: Duration = Duration::from_secs(20);
@@ -58,7 +68,7 @@ pub(crate) fn read_secret(path: &Path, what: &str) -> Result<SecretString> {
             Problem::new(Reason::InvalidInput, message, "pipe it to stdin")
         })?
     } else {
-        text::decode(&read(path)?)
+        decode(path, &read(path)?)?
     };
     let refuse = |flaw| {
         let hint = format!("give the {what} and nothing else");
@@ -76,7 +86,7 @@ pub(crate) fn read_secret(path: &Path, what: &str) -> Result<SecretString> {
 /// Reads a manifest that a command needs, and shows what is wrong with it.
 pub(crate) fn read_manifest(ui: &Ui, path: &Path) -> Result<(Manifest, Vec<u8>)> {
     let (file, bytes) = (name(path), read(path)?);
-    if ui.mode.is_json {
+    if ui.is_json {
         // The one JSON document has to hold the mistakes themselves.
         reader().parse(&bytes).map_err(|problem| problem.about(&file))?;
     }

@@ -6,7 +6,7 @@ use keywell::base::{Error, Progress, Result};
 use keywell::client::Existing;
 use keywell_model::keys::{Algorithm, holds_private_material};
 use keywell_model::stack::layout;
-use keywell_model::{Name, Problem, Reason, text};
+use keywell_model::{Name, Problem, Reason};
 use keywell_shared::io::http::check_private_channel;
 use keywell_shared::party::{Connection, Kind};
 use serde::Serialize;
@@ -109,7 +109,7 @@ pub(super) fn read_ca(path: Option<&Path>) -> Result<Option<String>> {
         let message = format!("{} holds a private key", files::name(path));
         return Err(Error::failed(Reason::PrivateKey, message, "give the CA's certificate alone"));
     }
-    Ok(Some(text::decode(&bytes)))
+    Ok(Some(files::decode(path, &bytes)?))
 }
 
 pub(super) fn parse_url(text: &str) -> Result<String, String> {

@@ -9,24 +9,16 @@ use keywell_shared::party::Kind;
 
 use crate::commands::common::Context;
 
-const EXAMPLES: &str = "\
-Examples:
-  keywell connect tailscale -f home.yaml
-  keywell connect vault --url https://vault.example.com:8200";
-
 /// Check how keywell reaches a party, and store that in SSM
 ///
 /// A secret is read from a prompt or from stdin, never from a flag. Tailscale and Vault need none:
 /// by default, keywell proves itself to them with its own AWS identity.
-#[derive(Debug, clap::Args)]
-#[command(after_help = EXAMPLES)]
-pub(crate) struct Args {
-    #[command(subcommand)]
-    command: Command,
-}
-
 #[derive(Debug, clap::Subcommand)]
-enum Command {
+#[command(after_help = "\
+Examples:
+  keywell connect tailscale -f home.yaml
+  keywell connect vault --url https://vault.example.com:8200")]
+pub(crate) enum Command {
     Tailscale(tailscale::Args),
     Vault(vault::Args),
     Grafana(grafana::Args),
@@ -42,8 +34,8 @@ const _: fn(Kind) = |party| match party {
     Kind::Vault => _ = Command::Vault,
 };
 
-pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
-    match &args.command {
+pub(crate) async fn run(context: &Context, command: &Command) -> Result<()> {
+    match command {
         Command::Tailscale(args) => tailscale::run(context, args).await,
         Command::Vault(args) => vault::run(context, args).await,
         Command::Grafana(args) => grafana::run(context, args).await,

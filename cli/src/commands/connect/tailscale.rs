@@ -11,16 +11,8 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::draft::{PartyArgs, parse_url};
-use crate::commands::common::Context;
-use crate::commands::common::files::{STDIN, read_secret};
+use crate::commands::common::{Context, files};
 use crate::ui::{Text, spans};
-
-const EXAMPLES: &str = "\
-Examples:
-  keywell connect tailscale -f home.yaml                 # says what to create, and asks for its ID
-  keywell connect tailscale -f home.yaml --print-setup
-  keywell connect tailscale -f home.yaml --client-id ID
-  keywell connect tailscale -f home.yaml --client-id ID --with-secret < secret.txt";
 
 const CONSOLE: &str = "https://console.tailscale.com/admin/settings/trust-credentials";
 
@@ -29,8 +21,13 @@ const CONSOLE: &str = "https://console.tailscale.com/admin/settings/trust-creden
 /// A Tailscale credential can grant only the scopes that it has and the tags that it owns. With
 /// `-f`, this works out which those are, and refuses a credential that lacks any.
 #[derive(Debug, clap::Args)]
-#[command(after_help = EXAMPLES)]
-pub(super) struct Args {
+#[command(after_help = "\
+Examples:
+  keywell connect tailscale -f home.yaml                 # says what to create, and asks for its ID
+  keywell connect tailscale -f home.yaml --print-setup
+  keywell connect tailscale -f home.yaml --client-id ID
+  keywell connect tailscale -f home.yaml --client-id ID --with-secret < secret.txt")]
+pub(crate) struct Args {
     /// The client ID of keywell's own credential
     #[arg(long, value_name = "ID")]
     client_id: Option<String>,
@@ -56,8 +53,7 @@ pub(super) struct Args {
 pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
     let ui = &context.ui;
     let draft = args.party.draft(ui, Kind::Tailscale)?;
-    let policy = if args.edit_policy { Policy::Edit } else { Policy::Report };
-    let needs = Needs::of(&draft.uses, policy);
+    let needs = Needs::of(&draft.uses, args.edit_policy);
     let stack = context.stack().await?;
     let own = if args.with_secret { None } else { Some(stack.own_identity().await?) };
     let setup = needs.setup(own, args.audience.clone());
@@ -81,7 +77,7 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
         audience: args.audience.clone(),
     };
     let access = if args.with_secret {
-        settings.client_secret = Some(read_secret(STDIN.as_ref(), "client secret")?);
+        settings.client_secret = Some(files::read_secret(files::STDIN.as_ref(), "client secret")?);
         party::check(context.http().await?, &draft.with(&settings)).await?
     } else {
         stack.try_out(&draft.with(&settings), ui).await?.map_err(|problem| match problem.reason {
@@ -103,24 +99,17 @@ struct Needs {
     /// Tailscale's console insists on these beside a `policy_file` scope; its API may not.
     companions: &'static [&'static str],
     /// Each tag to grant, with the tags that the manifests say own it.
-    tags: BTreeMap<String, BTreeSet<String>>,
+    tags: TagOwners,
     /// The manifests' `tagOwners`, unless keywell may add them itself.
     entries: TagOwners,
 }
 
 type TagOwners = BTreeMap<String, BTreeSet<String>>;
 
-/// What keywell does about `tagOwners` that the tailnet policy lacks.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Policy {
-    Edit,
-    Report,
-}
-
 impl Needs {
-    fn of(uses: &[TailscaleSettings], policy: Policy) -> Self {
+    fn of(uses: &[TailscaleSettings], edits_policy: bool) -> Self {
         let owners = || uses.iter().flat_map(|each| &each.tag_owners);
-        let (scope, companions): (_, &[_]) = if policy == Policy::Edit {
+        let (scope, companions): (_, &[_]) = if edits_policy {
             (Some("policy_file"), &["devices:core:read", "devices:posture_attributes"])
         } else if owners().next().is_some() {
             (Some("policy_file:read"), &["devices:core:read", "devices:posture_attributes:read"])
@@ -134,7 +123,7 @@ impl Needs {
             (tag.clone(), listed.filter(|owner| owner.starts_with("tag:")).cloned().collect())
         });
         let mut entries = TagOwners::new();
-        if policy == Policy::Report {
+        if !edits_policy {
             for (tag, owners) in owners() {
                 entries.entry(tag.clone()).or_default().extend(owners.iter().cloned());
             }
@@ -224,13 +213,16 @@ impl Setup {
 mod tests {
     use super::*;
 
-    fn needs(policy: Policy) -> Needs {
+    const EDIT: bool = true;
+    const REPORT: bool = false;
+
+    fn needs(edits_policy: bool) -> Needs {
         let uses = json!([
             {"scopes": ["auth_keys", "devices:core"], "tags": ["tag:k8s-operator"],
              "tagOwners": {"tag:k8s-operator": ["tag:keywell"], "tag:k8s": ["tag:k8s-operator"]}},
             {"scopes": ["auth_keys"], "tags": ["tag:ci"]},
         ]);
-        Needs::of(&serde_json::from_value::<Vec<_>>(uses).unwrap(), policy)
+        Needs::of(&serde_json::from_value::<Vec<_>>(uses).unwrap(), edits_policy)
     }
 
     fn access(scopes: &str, tags: &str) -> Access {
@@ -244,17 +236,17 @@ mod tests {
             issuer: "https://a1b2.tokens.sts.global.api.aws".into(),
             subject: "arn:aws:iam::111122223333:role/keywell-register".into(),
         };
-        insta::assert_snapshot!(needs(Policy::Report).setup(Some(own), None).render());
+        insta::assert_snapshot!(needs(REPORT).setup(Some(own), None).render());
     }
 
     #[test]
     fn the_setup_of_an_oauth_client_that_edits_the_policy() {
-        insta::assert_snapshot!(needs(Policy::Edit).setup(None, None).render());
+        insta::assert_snapshot!(needs(EDIT).setup(None, None).render());
     }
 
     #[test]
     fn all_that_a_credential_lacks_is_listed() {
-        let problem = needs(Policy::Report)
+        let problem = needs(REPORT)
             .check(&access("federated_keys policy_file auth_keys", "tag:ci"))
             .unwrap_err();
         let lacking = "it lacks the scope devices:core; tag:keywell, which owns tag:k8s-operator";
@@ -263,8 +255,8 @@ mod tests {
 
     #[test]
     fn a_tag_whose_owners_the_manifest_does_not_give_is_a_warning() {
-        assert_eq!(needs(Policy::Edit).check(&access("all", "")), Ok(Vec::new()));
-        let warnings = needs(Policy::Edit).check(&access("all", "tag:keywell")).unwrap();
+        assert_eq!(needs(EDIT).check(&access("all", "")), Ok(Vec::new()));
+        let warnings = needs(EDIT).check(&access("all", "tag:keywell")).unwrap();
         assert_eq!(
             warnings,
             ["the tailnet policy must list one of [tag:keywell] as an owner of tag:ci"]

@@ -8,22 +8,19 @@ use keywell_shared::party::{self, Kind};
 use serde_json::json;
 
 use super::draft::{PartyArgs, parse_url, read_ca};
-use crate::commands::common::files::{STDIN, read_secret};
-use crate::commands::common::{Context, is_plain_word};
+use crate::commands::common::{Context, files, is_plain_word};
 use crate::ui::Text;
-
-const EXAMPLES: &str = "\
-Examples:
-  keywell connect vault --url https://vault.example.com:8200
-  keywell connect vault --url https://vault.example.com:8200 --print-setup > setup.sh
-  keywell connect vault --url https://vault.example.com:8200 --with-secret < token.txt";
 
 /// Connect a Vault or OpenBao server
 ///
 /// It must be reachable from AWS. If keywell cannot log in yet, this prints the commands that let it.
 #[derive(Debug, clap::Args)]
-#[command(after_help = EXAMPLES)]
-pub(super) struct Args {
+#[command(after_help = "\
+Examples:
+  keywell connect vault --url https://vault.example.com:8200
+  keywell connect vault --url https://vault.example.com:8200 --print-setup > setup.sh
+  keywell connect vault --url https://vault.example.com:8200 --with-secret < token.txt")]
+pub(crate) struct Args {
     /// The server's address
     #[arg(long, env = "VAULT_ADDR", hide_env_values = true, value_parser = parse_url)]
     url: String,
@@ -73,7 +70,7 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
     }
 
     if args.with_secret {
-        settings.token = Some(read_secret(STDIN.as_ref(), "Vault token")?);
+        settings.token = Some(files::read_secret(files::STDIN.as_ref(), "Vault token")?);
         party::check(context.http().await?, &draft.with(&settings)).await?;
     } else if let Err(problem) = stack.try_out(&draft.with(&settings), ui).await? {
         if !matches!(problem.reason, Reason::Denied | Reason::Refused | Reason::NotFound) {

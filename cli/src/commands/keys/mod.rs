@@ -1,6 +1,5 @@
 mod push;
 mod revoke;
-mod watch;
 
 use std::path::PathBuf;
 
@@ -11,46 +10,28 @@ use keywell_model::Name;
 use crate::commands::common::{Context, Timeout, files};
 use crate::ui::keys;
 
-const EXAMPLES: &str = "\
+/// Upload, list, rotate and revoke an issuer's keys
+#[derive(Debug, clap::Subcommand)]
+#[command(after_help = "\
 Examples:
   keywell keys push home --context home --wait
-  keywell keys list home";
-const INSPECT_EXAMPLES: &str = "\
+  keywell keys list home")]
+pub(crate) enum Command {
+    /// Show the public keys in a file, offline
+    #[command(after_help = "\
 Examples:
   keywell keys inspect /etc/kubernetes/pki/sa.pub
   kubectl get --raw /openid/v1/jwks | keywell keys inspect -
-  keywell keys inspect service.key --json   # the JWKS that would be published";
-const LIST_EXAMPLES: &str = "\
-Examples:
-  keywell keys list home";
-const RETIRE_EXAMPLES: &str = "\
-Examples:
-  keywell keys retire home next       # the cluster itself serves that key now
-  keywell keys retire home node-3
-  keywell keys retire home imported   # adopted keys that no cluster has";
-const ROTATE_EXAMPLES: &str = "\
-Examples:
-  keywell keys rotate stable";
-
-/// Upload, list, rotate and revoke an issuer's keys
-#[derive(Debug, clap::Args)]
-#[command(after_help = EXAMPLES)]
-pub(crate) struct Args {
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Debug, clap::Subcommand)]
-enum Command {
-    /// Show the public keys in a file, offline
-    #[command(after_help = INSPECT_EXAMPLES)]
+  keywell keys inspect service.key --json   # the JWKS that would be published")]
     Inspect {
         /// A JWKS, JWK or PEM file, or - for stdin
         file: PathBuf,
     },
     Push(push::Args),
     /// List an issuer's keys, and what happens to them next
-    #[command(after_help = LIST_EXAMPLES)]
+    #[command(after_help = "\
+Examples:
+  keywell keys list home")]
     List {
         /// The issuer's name
         issuer: Name,
@@ -59,7 +40,11 @@ enum Command {
     ///
     /// Keys that no other source holds stay published for the manifest's `retain`, and then go. To
     /// withdraw a key at once, revoke it.
-    #[command(after_help = RETIRE_EXAMPLES)]
+    #[command(after_help = "\
+Examples:
+  keywell keys retire home next       # the cluster itself serves that key now
+  keywell keys retire home node-3
+  keywell keys retire home imported   # adopted keys that no cluster has")]
     Retire {
         /// The issuer's name
         issuer: Name,
@@ -72,7 +57,9 @@ enum Command {
     ///
     /// No valid token is refused: the old key stays published for `retain`, and a standby that has not
     /// been served for `publishAhead` yet takes over only once it has.
-    #[command(after_help = ROTATE_EXAMPLES)]
+    #[command(after_help = "\
+Examples:
+  keywell keys rotate stable")]
     Rotate {
         /// The issuer's name
         issuer: Name,
@@ -82,9 +69,9 @@ enum Command {
     Revoke(revoke::Args),
 }
 
-pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
+pub(crate) async fn run(context: &Context, command: &Command) -> Result<()> {
     let ui = &context.ui;
-    match &args.command {
+    match command {
         Command::Inspect { file } => keys::show_set(ui, &files::read_keys(ui, file)?.set),
         Command::Push(args) => push::run(context, args).await,
         Command::List { issuer } => keys::show(ui, &context.issuer(issuer).await?.status().await?),

@@ -1,16 +1,13 @@
-use keywell::base::{Error, Result};
-use keywell_model::{Name, Period};
+use std::io;
+use std::time::Duration;
 
-use super::watch;
+use keywell::base::{Error, ErrorKind, Result};
+use keywell::cluster::{Cluster, RecentKeys};
+use keywell_model::{Name, Period, Reason};
+use tokio::signal;
+
 use crate::commands::common::{Context, SourceArgs, Timeout};
-use crate::ui;
-
-const EXAMPLES: &str = "\
-Examples:
-  keywell keys push home --context home
-  keywell keys push home --keys new.pub --source next --wait   # before the cluster signs with it
-  keywell keys push home --context home --watch                # follow the cluster
-  keywell keys push home --context home --replace              # the cluster was rebuilt";
+use crate::ui::{self, caution};
 
 /// Upload a cluster's public keys, and wait until they are published
 ///
@@ -18,8 +15,14 @@ Examples:
 /// manifest's `retain`. A push must share a key with the source, or come from the cluster that the
 /// source first came from.
 #[derive(Debug, clap::Args)]
-#[command(after_help = EXAMPLES, mut_group("origin", |group| group.required(true)))]
-pub(super) struct Args {
+#[command(mut_group("origin", |group| group.required(true)))]
+#[command(after_help = "\
+Examples:
+  keywell keys push home --context home
+  keywell keys push home --keys new.pub --source next --wait   # before the cluster signs with it
+  keywell keys push home --context home --watch                # follow the cluster
+  keywell keys push home --context home --replace              # the cluster was rebuilt")]
+pub(crate) struct Args {
     /// The issuer's name
     issuer: Name,
     #[command(flatten)]
@@ -42,11 +45,13 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
     if args.watch
         && let Some(cluster) = &args.source.context
     {
-        let push = async |keys| {
-            let issuer = context.issuer(&args.issuer).await?;
-            ui::keys::show(ui, &issuer.push(&args.source.with(keys), args.timeout.limit).await?)
-        };
-        return watch::run(ui, cluster, args.interval, push).await;
+        tokio::select! {
+            // Polled first, so that the handlers are in place before the first push.
+            biased;
+            Ok(()) = stop_request() => ui.tell("Stopped."),
+            error = watch(context, args, cluster) => return Err(error),
+        }
+        return Ok(());
     }
     let source = args.source.read(ui).await?;
     let source = source.ok_or(Error::usage("no keys were named", "pass --context or --keys"))?;
@@ -56,4 +61,56 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
         issuer.wait_for_caches(&source, &status).await;
     }
     ui::keys::show(ui, &status)
+}
+
+async fn watch(context: &Context, args: &Args, cluster: &str) -> Error {
+    let ui = &context.ui;
+    let interval = Duration::from(args.interval).max(Duration::from_secs(1));
+    let (mut recent, mut pushed, mut last_problem) = (RecentKeys::default(), None, None);
+    loop {
+        // The kubeconfig is read anew each time, since its credential may have been renewed.
+        let round = async {
+            let keys = recent.add(Cluster::open(cluster).await?.keys().await?);
+            if pushed.as_ref() != Some(&keys) {
+                let issuer = context.issuer(&args.issuer).await?;
+                let source = args.source.with(keys.clone());
+                ui::keys::show(ui, &issuer.push(&source, args.timeout.limit).await?)?;
+                pushed = Some(keys);
+            }
+            Result::<()>::Ok(())
+        };
+        let problem = match round.await {
+            Ok(()) => None,
+            // Wrong settings show before the first push. After it, only another cluster is fatal.
+            Err(error) if error.problem.reason == Reason::Claimed => return error,
+            Err(error) if pushed.is_none() && !is_passing(&error) => return error,
+            Err(error) => Some(error.problem),
+        };
+        match &problem {
+            _ if problem == last_problem => {}
+            Some(problem) => ui.problem(caution("will try again"), problem),
+            None => ui.tell("Following the cluster again."),
+        }
+        last_problem = problem;
+        tokio::time::sleep(interval).await;
+    }
+}
+
+/// As a container's first process, keywell would otherwise ignore these signals.
+#[cfg(unix)]
+async fn stop_request() -> io::Result<()> {
+    let mut terminate = signal::unix::signal(signal::unix::SignalKind::terminate())?;
+    tokio::select! {
+        _ = terminate.recv() => Ok(()),
+        interrupt = signal::ctrl_c() => interrupt,
+    }
+}
+
+#[cfg(not(unix))]
+async fn stop_request() -> io::Result<()> {
+    signal::ctrl_c().await
+}
+
+fn is_passing(error: &Error) -> bool {
+    error.kind == ErrorKind::NotReady || error.problem.reason.is_transient()
 }

@@ -1,5 +1,5 @@
 use keywell::base::{Progress, Result};
-use keywell::client::{Unseen, key_to_revoke};
+use keywell::client::key_to_revoke;
 use keywell_model::Name;
 use keywell_model::keys::Fingerprint;
 use keywell_model::state::KeyState::{Current, Next};
@@ -8,18 +8,16 @@ use serde_json::json;
 use crate::commands::common::{Context, Timeout};
 use crate::ui::{Text, bad, spans};
 
-const EXAMPLES: &str = "\
-Examples:
-  keywell keys revoke home JQJzTtnLR6qxuXvcDgO0DTmYVlbMFXXJnDGkQyaNIu0
-  keywell keys revoke home -QJzTtnLR6qxuXvcDgO0DTmYVlbMFXXJnDGkQyaNIu0   # a hyphen is fine";
-
 /// Withdraw a key at once and for good
 ///
 /// Every token that it signed is refused from then on, valid or not, and no later upload brings it
 /// back. This succeeds only once the issuer's URL no longer serves it. A KMS issuer moves on to its standby key.
 #[derive(Debug, clap::Args)]
-#[command(after_help = EXAMPLES)]
-pub(super) struct Args {
+#[command(after_help = "\
+Examples:
+  keywell keys revoke home JQJzTtnLR6qxuXvcDgO0DTmYVlbMFXXJnDGkQyaNIu0
+  keywell keys revoke home -QJzTtnLR6qxuXvcDgO0DTmYVlbMFXXJnDGkQyaNIu0   # a hyphen is fine")]
+pub(crate) struct Args {
     /// The issuer's name
     issuer: Name,
     /// The key's fingerprint, or its key ID
@@ -44,8 +42,7 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
         }
         (Err(cause), _) => return Err(cause.into()),
     };
-    let unseen = if args.unseen { Unseen::Revoke } else { Unseen::Refuse };
-    let key = key_to_revoke(&status, &args.key, unseen)?;
+    let key = key_to_revoke(&status, &args.key, args.unseen)?;
     let usable = status.keys.iter().filter(|each| matches!(each.state, Current | Next));
     if usable.map(|each| &each.fingerprint).eq([&key]) {
         ui.warn(&format!("{name} has no other key to sign with; no new token will be accepted"));
