@@ -8,14 +8,17 @@ pub(super) fn web_url(text: &str) -> Option<Url> {
     Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"))
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// A message completes "the address is …", for one that outside verifiers cannot reach.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::EnumMessage)]
 pub(super) enum Reach {
     Public,
     /// This machine, as with an emulator.
+    #[strum(message = "local to one machine")]
     Loopback,
-    /// A private network.
+    #[strum(message = "on a private network")]
     Private,
     /// One cluster's own DNS.
+    #[strum(message = "internal to the cluster")]
     Cluster,
 }
 
@@ -26,16 +29,6 @@ impl Reach {
             Some(Host::Ipv4(address)) => Self::of_v4(address),
             Some(Host::Ipv6(address)) => Self::of_v6(address),
             None => Self::Private,
-        }
-    }
-
-    /// Completes "the address is …", for one that outside verifiers cannot reach.
-    pub(super) fn limit(self) -> Option<&'static str> {
-        match self {
-            Self::Public => None,
-            Self::Loopback => Some("local to one machine"),
-            Self::Private => Some("on a private network"),
-            Self::Cluster => Some("internal to the cluster"),
         }
     }
 

@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use keywell_shared::party::aws::DEFAULT_AUDIENCE as AWS_AUDIENCE;
 use serde_json::Value;
+use strum::EnumMessage;
 use url::Url;
 
 use super::address::{Reach, web_url};
@@ -47,7 +48,7 @@ pub(super) fn issuer<'a>(
     };
     let reach = Reach::of(&url);
     let may_be_limited = expected.is_some() || reach == Reach::Loopback;
-    if !may_be_limited && let Some(limit) = reach.limit() {
+    if !may_be_limited && let Some(limit) = reach.get_message() {
         let is_public = |url: Url| url.scheme() == "https" && Reach::of(&url) == Reach::Public;
         // By default a token's audiences are all of the API server's issuers.
         let audiences = token.texts("aud");

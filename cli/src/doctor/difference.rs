@@ -29,11 +29,6 @@ pub(super) fn quote_all(texts: impl IntoIterator<Item = impl AsRef<str>>) -> Str
     quoted.join(", ")
 }
 
-/// A parenthesis on how `a` differs from `b`, with a leading space. Empty if they are unrelated.
-pub(super) fn aside(a: &str, b: &str) -> String {
-    near_miss(a, b).map(|how| format!(" ({how})")).unwrap_or_default()
-}
-
 /// The candidate that is most like `text`.
 pub(super) fn nearest<'a>(text: &str, candidates: &'a [String]) -> Option<&'a str> {
     let rank = |candidate: &&String| (kind(text, candidate).is_none(), distance(text, candidate));
@@ -46,20 +41,21 @@ pub(super) fn wider_pattern(wanted: &str, subject: &str) -> Option<String> {
     Some(format!("{wanted}-*"))
 }
 
-/// How `a` differs from `b`, if one could be taken for the other.
-fn near_miss(a: &str, b: &str) -> Option<String> {
+/// A parenthesis on how `a` differs from `b`, with a leading space. Empty unless one could be
+/// taken for the other.
+pub(super) fn aside(a: &str, b: &str) -> String {
     let (only_a, only_b, shared) = differing_parts(a, b);
     let characters = match (only_a.is_empty(), only_b.is_empty()) {
-        (true, true) => return None,
+        (true, true) => return String::new(),
         (false, true) => format!("only the first has {}", quote(&only_a)),
         (true, false) => format!("only the second has {}", quote(&only_b)),
         (false, false) => format!("{} against {}", quote(&only_a), quote(&only_b)),
     };
     let is_close = shared >= only_a.len().max(only_b.len()) || distance(a, b) <= 3;
     match kind(a, b) {
-        Some(kind) => Some(format!("{kind}: {characters}")),
-        None if is_close => Some(characters),
-        None => None,
+        Some(kind) => format!(" ({kind}: {characters})"),
+        None if is_close => format!(" ({characters})"),
+        None => String::new(),
     }
 }
 

@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use keywell_model::keys::discovery::discovery_url;
 use keywell_shared::io::http::Http;
 use serde_json::Value;
+use strum::EnumMessage;
 use url::Url;
 
 use super::address::{Reach, web_url};
@@ -112,7 +113,9 @@ impl Documents {
     }
 
     fn clock(&self) -> Option<Check> {
-        let lead = self.fetched_at.as_second() - self.discovery.server_time()?.as_second();
+        // An answer from a cache does not show the server's clock.
+        let reply = self.discovery.reply.as_ref().ok().filter(|it| it.header("age").is_none())?;
+        let lead = self.fetched_at.as_second() - reply.date("date")?.as_second();
         let way = if lead > 0 { "ahead of" } else { "behind" };
         let message =
             format!("this machine's clock is {} {way} the issuer's web server", span(lead.abs()));
@@ -122,7 +125,7 @@ impl Documents {
 }
 
 fn wrong_type(fetched: &Fetched, types: &[&str]) -> Option<String> {
-    let full = fetched.header("content-type").unwrap_or_default();
+    let full = fetched.reply.as_ref().ok()?.header("content-type").unwrap_or_default();
     if types.contains(&full.split(';').next()?.trim().to_lowercase().as_str()) {
         return None;
     }
@@ -160,7 +163,7 @@ fn jwks_uri<'a>(issuer: &str, document: &'a Value) -> (Check, Option<&'a str>) {
     let is_beside =
         |issuer: Url| issuer.host() == url.host() || (is_local(&issuer) && is_local(&url));
     if !Url::parse(issuer).is_ok_and(is_beside)
-        && let Some(limit) = Reach::of(&url).limit()
+        && let Some(limit) = Reach::of(&url).get_message()
     {
         let hint = "an API server's own document points back at it: set `jwks_uri` to the public \
                     copy of the key set (--service-account-jwks-uri)";

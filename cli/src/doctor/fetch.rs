@@ -1,8 +1,7 @@
 //! One anonymous GET of a JSON document, and what its answer means.
 
-use jiff::Timestamp;
-use keywell_model::{Result, text};
-use keywell_shared::io::http::{Http, Method, Repeat, Reply};
+use keywell_model::text;
+use keywell_shared::io::http::{Http, Method, NoReply, Repeat, Reply};
 use serde_json::Value;
 use url::Url;
 
@@ -11,14 +10,14 @@ use super::difference::quote;
 
 pub(super) struct Fetched {
     pub url: String,
-    pub reply: Result<Reply>,
+    pub reply: Result<Reply, NoReply>,
 }
 
 impl Fetched {
     pub(super) async fn get(http: &Http, url: &str) -> Self {
         const TYPES: &str = "application/jwk-set+json, application/json";
         let request = http.request(Method::GET, url).header("accept", TYPES);
-        Self { url: url.to_owned(), reply: http.send(request, Repeat::Safe).await }
+        Self { url: url.to_owned(), reply: http.try_send(request, Repeat::Safe).await }
     }
 
     /// The document, or the check `name` as it fails.
@@ -26,43 +25,30 @@ impl Fetched {
         let fail = |(what, hint): (String, &str)| {
             Check::fail(name, format!("{} {what}", quote(&self.url)), hint)
         };
-        let reply = self.reply.as_ref().map_err(|problem| {
-            fail((format!("cannot be fetched: {problem}"), self.connection_hint(&problem.message)))
-        })?;
+        let reply = self.reply.as_ref().map_err(|cause| fail(unanswered(&self.url, cause)))?;
         if reply.status != 200 {
             return Err(fail(refusal(reply)));
         }
         serde_json::from_slice(&reply.body).map_err(|error| fail(not_json(&reply.body, &error)))
     }
+}
 
-    pub(super) fn header(&self, name: &str) -> Option<&str> {
-        self.reply.as_ref().ok()?.header(name)
-    }
-
-    /// The server's clock, unless the answer came from a cache.
-    pub(super) fn server_time(&self) -> Option<Timestamp> {
-        if self.header("age").is_some() {
-            return None;
-        }
-        jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(self.header("date")?).ok()
-    }
-
-    fn connection_hint(&self, cause: &str) -> &'static str {
-        let host = Url::parse(&self.url).ok().and_then(|url| url.host_str().map(str::to_owned));
-        let bucket = host.as_deref().filter(|host| host.ends_with(".amazonaws.com"));
-        let bucket = bucket.and_then(|host| host.rsplit_once(".s3")).map(|(bucket, _)| bucket);
-        if host.as_deref().is_some_and(|host| host.contains(".s3-website")) {
-            "S3 website endpoints have no https: use the bucket's own URL, or a CDN"
-        } else if bucket.is_some_and(|bucket| bucket.contains('.')) {
-            "S3's certificate cannot match a bucket name with dots: use a bucket without, or a CDN"
-        } else if cause.contains("certificate") {
-            "serve a whole, current certificate chain for this name, from a CA that verifiers \
-             trust; SSL_CERT_FILE names a private CA for this command"
-        } else {
-            "verifiers fetch this address themselves: its name must resolve, and it must answer, \
-             from outside your network"
-        }
-    }
+fn unanswered(url: &str, cause: &NoReply) -> (String, &'static str) {
+    let url = Url::parse(url).ok();
+    let host = url.as_ref().and_then(Url::host_str).unwrap_or_default();
+    let (bucket, _) = host.rsplit_once(".s3").unwrap_or_default();
+    let hint = if host.contains(".s3-website") {
+        "S3 website endpoints have no https: use the bucket's own URL, or a CDN"
+    } else if host.ends_with(".amazonaws.com") && bucket.contains('.') {
+        "S3's certificate cannot match a bucket name with dots: use a bucket without, or a CDN"
+    } else if cause.certificate.is_some() {
+        "serve a whole, current certificate chain for this name, from a CA that verifiers \
+         trust; SSL_CERT_FILE names a private CA for this command"
+    } else {
+        "verifiers fetch this address themselves: its name must resolve, and it must answer, \
+         from outside your network"
+    };
+    (format!("cannot be fetched: {}", cause.problem), hint)
 }
 
 fn refusal(reply: &Reply) -> (String, &'static str) {
@@ -138,6 +124,7 @@ fn not_json(body: &[u8], error: &serde_json::Error) -> (String, &'static str) {
 #[cfg(test)]
 mod tests {
     use keywell_model::{Problem, Reason};
+    use keywell_shared::io::http::CertificateError;
 
     use super::super::fixtures::{canned, findings};
     use super::*;
@@ -170,7 +157,10 @@ mod tests {
         ]
         .map(|host| Fetched {
             url: format!("https://{host}"),
-            reply: Err(Problem::new(Reason::Unavailable, "invalid peer certificate", "")),
+            reply: Err(NoReply {
+                problem: Problem::new(Reason::Unavailable, "invalid peer certificate", ""),
+                certificate: Some(CertificateError::UnknownIssuer),
+            }),
         });
         let all = answered.iter().chain(&unanswered);
         insta::assert_snapshot!(findings(all.map(|it| it.json("discovery").unwrap_err())));

@@ -19,10 +19,10 @@ const PUBLISH: &str =
 const MAX_KEYS: usize = 100;
 
 pub(super) fn judge(set: &Value, token: Option<&Token>) -> Vec<Check> {
-    let keys = match members(set) {
-        Ok(keys) => keys,
-        Err(check) => return vec![check],
-    };
+    let keys: Vec<_> = set["keys"].as_array().into_iter().flatten().map(Jwk).collect();
+    if keys.is_empty() {
+        return vec![no_keys(set)];
+    }
     let mut checks = vec![overall(&keys)];
     let Some(token) = token else {
         checks.extend(keys.iter().flat_map(|key| key.flaws(Outcome::Warn)));
@@ -118,21 +118,18 @@ impl<'a> Jwk<'a> {
     }
 }
 
-fn members(set: &Value) -> Result<Vec<Jwk<'_>>, Check> {
-    let fail = |message: &str, hint| Err(Check::fail("key-set", message, hint));
+fn no_keys(set: &Value) -> Check {
     const WRAP: &str = "a key set is an object: {\"keys\": [ … ]}";
-    match set["keys"].as_array() {
-        Some(keys) if keys.is_empty() => fail("the key set is empty: it has no keys", PUBLISH),
-        Some(keys) => Ok(keys.iter().map(Jwk).collect()),
-        None if set.get("kty").is_some() => {
-            fail("the document is one bare key, with no `keys` list", WRAP)
-        }
-        None if set.get("jwks_uri").is_some() => fail(
-            "`jwks_uri` leads to a discovery document, with no `keys` list",
-            "point it at the key set",
-        ),
-        None => fail("the document has no `keys` list", WRAP),
-    }
+    let (message, hint) = if set["keys"].is_array() {
+        ("the key set is empty: it has no keys", PUBLISH)
+    } else if set.get("kty").is_some() {
+        ("the document is one bare key, with no `keys` list", WRAP)
+    } else if set.get("jwks_uri").is_some() {
+        ("`jwks_uri` leads to a discovery document, with no `keys` list", "point it at the key set")
+    } else {
+        ("the document has no `keys` list", WRAP)
+    };
+    Check::fail("key-set", message, hint)
 }
 
 fn overall(keys: &[Jwk]) -> Check {

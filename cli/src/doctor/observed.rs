@@ -2,7 +2,7 @@
 
 use keywell_model::change::{Action, Change};
 use keywell_model::event::Preview;
-use keywell_model::state::{Condition, Keyring, Status};
+use keywell_model::state::{Condition, ConditionType, Keyring, Status};
 use keywell_model::{Name, Problem, Reason};
 
 use super::check::{Check, Outcome};
@@ -64,12 +64,13 @@ impl Observed {
     /// The checks that concern the issuer as a whole.
     pub(super) fn judge(&self) -> Vec<Check> {
         let Status { name, ready, conditions, .. } = &self.status;
-        let is_new = |problem: &&Problem| {
-            !conditions.iter().any(|condition| condition.message.contains(&problem.message))
-        };
+        let is_failing =
+            conditions.iter().any(|it| it.kind == ConditionType::Registered && !it.status);
         let problems = match &self.plan {
-            Ok(plan) => plan.problems.iter().filter(is_new).collect(),
-            Err(problem) => vec![problem],
+            // The condition, which is shown below, already tells what `register` cannot do.
+            Ok(_) if is_failing => &[],
+            Ok(plan) => plan.problems.as_slice(),
+            Err(problem) => std::slice::from_ref(problem),
         };
         let mut checks = self.drift(None);
         checks.extend(problems.iter().map(|it| Check::of_problem(Outcome::Warn, "drift", it)));

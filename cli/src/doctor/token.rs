@@ -122,7 +122,7 @@ fn unwrap(input: &[u8]) -> (String, Vec<&'static str>) {
     let mut wrappings = match str::from_utf8(input) {
         Ok(utf8) if utf8.starts_with('\u{feff}') => vec!["a byte order mark"],
         Ok(_) => Vec::new(),
-        Err(_) => vec!["a UTF-16 or UTF-32 encoding"],
+        Err(_) => vec!["a UTF-16 encoding"],
     };
     while wrappings.len() < 16
         && let Some((inner, wrapping)) = peel(&text)

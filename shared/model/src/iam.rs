@@ -7,6 +7,8 @@ use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value};
 use wildmatch::WildMatch;
 
+use crate::json::one_or_many;
+
 /// Keeps the document as it was written. Equality ignores order, and the other differences that
 /// AWS brings in when it stores one.
 #[derive(Debug, Clone, Default)]
@@ -126,15 +128,6 @@ impl<'a> Statement<'a> {
 
     fn meaning(self) -> String {
         normalise(self.0).to_string()
-    }
-}
-
-/// In a policy, one value stands for a list of one.
-fn one_or_many(value: &Value) -> &[Value] {
-    match value {
-        Value::Array(items) => items,
-        Value::Null => &[],
-        one => std::slice::from_ref(one),
     }
 }
 

@@ -10,4 +10,4 @@ pub mod state;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
 
-pub use self::base::{Name, Period, Problem, Reason, Result, change, hash, pattern, text};
+pub use self::base::{Name, Period, Problem, Reason, Result, change, hash, json, pattern, text};

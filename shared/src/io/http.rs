@@ -4,10 +4,10 @@ use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
-use backon::{ExponentialBuilder, Retryable};
+use backon::{BackoffBuilder, ExponentialBuilder};
 use jiff::Timestamp;
 use keywell_model::{Problem, Reason, Result};
-use reqwest::header::{HeaderMap, RETRY_AFTER};
+use reqwest::header::HeaderMap;
 use rustls::RootCertStore;
 use rustls::crypto::aws_lc_rs::kx_group::{SECP256R1, SECP384R1, X25519, X25519MLKEM768};
 use rustls::crypto::{CryptoProvider, aws_lc_rs};
@@ -17,6 +17,7 @@ use serde::de::DeserializeOwned;
 use url::{Host, Url};
 
 pub use reqwest::{Method, RequestBuilder, StatusCode};
+pub use rustls::CertificateError;
 
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(8);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
@@ -101,31 +102,34 @@ impl Http {
 
     /// Sends a request, retrying as far as `repeat` allows. Any status is a [`Reply`].
     pub async fn send(&self, request: RequestBuilder, repeat: Repeat) -> Result<Reply> {
+        self.try_send(request, repeat).await.map_err(|no_reply| no_reply.problem)
+    }
+
+    /// Like [`Self::send`], for a caller that explains a failure itself.
+    pub async fn try_send(
+        &self,
+        request: RequestBuilder,
+        repeat: Repeat,
+    ) -> Result<Reply, NoReply> {
         let request = request.build().map_err(|error| {
             let message = format!("cannot form the request: {}", root_cause(&error));
-            Problem::new(Reason::InvalidConnection, message, "check the URL and the credential")
-        })?;
-        let attempt = || async {
-            let copy = request.try_clone().ok_or(Setback::Failed(Failure::NotRepeatable))?;
-            match self.exchange(copy).await.map_err(Setback::Failed)? {
-                reply if reply.is_passing_fault() => Err(Setback::Answered(Box::new(reply))),
-                reply => Ok(reply),
+            let hint = "check the URL and the credential";
+            NoReply {
+                problem: Problem::new(Reason::InvalidConnection, message, hint),
+                certificate: None,
             }
-        };
+        })?;
         let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(150));
-        let outcome = attempt
-            .retry(backoff.with_max_times(3).with_jitter())
-            .when(|setback| setback.may_retry(repeat))
-            .adjust(|setback, delay| delay.map(|delay| delay.max(setback.requested_pause())))
-            .await;
-        match outcome {
-            Ok(reply) => Ok(reply),
-            Err(Setback::Answered(reply)) => Ok(*reply),
-            Err(Setback::Failed(failure)) => Err(Problem::new(
-                Reason::Unavailable,
-                format!("{}: {failure}", request.url().origin().ascii_serialization()),
-                "check that the address is right and reachable, and that its CA is trusted",
-            )),
+        let mut delays = backoff.with_max_times(3).with_jitter().build();
+        loop {
+            let outcome = match request.try_clone() {
+                Some(copy) => self.exchange(copy).await,
+                None => Err(Failure::NotRepeatable),
+            };
+            match (retry_after(&outcome, repeat), delays.next()) {
+                (Some(pause), Some(delay)) => tokio::time::sleep(delay.max(pause)).await,
+                _ => return outcome.map_err(|failure| failure.at(request.url())),
+            }
         }
     }
 
@@ -164,6 +168,10 @@ impl Reply {
         self.headers.get(name)?.to_str().ok()
     }
 
+    pub fn date(&self, header: &str) -> Option<Timestamp> {
+        jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(self.header(header)?).ok()
+    }
+
     /// Parses the body. The error quotes none of it.
     pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
         serde_json::from_slice(&self.body).map_err(|_| {
@@ -175,6 +183,20 @@ impl Reply {
     pub(crate) fn is_passing_fault(&self) -> bool {
         self.status == StatusCode::TOO_MANY_REQUESTS || self.status.is_server_error()
     }
+
+    /// `Retry-After`, which is either seconds or a date.
+    fn requested_pause(&self) -> Option<Duration> {
+        match self.header("retry-after")?.trim().parse() {
+            Ok(seconds) => Some(Duration::from_secs(seconds)),
+            Err(_) => self.date("retry-after")?.duration_since(Timestamp::now()).try_into().ok(),
+        }
+    }
+}
+
+pub struct NoReply {
+    pub problem: Problem,
+    /// What was wrong with the server's certificate, if that is the cause.
+    pub certificate: Option<CertificateError>,
 }
 
 /// Checks a URL that a credential or a token will be sent to.
@@ -199,8 +221,8 @@ pub fn check_private_channel(url: &str) -> Result<()> {
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Failure {
-    #[error("cannot connect: {0}")]
-    Connect(String),
+    #[error("cannot connect: {}", root_cause(.0))]
+    Connect(reqwest::Error),
     #[error("no answer in time")]
     Timeout,
     #[error("the connection broke: {0}")]
@@ -211,48 +233,53 @@ pub(crate) enum Failure {
     NotRepeatable,
 }
 
+impl Failure {
+    fn at(self, url: &Url) -> NoReply {
+        let message = format!("{}: {self}", url.origin().ascii_serialization());
+        let hint = "check that the address is right and reachable, and that its CA is trusted";
+        let certificate = match &self {
+            Self::Connect(error) => certificate_error(error),
+            _ => None,
+        };
+        NoReply { problem: Problem::new(Reason::Unavailable, message, hint), certificate }
+    }
+}
+
 impl From<reqwest::Error> for Failure {
     fn from(error: reqwest::Error) -> Self {
         if error.is_timeout() {
             Self::Timeout
         } else if error.is_connect() {
-            Self::Connect(root_cause(&error))
+            Self::Connect(error)
         } else {
             Self::Broken(root_cause(&error))
         }
     }
 }
 
-enum Setback {
-    Answered(Box<Reply>),
-    Failed(Failure),
+/// The least pause before another attempt, or `None` if there is to be none.
+fn retry_after(outcome: &Result<Reply, Failure>, repeat: Repeat) -> Option<Duration> {
+    match outcome {
+        Ok(reply) if reply.is_passing_fault() => {
+            let harmless = repeat == Repeat::Safe || reply.status.is_client_error();
+            let pause = reply.requested_pause().unwrap_or_default();
+            if harmless && pause <= MAX_RETRY_AFTER { Some(pause) } else { None }
+        }
+        Err(Failure::Connect(_)) => Some(Duration::ZERO),
+        Err(Failure::Broken(_)) if repeat == Repeat::Safe => Some(Duration::ZERO),
+        // Waiting out several timeouts would hold up the work that does not need this host.
+        Ok(_) | Err(_) => None,
+    }
 }
 
-impl Setback {
-    fn may_retry(&self, repeat: Repeat) -> bool {
-        match self {
-            Self::Answered(reply) => {
-                let harmless = repeat == Repeat::Safe || reply.status.is_client_error();
-                harmless && self.requested_pause() <= MAX_RETRY_AFTER
-            }
-            Self::Failed(Failure::Connect(_)) => true,
-            Self::Failed(Failure::Broken(_)) => repeat == Repeat::Safe,
-            // Waiting out several timeouts would hold up the work that does not need this host.
-            Self::Failed(Failure::Timeout | Failure::TooLarge | Failure::NotRepeatable) => false,
-        }
+fn certificate_error(error: &(dyn Error + 'static)) -> Option<CertificateError> {
+    if let Some(rustls::Error::InvalidCertificate(flaw)) = error.downcast_ref() {
+        return Some(flaw.clone());
     }
-
-    /// `Retry-After`, which is either seconds or a date.
-    fn requested_pause(&self) -> Duration {
-        let Self::Answered(reply) = self else {
-            return Duration::ZERO;
-        };
-        let value = reply.header(RETRY_AFTER.as_str()).unwrap_or_default().trim();
-        let until_date = || {
-            let date = jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(value).ok()?;
-            date.duration_since(Timestamp::now()).try_into().ok()
-        };
-        value.parse().ok().map(Duration::from_secs).or_else(until_date).unwrap_or_default()
+    match error.downcast_ref::<std::io::Error>() {
+        // Its `source` skips the error that it wraps.
+        Some(wrapper) => certificate_error(wrapper.get_ref()?),
+        None => certificate_error(error.source()?),
     }
 }
 
@@ -265,27 +292,31 @@ pub fn root_cause(error: &dyn Error) -> String {
 
 #[cfg(test)]
 mod tests {
+    use reqwest::header::RETRY_AFTER;
+
     use super::*;
 
-    fn answered(status: u16, retry_after: &str) -> Setback {
+    fn answered(status: u16, retry_after: &str) -> Result<Reply, Failure> {
         let headers = HeaderMap::from_iter([(RETRY_AFTER, retry_after.parse().unwrap())]);
         let status = StatusCode::from_u16(status).unwrap();
-        Setback::Answered(Box::new(Reply { status, headers, body: Vec::new() }))
+        Ok(Reply { status, headers, body: Vec::new() })
     }
 
     #[test]
     fn a_create_is_repeated_only_when_it_cannot_have_landed() {
-        assert!(answered(429, "1").may_retry(Repeat::Unsafe));
-        assert!(!answered(502, "1").may_retry(Repeat::Unsafe));
-        assert!(answered(502, "1").may_retry(Repeat::Safe));
-        assert!(!Setback::Failed(Failure::Broken(String::new())).may_retry(Repeat::Unsafe));
+        assert!(retry_after(&answered(429, "1"), Repeat::Unsafe).is_some());
+        assert!(retry_after(&answered(502, "1"), Repeat::Unsafe).is_none());
+        assert!(retry_after(&answered(502, "1"), Repeat::Safe).is_some());
+        assert!(retry_after(&Err(Failure::Broken(String::new())), Repeat::Unsafe).is_none());
     }
 
     #[test]
     fn a_long_retry_after_ends_the_attempts() {
-        assert_eq!(answered(429, "3").requested_pause(), Duration::from_secs(3));
-        assert!(!answered(429, "600").may_retry(Repeat::Safe));
-        assert!(!answered(429, "Fri, 01 Jan 2100 00:00:00 GMT").may_retry(Repeat::Safe));
+        assert_eq!(retry_after(&answered(429, "3"), Repeat::Safe), Some(Duration::from_secs(3)));
+        assert!(retry_after(&answered(429, "600"), Repeat::Safe).is_none());
+        assert!(
+            retry_after(&answered(429, "Fri, 01 Jan 2100 00:00:00 GMT"), Repeat::Safe).is_none()
+        );
     }
 
     #[test]

@@ -14,9 +14,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
-use aws_lambda_events::lambda_function_urls::{
-    LambdaFunctionUrlRequest, LambdaFunctionUrlResponse,
-};
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use keywell_model::hash::random_id;
@@ -31,7 +28,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use self::cache::Cache;
-use self::request::{Exchange, Refusal};
+use self::request::{Exchange, Refusal, Response};
 use self::rules::{Decision, Verified};
 use self::token::Presented;
 use self::upstream::Upstreams;
@@ -64,21 +61,17 @@ impl Mint {
     }
 
     /// Answers one function URL event. Every failure is an OAuth error reply.
-    pub(crate) async fn handle(&self, event: Value) -> LambdaFunctionUrlResponse {
-        let exchange = serde_json::from_value::<LambdaFunctionUrlRequest>(event)
-            .map_err(|_| Refusal::Malformed("the event is not a function URL request"))
-            .and_then(|event| Exchange::parse(&event));
-        let exchange = match exchange {
+    pub(crate) async fn handle(&self, event: Value) -> Response {
+        let exchange = match Exchange::parse(event) {
             Ok(exchange) => exchange,
             Err(refusal) => return refusal.reply(),
         };
         let issuer = exchange.issuer.as_str();
-        let outcome =
-            timeout(DEADLINE, self.exchange_or_retry(&exchange)).await.unwrap_or_else(|_| {
-                let hint = "this usually passes; try again";
-                Err(Problem::new(Reason::Unavailable, "S3 or KMS gave no answer in time", hint)
-                    .into())
-            });
+        let outcome = timeout(DEADLINE, self.exchange_or_retry(&exchange)).await;
+        let outcome = outcome.unwrap_or_else(|_| {
+            let hint = "this usually passes; try again";
+            Err(Problem::new(Reason::Unavailable, "S3 or KMS gave no answer in time", hint).into())
+        });
         outcome.unwrap_or_else(|refusal| {
             match &refusal {
                 Refusal::Unavailable(problem) => {
@@ -90,10 +83,7 @@ impl Mint {
         })
     }
 
-    async fn exchange_or_retry(
-        &self,
-        exchange: &Exchange,
-    ) -> Result<LambdaFunctionUrlResponse, Refusal> {
+    async fn exchange_or_retry(&self, exchange: &Exchange) -> Result<Response, Refusal> {
         let was_cached = self.keyrings.get(&exchange.issuer, Timestamp::now()).is_some();
         match self.exchange(exchange).await {
             // The key may have been replaced and disabled since the keyring was read.
@@ -105,7 +95,7 @@ impl Mint {
         }
     }
 
-    async fn exchange(&self, exchange: &Exchange) -> Result<LambdaFunctionUrlResponse, Refusal> {
+    async fn exchange(&self, exchange: &Exchange) -> Result<Response, Refusal> {
         let token = Presented::parse(&exchange.subject_token)?;
         // Taken first: a key outlasts only the tokens dated within SIGNER_CACHE of reading it.
         let now = Timestamp::now();
@@ -187,8 +177,7 @@ impl Mint {
         };
         // The keyring knows of a revocation before any published copy does.
         let key = if keyring.site.is_some() {
-            let keys: Vec<_> = keyring.public_keys().cloned().collect();
-            token.key_among(&keys).cloned().ok_or_else(|| token.unknown_key())?
+            token.key_among(&Vec::from_iter(keyring.public_keys().cloned()))?
         } else {
             self.upstreams.key(url, token).await?
         };

@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use aws_lambda_events::lambda_function_urls::{
-    LambdaFunctionUrlRequest, LambdaFunctionUrlResponse,
-};
+use aws_lambda_events::lambda_function_urls::LambdaFunctionUrlRequest;
+pub(super) use aws_lambda_events::lambda_function_urls::LambdaFunctionUrlResponse as Response;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, HeaderValue, RETRY_AFTER};
 use keywell_model::{Name, Period, Problem};
@@ -25,14 +24,16 @@ pub(super) struct Exchange {
 }
 
 impl Exchange {
-    pub(super) fn parse(event: &LambdaFunctionUrlRequest) -> Result<Self, Refusal> {
+    pub(super) fn parse(event: Value) -> Result<Self, Refusal> {
+        let event: LambdaFunctionUrlRequest = serde_json::from_value(event)
+            .map_err(|_| Refusal::Malformed("the event is not a function URL request"))?;
         let path = event.raw_path.as_deref().and_then(|path| path.strip_prefix('/'));
         let issuer = path.and_then(|path| path.strip_suffix("/token")?.parse().ok());
         let issuer = issuer.ok_or(Refusal::NoSuchPath)?;
         if event.request_context.http.method.as_deref() != Some("POST") {
             return Err(Refusal::NotPost);
         }
-        let mut form = form(event)?;
+        let mut form = form(&event)?;
         let is_jwt = |kind: &String| {
             matches!(kind.strip_prefix(TOKEN_TYPE), Some("jwt" | "id_token" | "access_token"))
         };
@@ -84,7 +85,7 @@ impl Refusal {
         Self::Token(cause.to_string())
     }
 
-    pub(super) fn reply(&self) -> LambdaFunctionUrlResponse {
+    pub(super) fn reply(&self) -> Response {
         let (status, code) = match self {
             Self::NoSuchPath => (404, "invalid_request"),
             Self::NotPost => (405, "invalid_request"),
@@ -95,27 +96,22 @@ impl Refusal {
             Self::Unavailable(_) => (503, "temporarily_unavailable"),
         };
         let description = match self {
-            Self::Token(_) => {
-                "subject_token is not accepted; the function's log says why".to_owned()
-            }
-            Self::Unavailable(_) => {
-                "the issuer cannot sign now; the function's log says why".to_owned()
-            }
-            public => public.to_string(),
+            Self::Token(_) => "subject_token is not accepted; the function's log says why",
+            Self::Unavailable(_) => "the issuer cannot sign now; the function's log says why",
+            public => &public.to_string(),
         };
         let mut reply = reply(status, &json!({"error": code, "error_description": description}));
+        let headers = &mut reply.headers;
         match self {
-            Self::NotPost => reply.headers.insert(ALLOW, HeaderValue::from_static("POST")),
-            Self::Unavailable(_) => {
-                reply.headers.insert(RETRY_AFTER, HeaderValue::from_static("5"))
-            }
+            Self::NotPost => headers.insert(ALLOW, HeaderValue::from_static("POST")),
+            Self::Unavailable(_) => headers.insert(RETRY_AFTER, HeaderValue::from(5)),
             _ => None,
         };
         reply
     }
 }
 
-pub(super) fn issued(token: &str, ttl: Period) -> LambdaFunctionUrlResponse {
+pub(super) fn issued(token: &str, ttl: Period) -> Response {
     let body = json!({
         "access_token": token,
         "issued_token_type": format!("{TOKEN_TYPE}jwt"),
@@ -126,8 +122,8 @@ pub(super) fn issued(token: &str, ttl: Period) -> LambdaFunctionUrlResponse {
     reply(200, &body)
 }
 
-fn reply(status: i64, body: &Value) -> LambdaFunctionUrlResponse {
-    let mut reply = LambdaFunctionUrlResponse::default();
+fn reply(status: i64, body: &Value) -> Response {
+    let mut reply = Response::default();
     reply.status_code = status;
     reply.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     reply.headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
@@ -146,11 +142,10 @@ fn form(event: &LambdaFunctionUrlRequest) -> Result<BTreeMap<String, String>, Re
     if body.len() > MAX_BODY_BYTES {
         return Err(Refusal::Malformed("the request is too large"));
     }
-    let body = match event.is_base64_encoded {
-        true => {
-            BASE64_STANDARD.decode(body).map_err(|_| Refusal::Malformed("the body is damaged"))?
-        }
-        false => body.into(),
+    let body = if event.is_base64_encoded {
+        BASE64_STANDARD.decode(body).map_err(|_| Refusal::Malformed("the body is damaged"))?
+    } else {
+        body.into()
     };
     let mut form = BTreeMap::new();
     for (name, value) in form_urlencoded::parse(&body) {
@@ -185,7 +180,7 @@ mod tests {
         event.headers.insert(CONTENT_TYPE, format!("{FORM}; charset=UTF-8").parse().unwrap());
         event.body = Some(BASE64_STANDARD.encode(body));
         event.is_base64_encoded = true;
-        Exchange::parse(&event)
+        Exchange::parse(json!(event))
     }
 
     #[test]

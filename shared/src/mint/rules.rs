@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use keywell_model::json::one_or_many;
 use keywell_model::manifest::{MintRule, Template, claim_text};
 use keywell_model::text::one_line;
 use keywell_model::{Name, Period, pattern};
@@ -66,10 +67,7 @@ fn matches(rule: &MintRule, token: &Verified<'_>) -> bool {
     let holds = |(claim, pattern): (&String, &String)| {
         let claims = &token.claims;
         let claim = if claim.starts_with('/') { claims.pointer(claim) } else { claims.get(claim) };
-        let values = match claim {
-            Some(Value::Array(values)) => values,
-            claim => claim.map_or(&[][..], std::slice::from_ref),
-        };
+        let values = claim.map(one_or_many).unwrap_or_default();
         values.iter().filter_map(claim_text).any(|value| pattern::matches(pattern, &value))
     };
     token.by.contains(&rule.from.as_str()) && rule.when.iter().all(holds)

@@ -2,6 +2,7 @@
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use jiff::Timestamp;
+use keywell_model::json::one_or_many;
 use keywell_model::keys::{Algorithm, PublicKey};
 use keywell_model::text::one_line;
 use serde::Deserialize;
@@ -50,18 +51,16 @@ impl<'a> Presented<'a> {
     }
 
     /// The key that the token names. A token that names none needs an issuer with just one.
-    pub(super) fn key_among<'k>(&self, keys: &'k [PublicKey]) -> Option<&'k PublicKey> {
+    pub(super) fn key_among(&self, keys: &[PublicKey]) -> Result<PublicKey, Refusal> {
         let key = match (&self.kid, keys) {
             (None, [only]) => Some(only),
             (None, _) => None,
             (Some(kid), _) => keys.iter().find(|key| key.kid() == kid),
         };
-        key.filter(|key| key.algorithm() == self.algorithm)
-    }
-
-    pub(super) fn unknown_key(&self) -> Refusal {
-        let kid = one_line(self.kid.as_deref().unwrap_or_default(), 100);
-        Refusal::Token(format!("its issuer has no {} key with the ID `{kid}`", self.algorithm))
+        key.filter(|key| key.algorithm() == self.algorithm).cloned().ok_or_else(|| {
+            let kid = one_line(self.kid.as_deref().unwrap_or_default(), 100);
+            Refusal::Token(format!("its issuer has no {} key with the ID `{kid}`", self.algorithm))
+        })
     }
 
     /// The claims, if `key` signed them, they are for `audience`, and they are valid at `now`.
@@ -82,7 +81,7 @@ impl<'a> Presented<'a> {
             "it has expired".to_owned()
         } else if !claims.get("nbf").is_none_or(has_begun) {
             "its `nbf` is in the future".to_owned()
-        } else if !names(&claims["aud"], audience) {
+        } else if !one_or_many(&claims["aud"]).contains(&audience.into()) {
             format!("its audience is not {audience}")
         } else {
             return Ok(claims.clone());
@@ -93,11 +92,6 @@ impl<'a> Presented<'a> {
 
 fn json_part<T: DeserializeOwned>(part: &str) -> Option<T> {
     serde_json::from_slice(&BASE64_URL_SAFE_NO_PAD.decode(part).ok()?).ok()
-}
-
-/// `aud` is one audience, or a list.
-fn names(aud: &Value, audience: &str) -> bool {
-    aud == audience || aud.as_array().is_some_and(|all| all.iter().any(|one| one == audience))
 }
 
 #[cfg(test)]

@@ -5,11 +5,13 @@ use std::rc::Rc;
 use jiff::Timestamp;
 use keywell_model::Period;
 use keywell_model::keys::{KeySet, PublicKey};
+use tokio::time::timeout;
 
 use super::cache::{Cache, is_within};
 use super::request::Refusal;
 use super::token::Presented;
 use crate::io::http::Http;
+use crate::io::issuer;
 
 /// Whatever callers send, an issuer is asked at most once in this time.
 const PAUSE: Period = Period::from_secs(10);
@@ -38,7 +40,7 @@ impl Upstreams {
     ) -> Result<PublicKey, Refusal> {
         let now = Timestamp::now();
         let is_enough = self.served.get(url, now).is_some_and(|(since, set)| {
-            is_within(REFRESH_AFTER, since, now) && token.key_among(&set.keys).is_some()
+            is_within(REFRESH_AFTER, since, now) && token.key_among(&set.keys).is_ok()
         });
         if !is_enough && self.attempts.get(url, now).is_none() {
             self.refresh(url).await;
@@ -46,20 +48,17 @@ impl Upstreams {
         // Not a 503, which would tell anyone that a rule names this issuer.
         let (_, set) = (self.served.get(url, Timestamp::now()))
             .ok_or_else(|| Refusal::Token(format!("the keys of {url} could not be fetched")))?;
-        token.key_among(&set.keys).cloned().ok_or_else(|| token.unknown_key())
+        token.key_among(&set.keys)
     }
 
     async fn refresh(&self, url: &str) {
-        let outcome =
-            tokio::time::timeout(PATIENCE.into(), crate::io::issuer::fetch(&self.http, url)).await;
+        let outcome = timeout(PATIENCE.into(), issuer::fetch(&self.http, url)).await;
         let now = Timestamp::now();
         self.attempts.put(url.to_owned(), (), now);
         match outcome {
             Ok(Ok(set)) => self.served.put(url.to_owned(), (now, Rc::new(set)), now),
             Ok(Err(problem)) => tracing::warn!(url, %problem, "cannot fetch an issuer's keys"),
-            Err(timeout) => {
-                tracing::warn!(url, problem = %timeout, "cannot fetch an issuer's keys")
-            }
+            Err(problem) => tracing::warn!(url, %problem, "cannot fetch an issuer's keys"),
         }
     }
 }

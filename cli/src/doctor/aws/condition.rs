@@ -32,11 +32,11 @@ pub(super) fn evaluate(operator: &str, key: &str, wanted: &[String], attempt: &A
         return Verdict::Unknown;
     }
     match look_up(key, attempt) {
-        Lookup::Unknown => Verdict::Unknown,
-        Lookup::Absent { .. } if operator.holds(&[], wanted) => Verdict::Holds,
-        Lookup::Absent { why, fix } => Verdict::Fails { why, fix },
-        Lookup::Present(actual) if operator.holds(&actual, wanted) => Verdict::Holds,
-        Lookup::Present(actual) => mismatch(operator, &actual, wanted),
+        Ok(actual) if operator.holds(&actual, wanted) => Verdict::Holds,
+        Ok(actual) => mismatch(operator, &actual, wanted),
+        // Some operators hold for a key that is absent.
+        Err(Verdict::Fails { .. }) if operator.holds(&[], wanted) => Verdict::Holds,
+        Err(verdict) => verdict,
     }
 }
 
@@ -49,11 +49,11 @@ struct Operator {
     if_exists: bool,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::EnumString)]
 enum Test {
-    Equals,
-    EqualsIgnoreCase,
-    Like,
+    StringEquals,
+    StringEqualsIgnoreCase,
+    StringLike,
     Null,
 }
 
@@ -62,13 +62,7 @@ impl Operator {
         let (quantifier, name) = name.split_once(':').unwrap_or(("", name));
         let base = name.strip_suffix("IfExists").unwrap_or(name);
         let negated = base.contains("Not");
-        let test = match base.replacen("Not", "", 1).as_str() {
-            "StringEquals" => Test::Equals,
-            "StringEqualsIgnoreCase" => Test::EqualsIgnoreCase,
-            "StringLike" => Test::Like,
-            "Null" => Test::Null,
-            _ => return None,
-        };
+        let test = base.replacen("Not", "", 1).parse().ok()?;
         let for_all = match quantifier {
             "ForAllValues" => true,
             "ForAnyValue" => false,
@@ -82,9 +76,11 @@ impl Operator {
     /// `actual` is empty for a key that the request lacks.
     fn holds(self, actual: &[&str], wanted: &[String]) -> bool {
         let matches = |value: &str, wanted: &str| match self.test {
-            Test::Equals => value == wanted,
-            Test::EqualsIgnoreCase | Test::Null => value.to_lowercase() == wanted.to_lowercase(),
-            Test::Like => WildMatch::new(wanted).matches(value),
+            Test::StringEquals => value == wanted,
+            Test::StringEqualsIgnoreCase | Test::Null => {
+                value.to_lowercase() == wanted.to_lowercase()
+            }
+            Test::StringLike => WildMatch::new(wanted).matches(value),
         };
         let passes =
             |value: &&str| wanted.iter().any(|wanted| matches(value, wanted)) != self.negated;
@@ -97,21 +93,16 @@ impl Operator {
     }
 }
 
-enum Lookup<'a> {
-    Present(Vec<&'a str>),
-    Absent { why: String, fix: String },
-    Unknown,
-}
-
-/// What STS puts under a condition key. Keys are compared without regard to case.
-fn look_up<'a>(key: &str, attempt: &Attempt<'a>) -> Lookup<'a> {
+/// What STS puts under a condition key, or else the verdict on a test that needs a value there.
+/// Keys are compared without regard to case.
+fn look_up<'a>(key: &str, attempt: &Attempt<'a>) -> Result<Vec<&'a str>, Verdict> {
     let Attempt { token, provider, .. } = *attempt;
     let (prefix, claim) = key.rsplit_once(':').unwrap_or(("", key));
     let claim = claim.to_lowercase();
     if !prefix.eq_ignore_ascii_case(provider) {
         let service = key.split(':').next().unwrap_or_default().to_lowercase();
         if matches!(service.as_str(), "aws" | "sts" | "iam") {
-            return Lookup::Unknown;
+            return Err(Verdict::Unknown);
         }
         let why = match service.as_str() {
             "arn" => "the key is written as the provider's ARN, so STS never sets it".to_owned(),
@@ -121,23 +112,23 @@ fn look_up<'a>(key: &str, attempt: &Attempt<'a>) -> Lookup<'a> {
                 format!("the key does not start with the token's issuer {issuer}{how}")
             }
         };
-        return Lookup::Absent { why, fix: format!("write the key as {provider}:{claim}") };
+        return Err(Verdict::Fails { why, fix: format!("write the key as {provider}:{claim}") });
     }
     let has_azp = token.text("azp").is_some();
     let values = match claim.as_str() {
         "aud" if has_azp => token.texts("azp"),
         "oaud" if has_azp => token.texts("aud"),
         "sub" | "aud" | "amr" => token.texts(&claim),
-        "oaud" => return Lookup::Unknown,
+        "oaud" => return Err(Verdict::Unknown),
         // Which further claims become keys differs from issuer to issuer.
-        _ if token.claim(&claim).is_some() => return Lookup::Unknown,
+        _ if token.claim(&claim).is_some() => return Err(Verdict::Unknown),
         _ => Vec::new(),
     };
     if values.is_empty() {
         let why = format!("the token has no {} claim", quote(&claim));
-        return Lookup::Absent { why, fix: format!("test {provider}:sub and {provider}:aud") };
+        return Err(Verdict::Fails { why, fix: format!("test {provider}:sub and {provider}:aud") });
     }
-    Lookup::Present(values)
+    Ok(values)
 }
 
 fn mismatch(operator: Operator, actual: &[&str], wanted: &[String]) -> Verdict {
@@ -151,7 +142,7 @@ fn mismatch(operator: Operator, actual: &[&str], wanted: &[String]) -> Verdict {
     } else if operator.negated {
         why = format!("it rules out {listed}, and the token has {has}");
         "narrow what the condition rules out"
-    } else if (Operator { test: Test::Like, ..operator }).holds(actual, wanted) {
+    } else if (Operator { test: Test::StringLike, ..operator }).holds(actual, wanted) {
         "StringEquals takes `*` and `?` literally: use StringLike"
     } else if let Some(pattern) = wider_pattern(closest, value) {
         &format!("if the name's ending is generated, use StringLike with {}", quote(&pattern))

@@ -4,10 +4,10 @@ mod condition;
 mod exchange;
 mod policy;
 
-use std::fmt;
 use std::str::FromStr;
 
 use aws_config::{Region, SdkConfig};
+use aws_sdk_iam::types::Role;
 use jiff::Timestamp;
 use keywell_model::Result;
 use keywell_model::event::Access;
@@ -52,25 +52,26 @@ pub(super) async fn examine(
     // A new role explains a refusal only when nothing else does.
     let is_sound = checks.iter().all(Check::is_ok);
     let created = match account {
-        Ok(Account { role: Ok(Some(role)), .. }) if is_sound => Some(role.created),
+        Ok(Account { role: Ok(Some(role)), .. }) if is_sound => {
+            Timestamp::from_second(role.create_date.secs()).ok()
+        }
         _ => None,
     };
     let caller = Caller { http, sdk: &aws, access: &Access::default(), token: token.secret() };
-    checks.push(exchange::attempt(&caller, role.to_string(), created).await);
+    checks.push(exchange::attempt(&caller, role.text.clone(), created).await);
     checks
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct RoleArn {
+    text: String,
     partition: String,
     account: String,
-    /// The path and the name, with no leading slash.
-    path: String,
 }
 
 impl RoleArn {
     fn name(&self) -> &str {
-        self.path.rsplit('/').next().unwrap_or_default()
+        self.text.rsplit('/').next().unwrap_or_default()
     }
 
     fn provider_arn(&self, issuer: &str) -> String {
@@ -95,13 +96,7 @@ impl FromStr for RoleArn {
         if !is_account || path.is_empty() {
             return Err(FORM);
         }
-        Ok(Self { partition: partition.into(), account: account.into(), path: path.into() })
-    }
-}
-
-impl fmt::Display for RoleArn {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "arn:{}:iam::{}:role/{}", self.partition, self.account, self.path)
+        Ok(Self { text: arn.into(), partition: partition.into(), account: account.into() })
     }
 }
 
@@ -120,12 +115,6 @@ enum Provider {
     BuiltIn,
 }
 
-struct Role {
-    arn: String,
-    trust_policy: Option<Policy>,
-    created: Timestamp,
-}
-
 impl Account {
     async fn observe(aws: &SdkConfig, role: &RoleArn, issuer: &str) -> Result<Self, String> {
         let caller = aws_sdk_sts::Client::new(aws).get_caller_identity().send().await;
@@ -137,8 +126,9 @@ impl Account {
             return Err(format!("your credentials are for account {account}"));
         }
         let iam = aws_sdk_iam::Client::new(aws);
-        let (provider, role) =
-            tokio::join!(Provider::read(&iam, role, issuer), Role::read(&iam, role));
+        let get_role = iam.get_role().role_name(role.name()).send();
+        let (provider, reply) = tokio::join!(Provider::read(&iam, role, issuer), get_role);
+        let role = reply.unless(NO_SUCH_ENTITY, "read the role").map(|reply| reply?.role);
         Ok(Self { caller_arn: caller.arn.unwrap_or_default(), provider, role })
     }
 
@@ -149,14 +139,13 @@ impl Account {
             Err(problem) => vec![Check::of_problem(Outcome::Warn, "provider", problem)],
         };
         let mut trusts_itself = false;
-        match self.role.as_ref().map(|role| trust_policy(role.as_ref(), arn)) {
-            Ok(Ok(policy)) => {
+        match &trust_policy(&self.role, arn) {
+            Ok(policy) => {
                 let (provider, provider_arn) = (provider_name(issuer), &arn.provider_arn(issuer));
                 checks.extend(policy::judge(policy, &Attempt { token, provider, provider_arn }));
-                trusts_itself = policy::trusts_itself(policy, &arn.to_string(), &arn.account);
+                trusts_itself = policy::trusts_itself(policy, &arn.text, &arn.account);
             }
-            Ok(Err(check)) => checks.push(check),
-            Err(problem) => checks.push(Check::of_problem(Outcome::Warn, "trust-policy", problem)),
+            Err(check) => checks.push(check.clone()),
         }
         if self.caller_arn.contains(&format!(":assumed-role/{}/", arn.name())) && !trusts_itself {
             checks.push(Check::warn(
@@ -208,31 +197,21 @@ impl Provider {
     }
 }
 
-impl Role {
-    async fn read(iam: &aws_sdk_iam::Client, arn: &RoleArn) -> Result<Option<Self>> {
-        let reply = iam.get_role().role_name(arn.name()).send().await;
-        let role = reply.unless(NO_SUCH_ENTITY, "read the role")?.and_then(|reply| reply.role);
-        Ok(role.map(|role| Self {
-            trust_policy: role.assume_role_policy_document().and_then(Policy::decode),
-            created: Timestamp::from_second(role.create_date.secs()).unwrap_or_default(),
-            arn: role.arn,
-        }))
-    }
-}
-
-fn trust_policy<'a>(role: Option<&'a Role>, arn: &RoleArn) -> Result<&'a Policy, Check> {
+fn trust_policy(role: &Result<Option<Role>>, arn: &RoleArn) -> Result<Policy, Check> {
+    let role = role.as_ref().map_err(|it| Check::of_problem(Outcome::Warn, "trust-policy", it))?;
     let Some(role) = role else {
         let message = format!("account {} has no role {}", arn.account, quote(arn.name()));
         let hint = "correct the ARN: STS says `Not authorized` for a missing role too";
         return Err(Check::fail("role", message, hint));
     };
-    if role.arn != arn.to_string() {
+    if role.arn != arn.text {
         let message =
-            format!("the role's ARN is {}{}", quote(&role.arn), aside(&role.arn, &arn.to_string()));
+            format!("the role's ARN is {}{}", quote(&role.arn), aside(&role.arn, &arn.text));
         return Err(Check::fail("role", message, "give the workload that ARN, with its path"));
     }
     let message = "the trust policy was not understood: it is not a JSON object";
-    role.trust_policy.as_ref().ok_or(Check::warn("trust-policy", message, "check it by hand"))
+    let policy = role.assume_role_policy_document().and_then(Policy::decode);
+    policy.ok_or(Check::warn("trust-policy", message, "check it by hand"))
 }
 
 fn client_id(client_ids: &[String], token: &Token) -> Check {
@@ -273,7 +252,7 @@ mod tests {
     fn only_a_roles_arn_is_one() {
         let arn = "arn:aws-cn:iam::111122223333:role/keywell/workloads/app";
         let role: RoleArn = arn.parse().unwrap();
-        assert_eq!((role.name(), role.to_string().as_str()), ("app", arn));
+        assert_eq!((role.name(), role.text.as_str()), ("app", arn));
         for bad in
             ["app", "arn:aws:iam::1111:role/app", "arn:aws:sts::111122223333:assumed-role/app/s"]
         {

@@ -2,6 +2,7 @@
 
 pub mod change;
 pub mod hash;
+pub mod json;
 mod name;
 pub mod pattern;
 mod period;

@@ -1,28 +1,58 @@
 //! Keys in DER. Of a private key, only the public numbers leave this module.
 
-use aws_lc_rs::signature::{self, EcdsaKeyPair, KeyPair};
+use aws_lc_rs::signature::{self, EcdsaKeyPair, EcdsaSigningAlgorithm, KeyPair};
 use der::asn1::{AnyRef, BitStringRef, ObjectIdentifier, UintRef};
 use der::{Decode, Encode};
 use pkcs1::{RsaPrivateKeyRef, RsaPublicKeyRef};
 use pkcs8::PrivateKeyInfoRef;
 use spki::{AlgorithmIdentifierRef, SubjectPublicKeyInfoRef};
-use strum::VariantArray;
 use x509_cert::Certificate;
 
-use super::public::{Curve, Numbers};
-use super::{damaged, invalid};
+use super::public::Numbers;
+use super::{Algorithm, damaged, invalid};
 use crate::{Problem, Result};
 
 const RSA: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.113549.1.1.1");
 const EC: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.10045.2.1");
-const P256: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.10045.3.1.7");
-const P384: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.132.0.34");
-const P521: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.132.0.35");
 /// Part of a curve that is spelled out in numbers, and not named.
 const PRIME_FIELD: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.2.840.10045.1.1");
 
 /// The first byte of an EC point that is written as both of its coordinates.
 const UNCOMPRESSED: u8 = 4;
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) struct Curve {
+    pub name: &'static str,
+    oid: ObjectIdentifier,
+    /// The length of a coordinate in bytes.
+    pub width: usize,
+    pub algorithm: Algorithm,
+    signing: &'static EcdsaSigningAlgorithm,
+}
+
+pub(super) static CURVES: [Curve; 3] = [
+    Curve {
+        name: "P-256",
+        oid: ObjectIdentifier::new_unwrap("1.2.840.10045.3.1.7"),
+        width: 32,
+        algorithm: Algorithm::Es256,
+        signing: &signature::ECDSA_P256_SHA256_FIXED_SIGNING,
+    },
+    Curve {
+        name: "P-384",
+        oid: ObjectIdentifier::new_unwrap("1.3.132.0.34"),
+        width: 48,
+        algorithm: Algorithm::Es384,
+        signing: &signature::ECDSA_P384_SHA384_FIXED_SIGNING,
+    },
+    Curve {
+        name: "P-521",
+        oid: ObjectIdentifier::new_unwrap("1.3.132.0.35"),
+        width: 66,
+        algorithm: Algorithm::Es512,
+        signing: &signature::ECDSA_P521_SHA512_FIXED_SIGNING,
+    },
+];
 
 /// Reads whichever structure `der` holds. Like Kubernetes, it does not rely on a PEM label.
 pub(super) fn any(der: &[u8]) -> Result<Numbers> {
@@ -41,7 +71,7 @@ pub(super) fn any(der: &[u8]) -> Result<Numbers> {
                 let key = RsaPrivateKeyRef::from_der(info.private_key.as_bytes());
                 Ok(rsa(key.map_err(malformed)?.public_key()))
             }
-            EC => private_ec(der, curve(&info.algorithm)?),
+            EC => private_ec(der, named_curve(info.algorithm.parameters_oid().ok())?),
             _ => Err(unsupported()),
         }
     } else if der.windows(PRIME_FIELD.as_bytes().len()).any(|part| part == PRIME_FIELD.as_bytes()) {
@@ -58,7 +88,7 @@ pub(super) fn spki(der: &[u8]) -> Result<Numbers> {
     let key = info.subject_public_key.raw_bytes();
     match info.algorithm.oid {
         RSA => Ok(rsa(RsaPublicKeyRef::from_der(key).map_err(malformed)?)),
-        EC => point(key, curve(&info.algorithm)?),
+        EC => point(key, named_curve(info.algorithm.parameters_oid().ok())?),
         _ => Err(unsupported()),
     }
 }
@@ -71,7 +101,7 @@ pub(super) fn encode_spki(numbers: &Numbers) -> der::Result<Vec<u8>> {
             (RSA, AnyRef::NULL, key.to_der()?)
         }
         Numbers::Ec { curve, x, y } => {
-            (EC, AnyRef::from(oid_of(*curve)), [&[UNCOMPRESSED][..], x, y].concat())
+            (EC, AnyRef::from(&curve.oid), [&[UNCOMPRESSED][..], x, y].concat())
         }
     };
     SubjectPublicKeyInfoRef {
@@ -86,20 +116,15 @@ fn rsa(key: RsaPublicKeyRef<'_>) -> Numbers {
 }
 
 /// Computes the public point, which a private key's file may leave out.
-fn private_ec(der: &[u8], curve: Curve) -> Result<Numbers> {
-    let algorithm = match curve {
-        Curve::P256 => &signature::ECDSA_P256_SHA256_FIXED_SIGNING,
-        Curve::P384 => &signature::ECDSA_P384_SHA384_FIXED_SIGNING,
-        Curve::P521 => &signature::ECDSA_P521_SHA512_FIXED_SIGNING,
-    };
-    let pair = EcdsaKeyPair::from_private_key_der(algorithm, der).map_err(malformed)?;
+fn private_ec(der: &[u8], curve: &'static Curve) -> Result<Numbers> {
+    let pair = EcdsaKeyPair::from_private_key_der(curve.signing, der).map_err(malformed)?;
     point(pair.public_key().as_ref(), curve)
 }
 
-fn point(bytes: &[u8], curve: Curve) -> Result<Numbers> {
+fn point(bytes: &[u8], curve: &'static Curve) -> Result<Numbers> {
     match bytes {
-        [UNCOMPRESSED, both @ ..] if both.len() == 2 * curve.width() => {
-            let (x, y) = both.split_at(curve.width());
+        [UNCOMPRESSED, both @ ..] if both.len() == 2 * curve.width => {
+            let (x, y) = both.split_at(curve.width);
             Numbers::ec(curve, x, y)
         }
         [2 | 3, ..] => Err(invalid(
@@ -110,21 +135,9 @@ fn point(bytes: &[u8], curve: Curve) -> Result<Numbers> {
     }
 }
 
-fn curve(algorithm: &AlgorithmIdentifierRef<'_>) -> Result<Curve> {
-    named_curve(algorithm.parameters_oid().ok())
-}
-
-fn named_curve(oid: Option<ObjectIdentifier>) -> Result<Curve> {
+fn named_curve(oid: Option<ObjectIdentifier>) -> Result<&'static Curve> {
     let oid = oid.ok_or_else(unnamed_curve)?;
-    Curve::VARIANTS.iter().copied().find(|&curve| *oid_of(curve) == oid).ok_or_else(unsupported)
-}
-
-fn oid_of(curve: Curve) -> &'static ObjectIdentifier {
-    match curve {
-        Curve::P256 => &P256,
-        Curve::P384 => &P384,
-        Curve::P521 => &P521,
-    }
+    CURVES.iter().find(|curve| curve.oid == oid).ok_or_else(unsupported)
 }
 
 /// Drops the parser's own error, which may show bytes of a private key.

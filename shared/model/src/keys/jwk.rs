@@ -5,6 +5,7 @@ use serde::ser::SerializeMap;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serde_json::Value;
 
+use super::asn1::CURVES;
 use super::public::Numbers;
 use super::{Entry, PublicKey, damaged, invalid};
 use crate::{Problem, Result, text};
@@ -20,8 +21,8 @@ pub(super) fn read(jwk: &Value) -> Result<Entry> {
         "RSA" => Numbers::rsa(&number(jwk, "n")?, &number(jwk, "e")?),
         "EC" if word(&jwk["crv"]) == "SECP256K1" => return Ok(Entry::Skipped("is on secp256k1")),
         "EC" => {
-            let curve = word(&jwk["crv"]).parse();
-            let curve = curve.map_err(|_| unknown("crv", "P-256, P-384 or P-521"))?;
+            let curve = CURVES.iter().find(|curve| curve.name == word(&jwk["crv"]));
+            let curve = curve.ok_or_else(|| unknown("crv", "P-256, P-384 or P-521"))?;
             Numbers::ec(curve, &number(jwk, "x")?, &number(jwk, "y")?)?
         }
         "OCT" => return Ok(Entry::Skipped("is a symmetric key")),
@@ -47,7 +48,7 @@ impl Serialize for PublicKey {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let (kty, curve, numbers) = match self.numbers() {
             Numbers::Rsa { n, e } => ("RSA", None, [("n", n), ("e", e)]),
-            Numbers::Ec { curve, x, y } => ("EC", Some(<&str>::from(curve)), [("x", x), ("y", y)]),
+            Numbers::Ec { curve, x, y } => ("EC", Some(curve.name), [("x", x), ("y", y)]),
         };
         // In the API server's order, so that the two key sets can be compared by eye.
         let mut jwk = serializer.serialize_map(None)?;

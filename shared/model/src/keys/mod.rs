@@ -31,7 +31,6 @@ use crate::{Problem, Reason, Result, text};
     Eq,
     PartialOrd,
     Ord,
-    Hash,
     Serialize,
     Deserialize,
     strum::Display,
@@ -65,10 +64,7 @@ impl KeySet {
     /// Reads the key set that an issuer serves, as a verifier would: a key that is of no use for
     /// checking a token is skipped, and there may be none.
     pub fn from_served(bytes: &[u8]) -> Result<Self> {
-        let keys = Self::entries(bytes)?.into_iter().filter_map(|entry| match entry {
-            Ok(Entry::Key(key)) => Some(key),
-            Ok(Entry::Skipped(_)) | Err(_) => None,
-        });
+        let keys = Self::members(bytes)?.into_iter().flat_map(serde_json::from_value);
         Ok(Self { keys: keys.collect() })
     }
 
@@ -79,8 +75,8 @@ impl KeySet {
             invalid(format!("key {number} {why}"), hint)
         };
         let mut keys: Vec<PublicKey> = Vec::new();
-        for (number, entry) in (1..).zip(Self::entries(bytes)?) {
-            match entry {
+        for (number, member) in (1..).zip(Self::members(bytes)?) {
+            match jwk::read(&member) {
                 Ok(Entry::Key(key)) if keys.contains(&key) => {}
                 Ok(Entry::Key(key)) if keys.iter().any(|other| other.kid() == key.kid()) => {
                     return Err(refuse(number, "has the key ID of another"));
@@ -93,7 +89,7 @@ impl KeySet {
         Ok(Self { keys })
     }
 
-    fn entries(bytes: &[u8]) -> Result<Vec<Result<Entry>>> {
+    fn members(bytes: &[u8]) -> Result<Vec<Value>> {
         let document: Value = serde_json::from_str(&text::decode(bytes)).unwrap_or_default();
         let Some(members) = document["keys"].as_array() else {
             return Err(invalid(
@@ -107,7 +103,7 @@ impl KeySet {
             let hint = "remove the keys that no longer sign";
             return Err(Problem::new(Reason::LimitExceeded, message, hint));
         }
-        Ok(members.iter().map(jwk::read).collect())
+        Ok(members.clone())
     }
 }
 

@@ -2,7 +2,8 @@
 
 use aws_lc_rs::signature::{self, ParsedPublicKey, UnparsedPublicKey, VerificationAlgorithm};
 
-use super::{Algorithm, Fingerprint, asn1, damaged, invalid};
+use super::asn1::{self, Curve};
+use super::{Algorithm, Fingerprint, damaged, invalid};
 use crate::Result;
 
 /// An RSA or EC public key with its key ID. It serializes as exactly the JWK that is published.
@@ -34,7 +35,7 @@ impl PublicKey {
     pub fn algorithm(&self) -> Algorithm {
         match self.numbers {
             Numbers::Rsa { .. } => Algorithm::Rs256,
-            Numbers::Ec { curve, .. } => curve.algorithm(),
+            Numbers::Ec { curve, .. } => curve.algorithm,
         }
     }
 
@@ -50,7 +51,7 @@ impl PublicKey {
         match &numbers {
             Numbers::Rsa { n, e } => check_rsa(n, e)?,
             Numbers::Ec { curve, .. } => {
-                ParsedPublicKey::new(verifier(curve.algorithm()), &spki_der)
+                ParsedPublicKey::new(verifier(curve.algorithm), &spki_der)
                     .map_err(|_| damaged("the EC key is not a point on its curve"))?;
             }
         }
@@ -78,7 +79,7 @@ impl PublicKey {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(super) enum Numbers {
     Rsa { n: Vec<u8>, e: Vec<u8> },
-    Ec { curve: Curve, x: Vec<u8>, y: Vec<u8> },
+    Ec { curve: &'static Curve, x: Vec<u8>, y: Vec<u8> },
 }
 
 impl Numbers {
@@ -87,46 +88,15 @@ impl Numbers {
     }
 
     /// Some libraries drop a coordinate's leading zeros, and others add one.
-    pub(super) fn ec(curve: Curve, x: &[u8], y: &[u8]) -> Result<Self> {
+    pub(super) fn ec(curve: &'static Curve, x: &[u8], y: &[u8]) -> Result<Self> {
         let padded = |number| {
             let number = unpadded(number);
-            match curve.width().checked_sub(number.len()) {
+            match curve.width.checked_sub(number.len()) {
                 Some(zeros) => Ok([&vec![0; zeros], number].concat()),
                 None => Err(damaged("the EC key is too long for its curve")),
             }
         };
         Ok(Self::Ec { curve, x: padded(x)?, y: padded(y)? })
-    }
-}
-
-#[derive(
-    Debug, Clone, Copy, PartialEq, Eq, strum::EnumString, strum::IntoStaticStr, strum::VariantArray,
-)]
-pub(super) enum Curve {
-    #[strum(serialize = "P-256")]
-    P256,
-    #[strum(serialize = "P-384")]
-    P384,
-    #[strum(serialize = "P-521")]
-    P521,
-}
-
-impl Curve {
-    /// The length of a coordinate in bytes.
-    pub(super) fn width(self) -> usize {
-        match self {
-            Self::P256 => 32,
-            Self::P384 => 48,
-            Self::P521 => 66,
-        }
-    }
-
-    fn algorithm(self) -> Algorithm {
-        match self {
-            Self::P256 => Algorithm::Es256,
-            Self::P384 => Algorithm::Es384,
-            Self::P521 => Algorithm::Es512,
-        }
     }
 }
 
@@ -184,6 +154,8 @@ mod tests {
         assert_eq!(refusal(Numbers::rsa(&[0xff; 128], &[3])), "the RSA key has 1024 bits");
         assert!(refusal(Numbers::rsa(&[0xff; 256], &[0, 1])).contains("impossible"));
         assert!(refusal(Numbers::rsa(&[0xfe; 256], &[3])).contains("impossible"));
-        assert!(refusal(Numbers::ec(Curve::P256, &[1], &[2]).unwrap()).contains("not a point"));
+        assert!(
+            refusal(Numbers::ec(&asn1::CURVES[0], &[1], &[2]).unwrap()).contains("not a point")
+        );
     }
 }

@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 
 use super::finding::{Finding, MAX_FINDINGS, quoted};
 use super::yaml::{Content, Field, Node};
+use crate::json::one_or_many;
 use crate::{Name, Period, Problem};
 
 pub(super) struct Shaped {
@@ -41,32 +42,32 @@ impl<'a> Walk<'a> {
             (_, Kind::Any) => Some(untyped(node)),
             (Content::Null, _) if expected.optional => None,
             // A bare `aws:` could as well mean a role with no policies as no role.
-            (Content::Blank, Kind::Map) if expected.optional => {
+            (Content::Blank, Kind::Object) if expected.optional => {
                 self.refuse(label, "it is empty", "write `{}` for the defaults, or remove the line")
             }
-            (Content::Blank | Content::Null, Kind::Map) => self.map(&[], label, schema),
-            (Content::Blank | Content::Null, Kind::List) => Some(Value::Array(Vec::new())),
+            (Content::Blank | Content::Null, Kind::Object) => self.map(&[], label, schema),
+            (Content::Blank | Content::Null, Kind::Array) => Some(Value::Array(Vec::new())),
             (Content::Blank | Content::Null, _) => {
                 self.refuse(label, "it has no value", "give it one, or remove the line")
             }
-            (Content::Map(fields), Kind::Map) => self.map(fields, label, schema),
-            (Content::List(items), Kind::List) => self.list(items, &schema["items"]),
-            (Content::Scalar { .. }, Kind::List) => {
+            (Content::Map(fields), Kind::Object) => self.map(fields, label, schema),
+            (Content::List(items), Kind::Array) => self.list(items, &schema["items"]),
+            (Content::Scalar { .. }, Kind::Array) => {
                 let hint = "write it as `[one, two]`, or with dashes";
                 self.refuse(&node.span, "expected a list", hint)
             }
-            (Content::Scalar { .. }, Kind::Map) => {
+            (Content::Scalar { .. }, Kind::Object) => {
                 self.refuse(&node.span, "expected a map", "write `name: value`, with the space")
             }
             (Content::Scalar { text, .. }, _) => match expected.scalar(text) {
                 Ok(value) => Some(value),
                 Err((message, hint)) => self.refuse(&node.span, &message, &hint),
             },
-            (Content::List(_), Kind::Map) => {
+            (Content::List(_), Kind::Object) => {
                 let hint = "write `name:` lines, without dashes";
                 self.refuse(label, "expected a map, not a list", hint)
             }
-            (Content::Map(_), Kind::List) => {
+            (Content::Map(_), Kind::Array) => {
                 self.refuse(label, "expected a list, not a map", "begin each item with a dash")
             }
             (Content::List(_) | Content::Map(_), _) => self.refuse(
@@ -190,12 +191,14 @@ struct Expected<'a> {
     optional: bool,
 }
 
-#[derive(Clone, Copy)]
+/// JSON Schema's `type`.
+#[derive(Clone, Copy, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
 enum Kind {
     Any,
-    Map,
-    List,
-    Text,
+    Object,
+    Array,
+    String,
     Integer,
     Boolean,
 }
@@ -206,26 +209,15 @@ impl<'a> Expected<'a> {
         {
             return Self { definition, ..Self::of(&definitions[definition], definitions) };
         }
-        if let Some([inner, null]) = schema["anyOf"].as_array().map(Vec::as_slice)
+        if let [inner, null] = one_or_many(&schema["anyOf"])
             && null["type"] == "null"
         {
             return Self { optional: true, ..Self::of(inner, definitions) };
         }
-        let has_type = |name| schema["type"] == name || strings(&schema["type"]).any(|t| t == name);
-        let kind = if has_type("object") {
-            Kind::Map
-        } else if has_type("array") {
-            Kind::List
-        } else if has_type("string") || !choices(schema).is_empty() {
-            Kind::Text
-        } else if has_type("integer") {
-            Kind::Integer
-        } else if has_type("boolean") {
-            Kind::Boolean
-        } else {
-            Kind::Any
-        };
-        Self { schema, definition: "", kind, optional: has_type("null") }
+        let untyped = if choices(schema).is_empty() { Kind::Any } else { Kind::String };
+        let kind = strings(&schema["type"]).find_map(|name| name.parse().ok()).unwrap_or(untyped);
+        let optional = strings(&schema["type"]).any(|name| name == "null");
+        Self { schema, definition: "", kind, optional }
     }
 
     /// The value that `text` spells, or a message and a hint.
@@ -272,12 +264,12 @@ fn untyped(node: &Node) -> Value {
 
 /// An enum's values. Those that have a description are listed under `oneOf`.
 fn choices(schema: &Value) -> Vec<&str> {
-    let described = schema["oneOf"].as_array().into_iter().flatten().flat_map(choices);
+    let described = one_or_many(&schema["oneOf"]).iter().flat_map(choices);
     strings(&schema["enum"]).chain(schema["const"].as_str()).chain(described).collect()
 }
 
 fn strings(list: &Value) -> impl Iterator<Item = &str> {
-    list.as_array().into_iter().flatten().filter_map(Value::as_str)
+    one_or_many(list).iter().filter_map(Value::as_str)
 }
 
 fn nearest<'a>(written: &str, known: &[&'a str]) -> Option<&'a str> {

@@ -1,24 +1,28 @@
 //! Where things lie in the control bucket and in SSM.
 
-use std::fmt;
-
 use percent_encoding::percent_decode_str;
 
 use crate::Name;
 
 /// An object under `input/<issuer>/`. `Display` gives its path there, as the status names it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 pub enum Input<'a> {
+    #[strum(to_string = "manifest.yaml")]
     Manifest,
     /// A source of public keys.
+    #[strum(to_string = "keys/{0}")]
     Keys(&'a str),
     /// The fingerprint of a key to revoke.
+    #[strum(to_string = "revoke/{0}")]
     Revoke(&'a str),
     /// The ID of a request to rotate.
+    #[strum(to_string = "rotate/{0}")]
     Rotate(&'a str),
     /// Holds the version ID of a manifest whose removals are meant.
     Confirm,
     /// A connection at which nothing can be removed any more.
+    #[strum(to_string = "abandon/{0}")]
     Abandon(&'a str),
     /// Holds the issuer's `uid`.
     Destroy,
@@ -40,20 +44,6 @@ impl<'a> Input<'a> {
 
     pub fn key(self, issuer: &Name) -> String {
         format!("{}{self}", input_prefix(issuer))
-    }
-}
-
-impl fmt::Display for Input<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Manifest => f.write_str("manifest.yaml"),
-            Self::Keys(source) => write!(f, "keys/{source}"),
-            Self::Revoke(fingerprint) => write!(f, "revoke/{fingerprint}"),
-            Self::Rotate(request) => write!(f, "rotate/{request}"),
-            Self::Confirm => f.write_str("confirm"),
-            Self::Abandon(connection) => write!(f, "abandon/{connection}"),
-            Self::Destroy => f.write_str("destroy"),
-        }
     }
 }
 
