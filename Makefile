@@ -34,7 +34,8 @@ check: lint test-rust ## The inner loop: lints and Rust tests
 
 test: check test-stack ## That, and the scenarios
 
-test-slow: dist test-install ## The release build, installs, and the longest scenarios
+test-slow: dist test-install ## The release build, installs, and the longest tests
+	PROPTEST_CASES=16 cargo test --locked --workspace --lib years_of_sweeps
 	$(MAKE) test-stack MARK=slow
 
 test-rust: ## Unit, property and snapshot tests

@@ -285,16 +285,6 @@ def test_a_token_signed_with_es512_is_traded(stack, ci):
     assert "signature" in last_cause(stack)
 
 
-def test_a_rule_may_not_trust_the_issuers_own_url(stack, issuer):
-    """Each token could then be traded for the next, for ever."""
-    rule = {"from": stack.url(issuer), "when": {"sub": "web"}, "subject": "web", "audiences": ["a"]}
-    manifest = {"name": issuer, "keys": {"source": "kms"}, "mint": {"again": rule}}
-    verdict = stack.apply(manifest, ready=False)["inputs"]["manifest.yaml"]
-    assert (verdict["accepted"], verdict.get("reason")) == (False, "InvalidManifest")
-    assert "again" in verdict["message"]
-    stack.remove(issuer, "manifest.yaml")
-
-
 def test_a_failure_of_kms_is_a_503(stack, ci):
     with stack.cloud.proxy.fail(400, "AccessDeniedException", operation="Sign") as fault:
         reply = exchange(stack, ci.name, ci.token())

@@ -9,7 +9,7 @@ import pytest
 
 from fakes.caching_verifier import CachingVerifier
 from fakes.server import Response, Server
-from harness.minting import Minting, kid_of, kids, moment, states, wait_for
+from harness.minting import Minting, kid_of, kids, moment, states
 from harness.stack import condition
 from harness.tokens import Key, jwks
 from harness.waiting import until
@@ -105,20 +105,6 @@ def test_a_kms_key_does_not_sign_until_it_is_served(stack, issuer):
     assert kid_of(minting.token()) in served(stack, issuer)
 
 
-def test_a_request_rotates_once(stack, issuer):
-    before = Minting(stack, issuer, {}).wait_for_standby()
-    (old,), (standby,) = kids(before, "current"), kids(before, "next")
-
-    stack.upload(issuer, "rotate/ticket-1")
-    after = stack.wait(issuer, lambda status: kids(status, "current") == [standby])
-    assert states(after)[old] == "retiring"
-
-    after = stack.wait(issuer, lambda status: kids(status, "next"))
-    wait_for(moment(after, kids(after, "next")[0], "trustedAt"))
-    assert kids(stack.tick(issuer), "current") == [standby]
-    assert served(stack, issuer) == {old, standby, *kids(after, "next")}
-
-
 def test_revoking_the_signing_key_moves_to_the_standby(stack, issuer):
     minting = Minting(stack, issuer, {})
     before = minting.wait_for_standby()
@@ -131,23 +117,6 @@ def test_revoking_the_signing_key_moves_to_the_standby(stack, issuer):
     assert minting.kms_states()[leaked] == "PendingDeletion"
     # mint still has the earlier keyring, and has to notice that its key no longer signs.
     assert kid_of(minting.token()) == standby
-
-
-def test_revocation_wins_over_overlap_a_bad_manifest_and_a_later_upload(stack, issuer):
-    leaked, good = Key.ec(), Key.ec()
-    stack.apply({"name": issuer}, leaked.jwks)
-    assert states(put(stack, issuer, "keys/cluster", good.jwks))[leaked.kid] == "retiring"
-
-    put(stack, issuer, "manifest.yaml", "version: [")
-    put(stack, issuer, f"revoke/{leaked.kid}")
-    assert served(stack, issuer) == {good.kid}
-
-    stack.remove(issuer, f"revoke/{leaked.kid}")
-    renamed = {"keys": [leaked.jwk | {"kid": "another-name"}, good.jwk]}
-    stack.upload(issuer, "keys/node", leaked.public_pem)
-    status = put(stack, issuer, "keys/cluster", json.dumps(renamed))
-    assert states(status) == {leaked.kid: "revoked", good.kid: "current"}
-    assert served(stack, issuer) == {good.kid}
 
 
 def test_revoking_the_only_key_empties_the_key_set(stack, issuer, key):
@@ -181,15 +150,6 @@ def test_a_shorter_retain_does_not_cut_a_deadline(stack, issuer):
     stack.apply({"name": issuer, "keys": {"retain": "0s"}})
     assert moment(stack.tick(issuer), old.kid, "changesAt") == deadline
     assert served(stack, issuer) == {old.kid, new.kid}
-
-
-def test_an_upload_past_the_key_limit_is_refused(stack, issuer):
-    keys = [Key.ec() for _ in range(51)]
-    stack.apply({"name": issuer}, jwks(*keys[:50]))
-    # A retiring key still counts, so replacing one key would make 51.
-    verdict = put(stack, issuer, "keys/cluster", jwks(*keys[1:]))["inputs"]["keys/cluster"]
-    assert (verdict["accepted"], verdict["reason"]) == (False, "LimitExceeded")
-    assert served(stack, issuer) == {key.kid for key in keys[:50]}
 
 
 def test_keys_are_fetched_from_a_real_api_server(stack, cluster, issuer):

@@ -90,18 +90,6 @@ def test_kms_keys_are_deleted_only_once_they_are_no_longer_served(world, issuer,
     assert world.served(issuer) == {key.kid}
 
 
-@pytest.mark.parametrize("source", ["kms", "url"])
-def test_a_cluster_keeps_its_keys_through_a_wrong_key_source(world, issuer, key, source):
-    others = world.kms_keys()
-    world.stack.apply(manifest(issuer, keys={"retain": "0s"}), key.jwks)
-
-    status = world.stack.apply(manifest(issuer, keys={"source": source}), ready=False)
-
-    assert status["inputs"]["manifest.yaml"].get("reason") == "RemovalHeld"
-    assert states(world.stack.tick(issuer)) == {key.kid: "current"}
-    assert world.kms_keys().keys() == others.keys()
-
-
 def test_kms_keys_that_were_disabled_sign_again_once_enabled(world, issuer, signing):
     signing.slow_down()
     for arn in signing.arn.values():

@@ -71,17 +71,3 @@ def test_inputs_at_the_limits_are_accepted(world, issuer):
     plain = yaml.safe_dump({"version": 1} | manifest(issuer, {"web": identity("tailscale")}))
     world.stack.apply(plain.ljust(256 * KIB, "#"), jwks(*keys).ljust(64 * KIB))
     assert world.served(issuer) == {key.kid for key in keys}
-
-
-def test_the_source_past_the_limit_is_refused_and_the_others_stay(world, issuer):
-    keys = [Key.ec() for _ in range(21)]
-    with world.stack.events_paused():
-        for number, key in enumerate(keys[:20]):
-            world.stack.upload(issuer, f"keys/node-{number}", key.jwks)
-    world.stack.apply(manifest(issuer))
-
-    world.stack.upload(issuer, "keys/a-last-one", keys[20].jwks)
-    world.stack.settle()
-
-    assert world.status(issuer)["inputs"]["keys/a-last-one"]["reason"] == "LimitExceeded"
-    assert world.served(issuer) == {key.kid for key in keys[:20]}

@@ -1,7 +1,8 @@
 //! The manifest: one YAML file that describes an issuer and its identities.
 //!
-//! These types also load the copy in a keyring, so serde stays lenient about unknown fields; the
-//! reader finds them through the schema. Doc comments on fields are the schema's descriptions.
+//! These types also load the copy in a keyring. Serde takes an unknown field of the manifest or of
+//! an identity for a party's block; the reader refuses it through the schema. Doc comments on
+//! fields are the schema's descriptions.
 
 mod finding;
 mod grant;
