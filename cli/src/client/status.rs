@@ -3,7 +3,7 @@
 use futures_util::stream::{self, StreamExt};
 use keywell_model::manifest::Manifest;
 use keywell_model::stack::layout::{self, Input, STATUS_PREFIX};
-use keywell_model::state::{self, Condition, Lifecycle, Status};
+use keywell_model::state::{self, Condition, Lifecycle, Record, Status};
 use keywell_model::{Name, Problem, Reason, Result};
 use keywell_shared::io::sdk::SdkResult;
 use keywell_shared::party::reader;
@@ -30,7 +30,7 @@ impl Stack {
     }
 
     pub(super) async fn status(&self, issuer: &Name) -> Result<Option<Status>> {
-        let key = layout::status_key(issuer);
+        let key = Status::key(issuer);
         self.read(&key).await?.map(|object| state::decode(&key, &object.body)).transpose()
     }
 

@@ -1,7 +1,6 @@
 //! What one keywell identity is given at one party, and whether a token fits it.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
 use keywell_model::manifest::Manifest;
 use keywell_model::state::Status;
@@ -17,7 +16,8 @@ use super::difference::{aside, distance, quote, quote_all, wider_pattern};
 use super::token::Token;
 use crate::base::ServiceAccount;
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, derive_more::Display)]
+#[display("{identity}/{connection}")]
 pub(super) struct Grant {
     pub identity: Name,
     pub connection: Name,
@@ -137,12 +137,6 @@ impl Grant {
         let hint =
             "each party has its own audience: put this one in the workload's projected token";
         Check::fail("audience", message, hint)
-    }
-}
-
-impl fmt::Display for Grant {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{}", self.identity, self.connection)
     }
 }
 

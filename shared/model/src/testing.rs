@@ -6,7 +6,29 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
+use crate::stack::Stack;
 use crate::state::{Versioned, decode};
+
+impl Stack {
+    pub fn example() -> Self {
+        let iam = |resource| format!("arn:aws:iam::111122223333:{resource}");
+        Self {
+            name: "keywell".into(),
+            partition: "aws".into(),
+            account: "111122223333".into(),
+            region: "eu-west-1".into(),
+            control_bucket: "control".into(),
+            public_bucket: "public".into(),
+            base_url: "https://id.example".into(),
+            manages_public_access: true,
+            extra_parameter_prefix: Some("/lab".into()),
+            role_boundary_arn: iam("policy/boundary"),
+            rotate_role_arn: iam("role/rotate"),
+            register_role_arn: iam("role/register"),
+            mint_role_arn: iam("role/mint"),
+        }
+    }
+}
 
 pub fn seeded(cases: u32) -> ProptestConfig {
     let rng_seed = RngSeed::Fixed(1);

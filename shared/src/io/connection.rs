@@ -11,7 +11,7 @@ pub fn holds_secret(json: &str) -> bool {
     let has_none = |members: serde_json::Map<_, _>| {
         ["token", "clientSecret"].iter().all(|&name| members.get(name).is_none_or(Value::is_null))
     };
-    !parse(json, "").is_ok_and(has_none)
+    !parse(json, "its fields").is_ok_and(has_none)
 }
 
 pub(crate) fn parse<T: DeserializeOwned>(json: &str, fields: &str) -> Result<T> {

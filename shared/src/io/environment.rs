@@ -8,17 +8,16 @@ use jiff::Timestamp;
 use keywell_model::stack::Stack;
 use keywell_model::{Problem, Reason, Result};
 
-use crate::io::bucket::Bucket;
 use crate::io::bucket::s3::S3Bucket;
 use crate::io::http::Http;
 use crate::io::sdk;
+use crate::io::store::Control;
 
 pub(crate) struct Environment {
     pub stack: Stack,
     pub http: Http,
     pub sdk: SdkConfig,
-    pub control_bucket: Rc<dyn Bucket>,
-    pub clock: fn() -> Timestamp,
+    pub control: Control,
 }
 
 impl Environment {
@@ -30,12 +29,12 @@ impl Environment {
             .region(Region::new(stack.region.clone()))
             .credentials_provider(EnvironmentVariableCredentialsProvider::new());
         let sdk = sdk.load().await;
-        let control_bucket = Rc::new(S3Bucket::new(&sdk, &stack.account, &stack.control_bucket));
-        Ok(Self { stack, http, sdk, control_bucket, clock: Timestamp::now })
+        let bucket = Rc::new(S3Bucket::new(&sdk, &stack.account, &stack.control_bucket));
+        Ok(Self { stack, http, sdk, control: Control { bucket, clock: Timestamp::now } })
     }
 
     pub(crate) fn now(&self) -> Timestamp {
-        (self.clock)()
+        (self.control.clock)()
     }
 }
 

@@ -10,14 +10,14 @@ use super::connection::{expose, parse};
 use crate::io::http::{Http, Method, Repeat, check_private_channel};
 
 /// How `rotate` fetches a cluster's keys.
+#[serde_with::skip_serializing_none]
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct KeySourceConnection {
     /// The key set's URL, or the API server's origin.
     pub url: String,
-    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "expose")]
+    #[serde(serialize_with = "expose")]
     pub token: Option<SecretString>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub ca_pem: Option<String>,
 }
 

@@ -20,7 +20,7 @@ use super::http::{Http, Reply, StatusCode};
 use crate::io::Environment;
 use crate::io::cache::Freshness;
 use crate::io::issuer::Web;
-use crate::io::store::{KeyRequest, KeyStore, ParameterReader};
+use crate::io::store::{Control, KeyRequest, KeyStore, ParameterReader};
 
 thread_local! {
     static START: Cell<Option<Instant>> = const { Cell::new(None) };
@@ -46,11 +46,10 @@ impl Fakes {
         let stack = Stack { manages_public_access: false, ..Stack::example() };
         let s3 = Memory::new(now);
         let env = Environment {
-            control_bucket: s3.bucket(&stack.control_bucket),
+            control: Control { bucket: s3.bucket(&stack.control_bucket), clock: now },
             stack,
             http: Http::new([]).unwrap(),
             sdk: SdkConfig::builder().build(),
-            clock: now,
         };
         Self { env: Rc::new(env), s3, kms: Rc::default(), parameters: Rc::default() }
     }

@@ -51,7 +51,7 @@ pub(crate) struct Mint {
 impl Mint {
     pub(crate) fn new(env: &Environment) -> Self {
         Self {
-            control: Control::new(env),
+            control: env.control.clone(),
             public_bucket: env.stack.public_bucket.clone(),
             kms: aws_sdk_kms::Client::new(&env.sdk),
             keyrings: Cache::new(SIGNER_CACHE),

@@ -28,7 +28,7 @@ pub(crate) use self::rotate::Rotate;
 use self::sweep::Sweep;
 use crate::io::Environment;
 use crate::io::cache::Freshness;
-use crate::io::store::{Control, Lease};
+use crate::io::store::{Claims, Lease};
 
 /// How often a run that carries a revocation asks for a lease that another has.
 const LEASE_POLL: Duration = Duration::from_millis(500);
@@ -51,7 +51,9 @@ pub(crate) trait Stage {
 
     fn env(&self) -> &Environment;
 
-    fn control(&self) -> &Control;
+    fn claims(&self) -> Claims<'_> {
+        Claims { control: &self.env().control, stage: Self::NAME }
+    }
 
     /// `None` if there is nothing to work from.
     async fn read(&self, issuer: &Name) -> Result<Option<Self::Inputs>>;
@@ -83,7 +85,7 @@ pub(crate) trait Stage {
     fn carries_revocation(inputs: &Self::Inputs) -> bool;
 
     async fn issuers(&self) -> Result<BTreeSet<Name>> {
-        self.control().issuers(Self::FOLLOWS).await
+        self.env().control.issuers(Self::FOLLOWS).await
     }
 
     /// Those that the control bucket may have forgotten. Asked when it has forgotten the last sweep.
@@ -219,7 +221,7 @@ async fn reconcile<S: Stage>(stage: &S, issuer: &Name) -> Result<Outcome> {
                 _ => Outcome::Unchanged(health),
             });
         }
-        let Some(lease) = Lease::take(stage.control(), S::NAME, issuer).await? else {
+        let Some(lease) = Lease::take(&stage.env().control, S::NAME, issuer).await? else {
             if !is_urgent {
                 return outcome.and(Ok(Outcome::Busy));
             }

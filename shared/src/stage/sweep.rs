@@ -88,7 +88,7 @@ pub(super) async fn run<S: Stage>(
 ) -> Result<Summary> {
     let key = record_key(S::NAME);
     let (mut issuers, stored) =
-        tokio::try_join!(stage.issuers(), stage.control().salvage::<SweepRecord>(&key))?;
+        tokio::try_join!(stage.issuers(), stage.env().control.salvage::<SweepRecord>(&key))?;
     if stored.is_none() {
         issuers.extend(stage.forgotten_issuers().await?);
     }
@@ -118,7 +118,7 @@ pub(super) async fn run<S: Stage>(
         bookmark,
         summary,
     };
-    match stage.control().write_at(&key, &record, Stored::expect(stored.as_ref())).await {
+    match stage.env().control.write_at(&key, &record, Stored::expect(stored.as_ref())).await {
         // Of two sweeps at once, either's record will do.
         Err(problem) if problem.reason != Reason::Conflict => Err(problem),
         _ => Ok(record.summary),

@@ -8,17 +8,16 @@ use crate::Name;
 use crate::text::join;
 
 /// One change to one object. It holds no secret.
+#[serde_with::skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Change {
     pub action: Action,
     /// For example `IAM role keywell-home-crossplane`.
     pub object: String,
     /// The identity that the object serves.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub identity: Option<Name>,
     pub fields: Vec<FieldChange>,
     /// A consequence that the user should know of.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
 }
 

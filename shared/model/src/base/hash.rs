@@ -14,17 +14,13 @@ pub fn shorten(name: &str, max_len: usize) -> String {
 
 /// The first `digits` hex digits of the SHA-256 of `text`.
 pub fn short_hash(text: &str, digits: usize) -> String {
-    hex(digest(&SHA256, text.as_bytes()).as_ref().iter().take(digits / 2))
+    hex::encode(digest(&SHA256, text.as_bytes())).chars().take(digits).collect()
 }
 
 pub fn random_id() -> String {
     let mut bytes = [0; 16];
     aws_lc_rs::rand::fill(&mut bytes).expect("the kernel gives random bytes");
-    hex(bytes.iter())
-}
-
-fn hex<'a>(bytes: impl Iterator<Item = &'a u8>) -> String {
-    bytes.map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(bytes)
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Span, SpanRelativeTo, Timestamp};
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize, Serializer};
+use serde_with::{DeserializeFromStr, SerializeDisplay};
 
 use crate::text::one_line;
 use crate::{Problem, Reason};
@@ -15,9 +15,20 @@ const DAY: u64 = 24 * 3600;
 const LONGEST: Period = Period(3653 * DAY);
 
 /// A whole number of seconds. A day is 24 hours.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Deserialize, JsonSchema)]
-#[serde(try_from = "String")]
-#[schemars(description = "", extend("examples" = ["90s", "15m", "1h30m", "30d"]))]
+#[derive(
+    Debug,
+    Clone,
+    Copy,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    SerializeDisplay,
+    DeserializeFromStr,
+    JsonSchema,
+)]
+#[schemars(with = "String", description = "", extend("examples" = ["90s", "15m", "1h30m", "30d"]))]
 pub struct Period(u64);
 
 impl Period {
@@ -84,14 +95,6 @@ impl FromStr for Period {
     }
 }
 
-impl TryFrom<String> for Period {
-    type Error = Problem;
-
-    fn try_from(text: String) -> Result<Self, Problem> {
-        text.parse()
-    }
-}
-
 impl fmt::Display for Period {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self(all) = *self;
@@ -100,12 +103,6 @@ impl fmt::Display for Period {
         let parts = parts.into_iter().filter(|&(count, _)| count > 0);
         let text: String = parts.map(|(count, unit)| format!("{count}{unit}")).collect();
         f.pad(if text.is_empty() { "0s" } else { &text })
-    }
-}
-
-impl Serialize for Period {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
     }
 }
 

@@ -1,11 +1,11 @@
 //! The name of a key that follows from the key alone.
 
-use std::fmt;
 use std::str::FromStr;
 
 use aws_lc_rs::digest::{SHA256, SHA256_OUTPUT_LEN, digest};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
+use serde_with::DeserializeFromStr;
 
 use crate::text::one_line;
 use crate::{Problem, Reason};
@@ -13,8 +13,18 @@ use crate::{Problem, Reason};
 /// The base64url SHA-256 of a key's SubjectPublicKeyInfo, which Kubernetes uses as its key ID.
 ///
 /// One in 64 begins with `-`, so a command line has to allow that.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String")]
+#[derive(
+    Debug,
+    Clone,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    derive_more::Display,
+    Serialize,
+    DeserializeFromStr,
+)]
 pub struct Fingerprint(String);
 
 impl Fingerprint {
@@ -27,32 +37,18 @@ impl Fingerprint {
     }
 }
 
-impl TryFrom<String> for Fingerprint {
-    type Error = Problem;
-
-    fn try_from(text: String) -> Result<Self, Problem> {
-        match BASE64_URL_SAFE_NO_PAD.decode(&text) {
-            Ok(hash) if hash.len() == SHA256_OUTPUT_LEN => Ok(Self(text)),
-            _ => Err(Problem::new(
-                Reason::InvalidInput,
-                format!("`{}` is not a key's fingerprint", one_line(&text, 60)),
-                "use the 43 characters that `keywell keys list` shows",
-            )),
-        }
-    }
-}
-
 impl FromStr for Fingerprint {
     type Err = Problem;
 
     fn from_str(text: &str) -> Result<Self, Problem> {
-        text.to_owned().try_into()
-    }
-}
-
-impl fmt::Display for Fingerprint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.0)
+        match BASE64_URL_SAFE_NO_PAD.decode(text) {
+            Ok(hash) if hash.len() == SHA256_OUTPUT_LEN => Ok(Self(text.to_owned())),
+            _ => Err(Problem::new(
+                Reason::InvalidInput,
+                format!("`{}` is not a key's fingerprint", one_line(text, 60)),
+                "use the 43 characters that `keywell keys list` shows",
+            )),
+        }
     }
 }
 

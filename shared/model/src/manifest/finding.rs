@@ -1,6 +1,5 @@
 //! What the reader has to say about one place in a manifest.
 
-use std::fmt;
 use std::ops::Range;
 
 use serde::Serialize;
@@ -13,7 +12,8 @@ pub(super) const MAX_FINDINGS: usize = 100;
 const MAX_CHARS: usize = 500;
 
 /// An error or a warning. Its texts are single lines, safe to print.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, derive_more::Display)]
+#[display("line {line}: {message}")]
 pub struct Finding {
     pub severity: Severity,
     /// Bytes of [`Reading::text`](super::Reading::text), on character boundaries.
@@ -61,12 +61,6 @@ impl Finding {
         }
         let message = format!("{}: {}", one_line(&path.join("."), 200), self.message);
         Self { message, ..self }
-    }
-}
-
-impl fmt::Display for Finding {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "line {}: {}", self.line, self.message)
     }
 }
 

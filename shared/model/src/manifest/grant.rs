@@ -15,6 +15,7 @@ use crate::{Name, Problem, Reason, Result};
 pub type Settings = Map<String, Value>;
 
 /// One identity at one party.
+#[serde_with::skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(deny_unknown_fields, rename = "{S}Grant")]
@@ -23,10 +24,8 @@ pub struct Grant<S = Settings> {
     #[serde(skip, default = "unnamed")]
     pub party: Name,
     /// The connection that reaches the party. Default: the party's name.
-    #[serde(skip_serializing_if = "Option::is_none")]
     connection: Option<Name>,
     /// The ID of an existing object to manage. It is never deleted.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub adopt: Option<String>,
     /// What happens to the object when the identity goes.
     #[serde(default)]

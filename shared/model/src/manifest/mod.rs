@@ -85,6 +85,7 @@ impl Manifest {
     }
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 #[schemars(deny_unknown_fields)]
@@ -94,19 +95,14 @@ pub struct KeySettings {
     /// How long a key stays published after it stops signing. At least the longest token's life.
     pub retain: Period,
     /// For `url`: the key-source connection. Default: the issuer's name.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub connection: Option<Name>,
     /// For `kms`: the signing algorithm. Default: RS256.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub algorithm: Option<KmsAlgorithm>,
     /// For `kms`: how long each key signs. Default: 30d.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub rotate_every: Option<Period>,
     /// For `kms`: how long a key is served before it signs. Default: 24h.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub publish_ahead: Option<Period>,
     /// For `external`: the issuer's URL, exactly as in its tokens' `iss`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub issuer: Option<String>,
 }
 
@@ -163,15 +159,14 @@ pub enum KmsAlgorithm {
 }
 
 /// One workload.
+#[serde_with::skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(deny_unknown_fields)]
 pub struct Identity {
     /// A Kubernetes service account, as namespace/name. `*` matches any run of characters.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub service_account: Option<String>,
     /// The token's `sub`, in place of `serviceAccount`. `*` matches any run of characters.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub subject: Option<String>,
     #[serde(flatten)]
     #[schemars(skip)]

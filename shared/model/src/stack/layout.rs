@@ -62,10 +62,6 @@ pub fn revocations_prefix(issuer: &Name) -> String {
     format!("{}revoke/", input_prefix(issuer))
 }
 
-pub fn status_key(issuer: &Name) -> String {
-    format!("{STATUS_PREFIX}{issuer}.json")
-}
-
 pub fn recovery_key(issuer: &Name) -> String {
     format!("{RECOVERY_PREFIX}{issuer}.json")
 }

@@ -81,26 +81,6 @@ impl Stack {
         [layout::connections_path(&self.name), layout::key_sources_path(&self.name)]
             .map(|path| self.parameter_arn(&format!("{path}/*")))
     }
-
-    #[cfg(any(test, feature = "testing"))]
-    pub fn example() -> Self {
-        let iam = |resource| format!("arn:aws:iam::111122223333:{resource}");
-        Self {
-            name: "keywell".into(),
-            partition: "aws".into(),
-            account: "111122223333".into(),
-            region: "eu-west-1".into(),
-            control_bucket: "control".into(),
-            public_bucket: "public".into(),
-            base_url: "https://id.example".into(),
-            manages_public_access: true,
-            extra_parameter_prefix: Some("/lab".into()),
-            role_boundary_arn: iam("policy/boundary"),
-            rotate_role_arn: iam("role/rotate"),
-            register_role_arn: iam("role/register"),
-            mint_role_arn: iam("role/mint"),
-        }
-    }
 }
 
 /// The tag that holds a marker on IAM, KMS and SSM objects.

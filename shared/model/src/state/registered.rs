@@ -63,6 +63,12 @@ pub struct Purpose {
     pub connection: Option<Name>,
 }
 
+impl Purpose {
+    pub fn of(identity: &Name, connection: &Name) -> Self {
+        Self { identity: Some(identity.clone()), connection: Some(connection.clone()) }
+    }
+}
+
 /// One object at a party.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -64,19 +64,18 @@ impl Record for Status {
 /// Values by identity, connection and field.
 pub type Outputs = BTreeMap<Name, BTreeMap<Name, BTreeMap<String, String>>>;
 
+#[serde_with::skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct InputStatus {
     pub version_id: String,
     pub accepted: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<Reason>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub hint: Option<String>,
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct KeyStatus {
@@ -84,20 +83,16 @@ pub struct KeyStatus {
     pub kid: String,
     pub fingerprint: Fingerprint,
     pub state: KeyState,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub alg: Option<Algorithm>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sources: Vec<String>,
     /// When the key entered its state.
     pub since: Timestamp,
     /// The first sweep from then on moves the key to its next state.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub changes_at: Option<Timestamp>,
     /// Since when the public URL has served it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub seen_at: Option<Timestamp>,
     /// When every verifier that honours `cacheFor` has it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub trusted_at: Option<Timestamp>,
 }
 

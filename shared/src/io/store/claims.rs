@@ -2,12 +2,17 @@
 //!
 //! A claim is written twice, so that losing `state/` frees none. The recovery copy has the last word.
 
+use std::collections::BTreeMap;
+
+use futures_util::{StreamExt, TryStreamExt, stream};
 use keywell_model::stack::StageName;
 use keywell_model::state::{Claim, Versioned};
 use keywell_model::{Name, Reason, Result};
 use serde::{Deserialize, Serialize};
 
 use super::{Control, Stored};
+
+const READS_AT_ONCE: usize = 8;
 
 /// One stage's claims.
 #[derive(Clone, Copy)]
@@ -30,6 +35,21 @@ impl Claims<'_> {
         let [key, recovery_key] = self.keys(claim);
         let (first, copy) = tokio::try_join!(self.read(&key), self.read(&recovery_key))?;
         Ok(copy.or(first).map(|stored| stored.value.issuer))
+    }
+
+    /// The claim's owner, unless that is `issuer`.
+    pub(crate) async fn rival(self, claim: &Claim, issuer: &Name) -> Result<Option<Name>> {
+        Ok(self.owner(claim).await?.filter(|owner| owner != issuer))
+    }
+
+    pub(crate) async fn rivals(
+        self,
+        claims: impl IntoIterator<Item = Claim>,
+        issuer: &Name,
+    ) -> Result<BTreeMap<Claim, Name>> {
+        let read = async |claim| Ok(self.rival(&claim, issuer).await?.map(|rival| (claim, rival)));
+        let rivals = stream::iter(claims).map(read).buffered(READS_AT_ONCE);
+        rivals.try_filter_map(async |rival| Ok(rival)).try_collect().await
     }
 
     /// Succeeds if the claim was free or is already the issuer's.

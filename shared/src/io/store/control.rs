@@ -9,12 +9,12 @@ use keywell_model::state::{Record, Versioned, decode, encode};
 use keywell_model::{Name, Reason, Result};
 use serde::Serialize;
 
-use crate::io::Environment;
 use crate::io::bucket::{Bucket, Expect, Headers};
 
+#[derive(Clone)]
 pub(crate) struct Control {
     pub bucket: Rc<dyn Bucket>,
-    pub(super) clock: fn() -> Timestamp,
+    pub clock: fn() -> Timestamp,
 }
 
 /// A state object as it was read.
@@ -32,10 +32,6 @@ impl<T> Stored<T> {
 }
 
 impl Control {
-    pub(crate) fn new(env: &Environment) -> Self {
-        Self { bucket: Rc::clone(&env.control_bucket), clock: env.clock }
-    }
-
     pub(crate) async fn read<T: Record>(&self, issuer: &Name) -> Result<Option<Stored<T>>> {
         self.read_at(&T::key(issuer)).await
     }

@@ -132,7 +132,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_dead_runs_lease_goes_to_one_other_when_its_term_ends() {
         let fakes = Fakes::new();
-        let control = Control::new(&fakes.env);
+        let control = fakes.env.control.clone();
         take(&control).await.unwrap();
         sleep(29 * SECOND).await;
         assert!(take(&control).await.is_none());
@@ -147,7 +147,7 @@ mod tests {
         let fakes = Fakes::new();
         for body in ["{", r#"{"format": 1, "holder": "x", "expiresAt": "1970-01-01T00:01:01Z"}"#] {
             fakes.s3.upload(PATH, body.as_bytes(), Headers::json());
-            assert!(take(&Control::new(&fakes.env)).await.is_some(), "{body}");
+            assert!(take(&fakes.env.control).await.is_some(), "{body}");
         }
     }
 
@@ -155,7 +155,7 @@ mod tests {
     async fn long_work_keeps_the_lease_and_releases_it_even_in_mid_renewal() {
         for seconds in 100..112 {
             let fakes = Fakes::new();
-            let control = Control::new(&fakes.env);
+            let control = fakes.env.control.clone();
             let lease = take(&control).await.unwrap();
             fakes.s3.latency.set(2 * SECOND);
             let rival = async {
@@ -171,7 +171,7 @@ mod tests {
     async fn work_stops_within_the_term_if_a_renewal_fails_or_hangs() {
         for (outages, latency) in [(vec!["put"], Duration::ZERO), (Vec::new(), 60 * SECOND)] {
             let fakes = Fakes::new();
-            let control = Control::new(&fakes.env);
+            let control = fakes.env.control.clone();
             let (lease, started) = (take(&control).await.unwrap(), Instant::now());
             fakes.s3.outages.replace(outages);
             fakes.s3.latency.set(latency);
@@ -191,7 +191,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_run_that_was_overtaken_stops_and_leaves_the_other_its_lease() {
         let fakes = Fakes::new();
-        let control = Control::new(&fakes.env);
+        let control = fakes.env.control.clone();
         let frozen = take(&control).await.unwrap();
         sleep(30 * SECOND).await;
         take(&control).await.unwrap();
@@ -202,7 +202,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_lease_that_cannot_be_released_fails_the_run() {
         let fakes = Fakes::new();
-        let control = Control::new(&fakes.env);
+        let control = fakes.env.control.clone();
         fakes.s3.outages.replace(vec!["delete"]);
         let outcome = take(&control).await.unwrap().hold(work(1)).await;
         assert_eq!(outcome.unwrap_err().reason, Reason::Unavailable);

@@ -27,7 +27,6 @@ use self::settings::ROLE_ARN;
 pub use self::settings::{AwsOutputs, AwsSettings, DEFAULT_AUDIENCE};
 use crate::io::Environment;
 use crate::io::cache::Cache;
-use crate::io::store::Control;
 use crate::party::contract::{
     Caller, Found, OVERLAP, Observed, Party, Query, Scope, Services, Verdict,
 };
@@ -126,7 +125,7 @@ impl Aws {
     }
 
     async fn users(&self, scope: &Scope<'_>, provider: &str, known: &Roles) -> Result<Users> {
-        let control = &Control::new(&self.env);
+        let control = &self.env.control;
         let asks_for_it = |keyring: &Keyring| {
             keyring.lifecycle == Lifecycle::Active
                 && keyring.url.as_deref() == Some(scope.url)

@@ -20,6 +20,7 @@ pub(super) const MAX_ROLE_NAME: usize = 64;
 /// IAM's limit on all inline policies of a role together.
 pub(super) const MAX_INLINE_POLICY: usize = 10_240;
 
+#[serde_with::skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(rename = "Aws")]
@@ -28,13 +29,10 @@ pub struct AwsSettings {
     #[serde(default)]
     pub policies: BTreeSet<String>,
     /// An IAM policy document.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub inline_policy: Option<Map<String, Value>>,
     /// Default: the stack's, the issuer's and the identity's names, joined by hyphens.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub role_name: Option<String>,
     /// The token's audience. Default: sts.amazonaws.com.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub audience: Option<String>,
 }
 

@@ -55,13 +55,13 @@ pub enum GrafanaRole {
     Admin,
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct GrafanaConnection {
     pub url: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub ca_pem: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "expose")]
+    #[serde(serialize_with = "expose")]
     pub token: Option<SecretString>,
 }
 

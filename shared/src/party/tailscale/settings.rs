@@ -35,21 +35,19 @@ pub struct TailscaleSettings {
 }
 
 /// With no secret in it, `register` proves itself with its own AWS identity.
+#[serde_with::skip_serializing_none]
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TailscaleConnection {
     pub url: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub ca_pem: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub client_id: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "expose")]
+    #[serde(serialize_with = "expose")]
     pub client_secret: Option<SecretString>,
     /// Whether keywell may add `tagOwners` entries to the tailnet policy.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub edit_policy: bool,
     /// The audience of `register`'s own token.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub audience: Option<String>,
 }
 

@@ -13,6 +13,7 @@ use crate::io::connection::expose;
 use crate::party::contract::rest::is_path_safe;
 use crate::party::contract::{Info, Rules, text_flaw};
 
+#[serde_with::skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "Vault")]
 pub struct VaultSettings {
@@ -20,34 +21,27 @@ pub struct VaultSettings {
     #[serde(default)]
     pub policies: BTreeSet<String>,
     /// How long those tokens live. Default: the mount's.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub ttl: Option<Period>,
     /// The token's audience. Default: the connection's name.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub audience: Option<String>,
 }
 
 /// With no token in it, `register` proves itself with its own AWS identity.
+#[serde_with::skip_serializing_none]
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct VaultConnection {
     pub url: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub ca_pem: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub namespace: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none", serialize_with = "expose")]
+    #[serde(serialize_with = "expose")]
     pub token: Option<SecretString>,
     /// The auth mount that trusts the AWS account.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub mount: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub role: Option<String>,
     /// The audience of `register`'s own token. Default: `url`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub audience: Option<String>,
     /// The CA that Vault needs to reach an issuer under a private one. Default: none, or else `caPem`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub issuer_ca_pem: Option<String>,
 }
 

@@ -37,7 +37,8 @@ impl Publish {
             tracing::warn!(reason = %problem.reason, %problem, "the issuer is not served");
         }
         if plan.previous() != Some(&next) {
-            self.control
+            self.env
+                .control
                 .write(&plan.keyring.name, &next, Stored::expect(plan.own.as_ref()))
                 .await?;
         }

@@ -24,14 +24,13 @@ use crate::io::Environment;
 use crate::io::bucket::Bucket;
 use crate::io::cache::{Cache, Freshness};
 use crate::io::issuer::Web;
-use crate::io::store::{Control, Stored};
+use crate::io::store::Stored;
 
 #[cfg(test)]
 pub(super) use self::record::{Findings, record};
 
 pub(crate) struct Publish {
     env: Rc<Environment>,
-    control: Control,
     web: Rc<dyn Web>,
     access: Cache<Access>,
 }
@@ -58,13 +57,9 @@ impl Stage for Publish {
         &self.env
     }
 
-    fn control(&self) -> &Control {
-        &self.control
-    }
-
     async fn read(&self, issuer: &Name) -> Result<Option<Inputs>> {
         let (keyring, own) =
-            tokio::try_join!(self.control.read(issuer), self.control.read(issuer))?;
+            tokio::try_join!(self.env.control.read(issuer), self.env.control.read(issuer))?;
         Ok(keyring.map(|Stored { value, etag }| Inputs { keyring: value, etag: Some(etag), own }))
     }
 
@@ -83,8 +78,8 @@ impl Stage for Publish {
         // Before anything is written, the stored keyring is held against its copies.
         if freshness == Freshness::Fresh && etag.is_some() {
             let (copies, status) = tokio::join!(
-                self.control.copies(&keyring.name),
-                self.control.consult::<Status>(&keyring.name)
+                self.env.control.copies(&keyring.name),
+                self.env.control.consult::<Status>(&keyring.name)
             );
             keyring = copies.in_force(self.env.now())?.unwrap_or(keyring);
             is_restored = status?.is_some_and(|status| status.generation > keyring.generation);
@@ -129,7 +124,7 @@ impl Stage for Publish {
     }
 
     async fn revoke(&self, issuer: &Name) -> Result<()> {
-        let copies = self.control.copies(issuer).await;
+        let copies = self.env.control.copies(issuer).await;
         if let Some(keyring) = copies.best_known(self.env.now())
             && keyring.revokes_more_than(copies.published())
             && let Some(site) = keyring.pinned_site()
@@ -148,14 +143,14 @@ impl Stage for Publish {
 
 impl Publish {
     pub(super) fn over(env: &Rc<Environment>, web: Rc<dyn Web>) -> Self {
-        Self { env: Rc::clone(env), control: Control::new(env), web, access: Cache::default() }
+        Self { env: Rc::clone(env), web, access: Cache::default() }
     }
 
     async fn duty(&self, keyring: &Keyring, own: Option<&Stored<Published>>) -> Result<Duty> {
         let own = own.map(|own| &own.value);
         let mut registered = None;
         if keyring.lifecycle == Lifecycle::Destroying && !plan::is_withdrawn(keyring, own) {
-            registered = self.control.consult(&keyring.name).await?;
+            registered = self.env.control.consult(&keyring.name).await?;
         }
         Ok(Duty::of(keyring, own, registered.as_ref()))
     }
@@ -170,6 +165,6 @@ impl Publish {
     }
 
     fn bucket(&self, site: &Site) -> Rc<dyn Bucket> {
-        self.control.bucket.sibling(&site.bucket)
+        self.env.control.bucket.sibling(&site.bucket)
     }
 }

@@ -18,7 +18,7 @@ use crate::io::cache::Freshness;
 use crate::io::store::Stored;
 use crate::party::Call;
 use crate::party::contract::{self, OVERLAP, ObjectPlan};
-use crate::stage::Health;
+use crate::stage::{Health, Stage};
 
 impl Register {
     pub(super) async fn carry_out(&self, plan: Plan) -> Result<Health> {
@@ -61,7 +61,8 @@ impl Register {
         let status =
             status::build(stack, &issuer.published, &record, issuer.status(), Timestamp::now());
         if issuer.status() != Some(&status) {
-            self.control
+            self.env
+                .control
                 .write(name, &status, Stored::expect(issuer.stored_status.as_ref()))
                 .await?;
         }
@@ -164,7 +165,8 @@ impl Register {
         stored: &mut Option<Stored<Registered>>,
     ) -> Result<()> {
         if stored.as_ref().is_none_or(|stored| stored.value != *record) {
-            let etag = self.control.write(issuer, record, Stored::expect(stored.as_ref())).await?;
+            let etag =
+                self.env.control.write(issuer, record, Stored::expect(stored.as_ref())).await?;
             *stored = Some(Stored { value: record.clone(), etag });
         }
         Ok(())

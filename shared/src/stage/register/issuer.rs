@@ -170,8 +170,7 @@ fn catch_up(record: &mut Registered, status: &Status) {
     }
     for (identity, connections) in &status.parameters {
         for (connection, names) in connections {
-            let purpose =
-                Purpose { identity: Some(identity.clone()), connection: Some(connection.clone()) };
+            let purpose = Purpose::of(identity, connection);
             record.parameters.extend(names.values().map(|name| (name.clone(), purpose.clone())));
         }
     }

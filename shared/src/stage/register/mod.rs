@@ -26,12 +26,11 @@ use super::{Health, Stage};
 use crate::io::Environment;
 use crate::io::cache::Freshness;
 use crate::io::metrics::Metric;
-use crate::io::store::{Claims, Control, Secrets, Stored};
+use crate::io::store::{Secrets, Stored};
 use crate::party::Clients;
 
 pub(crate) struct Register {
     env: Rc<Environment>,
-    control: Control,
     secrets: Rc<Secrets>,
     clients: Clients,
 }
@@ -46,23 +45,19 @@ impl Stage for Register {
     fn new(env: &Rc<Environment>) -> Self {
         let secrets = Rc::new(Secrets::new(env));
         let clients = Clients::new(env, &secrets);
-        Self { env: Rc::clone(env), control: Control::new(env), secrets, clients }
+        Self { env: Rc::clone(env), secrets, clients }
     }
 
     fn env(&self) -> &Environment {
         &self.env
     }
 
-    fn control(&self) -> &Control {
-        &self.control
-    }
-
     async fn read(&self, name: &Name) -> Result<Option<Issuer>> {
         let status_key = Status::key(name);
         let (published, record, status) = tokio::try_join!(
-            self.control.read(name),
-            self.control.read(name),
-            self.control.salvage(&status_key)
+            self.env.control.read(name),
+            self.env.control.read(name),
+            self.env.control.salvage(&status_key)
         )?;
         let Some(Stored { value, etag }) = published else {
             return Ok(None);
@@ -95,8 +90,10 @@ impl Stage for Register {
             return Err(event::misdirected("plan"));
         };
         let status_key = Status::key(&keyring.name);
-        let (record, status) =
-            tokio::try_join!(self.control.read(&keyring.name), self.control.salvage(&status_key))?;
+        let (record, status) = tokio::try_join!(
+            self.env.control.read(&keyring.name),
+            self.env.control.salvage(&status_key)
+        )?;
         Ok(Issuer::new(Published::supposed(*keyring), None, record, status))
     }
 
@@ -135,7 +132,7 @@ impl Register {
         if not_ready > 0 && !sweep.is_retry {
             Metric::IssuersNotReady.emit(stack, not_ready as u64);
         }
-        let last = |stage| sweep::last_finished(&self.control, stage);
+        let last = |stage| sweep::last_finished(&self.env.control, stage);
         let (rotated, published) = tokio::join!(last(StageName::Rotate), last(StageName::Publish));
         if let Some(oldest) = rotated.min(published) {
             Metric::SweepLagSeconds.emit(
@@ -143,9 +140,5 @@ impl Register {
                 Timestamp::now().duration_since(oldest).as_secs().try_into().unwrap_or(0),
             );
         }
-    }
-
-    fn claims(&self) -> Claims<'_> {
-        Claims { control: &self.control, stage: Self::NAME }
     }
 }

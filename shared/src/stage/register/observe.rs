@@ -19,6 +19,7 @@ use crate::io::cache::{Cache, Freshness};
 use crate::io::store::ParameterReader;
 use crate::party::contract::{OVERLAP, Step};
 use crate::party::{Client, Observation};
+use crate::stage::Stage;
 
 pub(crate) struct Observed {
     pub(super) issuer: Issuer,
@@ -44,7 +45,7 @@ impl Register {
     pub(super) async fn look(&self, mut issuer: Issuer, freshness: Freshness) -> Result<Observed> {
         let is_leased = freshness == Freshness::Fresh && !issuer.is_preview();
         let mut is_outdated = false;
-        if is_leased && let Some(copy) = self.control.recovery_copy(issuer.name()).await? {
+        if is_leased && let Some(copy) = self.env.control.recovery_copy(issuer.name()).await? {
             is_outdated = copy.generation > issuer.keyring().generation;
         }
         if is_outdated || !issuer.has_duties() {
@@ -88,7 +89,7 @@ impl Register {
             if self.secrets.parameters.marker(&name).await? == marker {
                 maker = outputs::Maker::ThisIssuer;
             } else if desired.contains_key(&name)
-                && let Some(owner) = self.other_owner(issuer, &outputs::claim(&name)).await?
+                && let Some(owner) = self.claims().rival(&outputs::claim(&name), issuer).await?
             {
                 maker = outputs::Maker::OtherIssuer(owner);
             }
@@ -120,11 +121,8 @@ impl Register {
         // Under the lease, taking a claim shows the same.
         if freshness == Freshness::Cached || issuer.is_preview() {
             let busy = plan.identities.values().filter(|object| !object.steps.is_empty());
-            for claim in busy.flat_map(|object| &object.claims) {
-                if let Some(owner) = self.other_owner(issuer.name(), claim).await? {
-                    owners.insert(claim.clone(), owner);
-                }
-            }
+            let claims = busy.flat_map(|object| object.claims.clone());
+            owners = self.claims().rivals(claims, issuer.name()).await?;
         }
         let prospect = Outcome::expected(&plan, scope.recorded).resources;
         Ok(ObservedParty { observation, barrier, owners, prospect })
@@ -158,10 +156,6 @@ impl Register {
         ))
     }
 
-    async fn other_owner(&self, issuer: &Name, claim: &Claim) -> Result<Option<Name>> {
-        Ok(self.claims().owner(claim).await?.filter(|owner| owner != issuer))
-    }
-
     /// A record that knows of no parameter may stand for a lost one. Outputs in SSM then say at
     /// which connections the issuer has something, whether the manifest names those or not.
     async fn recall_outputs(&self, issuer: &mut Issuer) -> Result<()> {
@@ -173,8 +167,7 @@ impl Register {
         for name in self.secrets.parameters.values_under(&path).await?.into_keys() {
             if let Some((identity, connection)) = layout::owner_of_output(&path, &name) {
                 record.connections.entry(connection.clone()).or_default();
-                let purpose = Purpose { identity: Some(identity), connection: Some(connection) };
-                record.parameters.insert(name, purpose);
+                record.parameters.insert(name, Purpose::of(&identity, &connection));
             }
         }
         Ok(())

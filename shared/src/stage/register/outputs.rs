@@ -102,10 +102,7 @@ pub(super) fn desired(
         let resource = resources.get(connection).and_then(|all| all.identities.get(identity));
         for &field in info.outputs {
             let output = Output {
-                purpose: Purpose {
-                    identity: Some(identity.clone()),
-                    connection: Some(connection.clone()),
-                },
+                purpose: Purpose::of(identity, connection),
                 value: value(resource, field),
                 is_secret: info.secret_output == Some(field),
                 is_custom: grant.parameters.contains_key(field),

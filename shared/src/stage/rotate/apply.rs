@@ -31,7 +31,7 @@ impl Rotate {
             }
         }
         inputs.purged = Some(purged);
-        inputs.listing = Listing::read(&*self.control.bucket, &inputs.issuer).await?;
+        inputs.listing = Listing::read(&*self.env.control.bucket, &inputs.issuer).await?;
         stage::converge(self, inputs).await
     }
 
@@ -53,7 +53,7 @@ impl Rotate {
             Some(Cleanup::Bury) => self.bury(keyring, listing).await?,
             Some(Cleanup::Leftovers) => self.discard_inputs(keyring, listing).await?,
             Some(Cleanup::RefusedTeardown) => {
-                self.control.bucket.delete(&Input::Destroy.key(&keyring.name), None).await?;
+                self.env.control.bucket.delete(&Input::Destroy.key(&keyring.name), None).await?;
                 keyring.inputs.remove(&Input::Destroy.to_string());
             }
             None => {}
@@ -135,7 +135,7 @@ impl Rotate {
     async fn discard_inputs(&self, keyring: &mut Keyring, listing: &Listing) -> Result<()> {
         for (path, version) in listing.disposable() {
             tracing::info!(path, "the issuer is destroyed, so this input is deleted");
-            self.control.bucket.delete(&version.key, None).await?;
+            self.env.control.bucket.delete(&version.key, None).await?;
         }
         keyring.inputs.retain(|path, _| matches!(Input::parse(path), Some(Input::Revoke(_))));
         Ok(())

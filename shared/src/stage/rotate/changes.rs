@@ -2,7 +2,7 @@
 
 use keywell_model::Problem;
 use keywell_model::change::{Action, Change};
-use keywell_model::state::{Key, Keyring, Phase};
+use keywell_model::state::{Key, Keyring};
 use keywell_model::text::join;
 
 pub(super) fn between(before: Option<&Keyring>, after: &Keyring) -> Vec<Change> {
@@ -18,7 +18,7 @@ pub(super) fn between(before: Option<&Keyring>, after: &Keyring) -> Vec<Change> 
     let kept = after.keys.iter().map(|key| {
         let old = old_keys.iter().find(|old| old.public == key.public);
         Change::new(if old.is_some() { Action::Update } else { Action::Create }, object(key))
-            .field("state", old.map_or("", phase), phase(key))
+            .field("state", join(old.map(|old| old.phase)), key.phase)
             .field("sources", join(old.iter().flat_map(|old| &old.sources)), join(&key.sources))
     });
     let gone = old_keys.iter().filter(|old| !after.has_key(&old.public));
@@ -78,12 +78,4 @@ fn settings(keyring: Option<&Keyring>) -> [(&'static str, String); 4] {
         ("keys", json(serde_json::json!(manifest.map(|manifest| &manifest.keys)))),
         ("mint", json(serde_json::json!(manifest.map(|manifest| &manifest.mint)))),
     ]
-}
-
-fn phase(key: &Key) -> &'static str {
-    match key.phase {
-        Phase::Next => "next",
-        Phase::Current => "current",
-        Phase::Retiring => "retiring",
-    }
 }

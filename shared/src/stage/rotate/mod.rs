@@ -39,11 +39,10 @@ use super::sweep::{Bookmark, Sweep};
 use super::{Health, Stage};
 use crate::io::Environment;
 use crate::io::cache::Freshness;
-use crate::io::store::{Claims, Control, KeyStore, Kms, ParameterReader, Parameters, Secrets};
+use crate::io::store::{KeyStore, Kms, ParameterReader, Parameters, Secrets};
 
 pub(crate) struct Rotate {
     env: Rc<Environment>,
-    control: Control,
     kms: Rc<dyn KeyStore>,
     parameters: Rc<dyn ParameterReader>,
     secrets: Secrets,
@@ -64,10 +63,6 @@ impl Stage for Rotate {
 
     fn env(&self) -> &Environment {
         &self.env
-    }
-
-    fn control(&self) -> &Control {
-        &self.control
     }
 
     async fn read(&self, issuer: &Name) -> Result<Option<Inputs>> {
@@ -137,9 +132,9 @@ impl Stage for Rotate {
     /// Keys go on rotating and retiring even if all of an issuer's inputs are deleted.
     async fn issuers(&self) -> Result<BTreeSet<Name>> {
         let (uploaded, known, copied) = tokio::try_join!(
-            self.control.issuers(INPUT_PREFIX),
-            self.control.issuers(Keyring::PREFIX),
-            self.control.issuers(RECOVERY_PREFIX)
+            self.env.control.issuers(INPUT_PREFIX),
+            self.env.control.issuers(Keyring::PREFIX),
+            self.env.control.issuers(RECOVERY_PREFIX)
         )?;
         Ok(uploaded.into_iter().chain(known).chain(copied).collect())
     }
@@ -154,11 +149,11 @@ impl Stage for Rotate {
             "ignored: inputs go under input/<issuer>/, and an issuer's name is a DNS label"
         );
         // The name of a stray may begin that of an issuer, whose inputs are not this run's business.
-        let versions = self.control.bucket.recent_versions(key).await?;
+        let versions = self.env.control.bucket.recent_versions(key).await?;
         for version in
             versions.iter().filter(|version| version.key == key && version.size > Some(0))
         {
-            let head = search::head(&*self.control.bucket, version).await;
+            let head = search::head(&*self.env.control.bucket, version).await;
             self.delete_if_private(version, head, &mut Bookmark::default()).await?;
         }
         Ok(())
@@ -180,12 +175,12 @@ impl Rotate {
         kms: Rc<dyn KeyStore>,
         parameters: Rc<dyn ParameterReader>,
     ) -> Self {
-        let (control, secrets) = (Control::new(env), Secrets::new(env));
-        Self { env: Rc::clone(env), control, kms, parameters, secrets, fetched: RefCell::default() }
+        let secrets = Secrets::new(env);
+        Self { env: Rc::clone(env), kms, parameters, secrets, fetched: RefCell::default() }
     }
 
     async fn inputs(&self, issuer: &Name) -> Result<Inputs> {
-        let control = &self.control;
+        let control = &self.env.control;
         let recovery_key = layout::recovery_key(issuer);
         let (listing, keyring, recovery, published, status) = tokio::try_join!(
             Listing::read(&*control.bucket, issuer),
@@ -205,9 +200,5 @@ impl Rotate {
             purged: None,
             has_lost_claim: false,
         })
-    }
-
-    fn claims(&self) -> Claims<'_> {
-        Claims { control: &self.control, stage: Self::NAME }
     }
 }

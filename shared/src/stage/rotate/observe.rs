@@ -1,13 +1,10 @@
 //! Fetches the facts. Where one depends on a decision, it asks the plan's first steps.
 
-use std::collections::BTreeMap;
-
-use futures_util::future::try_join_all;
 use keywell_model::keys::PublicKey;
 use keywell_model::manifest::{KeySource, Manifest};
 use keywell_model::stack::layout::{self, Input};
-use keywell_model::state::{Claim, Keyring, Lifecycle, Site};
-use keywell_model::{Name, Problem, Reason, Result};
+use keywell_model::state::{Keyring, Lifecycle, Site};
+use keywell_model::{Problem, Reason, Result};
 use secrecy::ExposeSecret;
 
 use super::draft::Draft;
@@ -19,6 +16,7 @@ use super::{Rotate, search};
 use crate::io::cache::Freshness;
 use crate::io::key_source::KeySourceConnection;
 use crate::party;
+use crate::stage::Stage;
 
 /// How far back to look for a good manifest when the state is lost and the newest one is bad.
 const MAX_OLD_MANIFESTS: usize = 20;
@@ -34,7 +32,7 @@ impl Rotate {
             Freshness::Cached => 0,
         };
         known.catch_up(served_generation);
-        let mut uploads = inputs.listing.fetch(&*self.control.bucket, &known.keyring).await;
+        let mut uploads = inputs.listing.fetch(&*self.env.control.bucket, &known.keyring).await;
         uploads.pretend(&inputs.pretended);
         let (traces, manifests, keys) = (None, Manifests::default(), Keys::default());
         let mut observed = Observed { inputs, served_generation, uploads, traces, manifests, keys };
@@ -76,7 +74,7 @@ impl Rotate {
             if !start.keyring.pinned || configured(observed).manifest.is_some() {
                 break;
             }
-            let bytes = search::head(&*self.control.bucket, version).await?.unwrap_or_default();
+            let bytes = search::head(&*self.env.control.bucket, version).await?.unwrap_or_default();
             if let Ok(mut earlier) = candidate(&bytes) {
                 self.locate_candidate(start, &mut earlier).await?;
                 observed.manifests.earlier.push(earlier);
@@ -109,8 +107,9 @@ impl Rotate {
             offers.insert(FETCHED.to_owned(), fetched);
         }
         let offered = offers.values().flatten().flatten().flatten();
-        let claims = offered.filter(|key| !keyring.has_key(key)).map(sources::claim).collect();
-        Ok(Keys { kms, offers, owners: self.other_owners(&keyring.name, claims).await? })
+        let claims = offered.filter(|key| !keyring.has_key(key)).map(sources::claim);
+        let owners = self.claims().rivals(claims, &keyring.name).await?;
+        Ok(Keys { kms, offers, owners })
     }
 
     async fn locate_candidate(&self, start: &Draft, candidate: &mut Candidate) -> Result<()> {
@@ -138,7 +137,7 @@ impl Rotate {
             Err(problem) if problem.reason.is_transient() => return Err(problem),
             Err(problem) => return Ok(Err(problem)),
         };
-        let owners = self.other_owners(search.issuer, site::claims(&location.site).into()).await?;
+        let owners = self.claims().rivals(site::claims(&location.site), search.issuer).await?;
         Ok(match owners.first_key_value() {
             Some((claim, owner)) => Err(claim.held_by(owner)),
             None => Ok(location),
@@ -149,7 +148,7 @@ impl Rotate {
         let stack = &self.env.stack;
         let mut location = Location::standard(stack, search.path)?;
         let Site { bucket, discovery_key, key_set_key, .. } = location.site.clone();
-        let bucket = self.control.bucket.sibling(&bucket);
+        let bucket = self.env.control.bucket.sibling(&bucket);
         let (discovery, mut key_set) =
             tokio::try_join!(bucket.get(&discovery_key), bucket.get(&key_set_key))?;
         location.judge(stack, search, discovery.as_ref(), key_set.as_ref())?;
@@ -160,23 +159,6 @@ impl Rotate {
             location.take_in(key_set)?;
         }
         Ok(location)
-    }
-
-    async fn other_owners(
-        &self,
-        issuer: &Name,
-        claims: Vec<Claim>,
-    ) -> Result<BTreeMap<Claim, Name>> {
-        let mut others = BTreeMap::new();
-        for claims in claims.chunks(search::READS_AT_ONCE) {
-            let owners = claims.iter().map(|claim| self.claims().owner(claim));
-            for (claim, owner) in claims.iter().zip(try_join_all(owners).await?) {
-                if let Some(owner) = owner.filter(|owner| owner != issuer) {
-                    others.insert(claim.clone(), owner);
-                }
-            }
-        }
-        Ok(others)
     }
 
     /// `None` unless the manifest's key source is a URL.

@@ -202,7 +202,7 @@ impl stage::Plan for Plan {
         let before = inputs.saved.keyring();
         let mut changes = changes::between(before, &draft.keyring);
         if let Some(algorithm) = new_key {
-            let change = Change::new(Action::Create, "KMS key").field("algorithm", "", algorithm);
+            let change = Change::new(Action::Create, "KMS key").set("algorithm", algorithm);
             changes.push(change.note("it is published first, and signs after `publishAhead`"));
         }
         let (refusals, others): (Vec<_>, Vec<_>) =

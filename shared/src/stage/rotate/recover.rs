@@ -18,7 +18,7 @@ impl Rotate {
         let Some(site) = keyring.pinned_site() else {
             return 0;
         };
-        match self.control.bucket.sibling(&site.bucket).get(&site.key_set_key).await {
+        match self.env.control.bucket.sibling(&site.bucket).get(&site.key_set_key).await {
             Ok(Some(key_set)) => key_set.generation(keyring),
             _ => 0,
         }

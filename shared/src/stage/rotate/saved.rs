@@ -10,6 +10,7 @@ use keywell_model::{Name, Result};
 use super::facts::Saved;
 use super::{Rotate, changes, site, sources};
 use crate::io::store::Stored;
+use crate::stage::Stage;
 
 impl Rotate {
     /// Writes the keyring as a new generation if it differs from the stored one, and then its copy.
@@ -24,7 +25,7 @@ impl Rotate {
 
     /// Writes the revocations that no copy has yet. Only they are worth overwriting a damaged keyring.
     pub(super) async fn save_revocations(&self, issuer: &Name) -> Result<()> {
-        let copies = self.control.copies(issuer).await;
+        let copies = self.env.control.copies(issuer).await;
         let (Some(before), Some(mut keyring)) =
             (copies.recorded(), copies.best_known(self.env.now()))
         else {
@@ -83,13 +84,14 @@ impl Rotate {
         keyring.generation = keyring.generation.saturating_add(1);
         // Logged first: a line too many is better than a key that enters unseen.
         changes::log(before, keyring);
-        self.control.write(&keyring.name, keyring, expect).await
+        self.env.control.write(&keyring.name, keyring, expect).await
     }
 
     async fn save_copy(&self, keyring: &Keyring, saved: &mut Saved) -> Result<()> {
         if saved.recovery() != Some(keyring) {
             let expect = Stored::expect(saved.recovery.as_ref());
-            let etag = self.control.write_at(&recovery_key(&keyring.name), keyring, expect).await?;
+            let etag =
+                self.env.control.write_at(&recovery_key(&keyring.name), keyring, expect).await?;
             saved.recovery = Some(Stored { value: Some(keyring.clone()), etag });
         }
         Ok(())

@@ -64,7 +64,7 @@ impl Rotate {
     /// Searches the versions under `input/` that `bookmark` has not been through. It may be
     /// dropped at any point, and then goes on from there.
     pub(super) async fn search_inputs(&self, bookmark: &mut Bookmark) -> Result<()> {
-        let bucket = &*self.control.bucket;
+        let bucket = &*self.env.control.bucket;
         bookmark.next_since.get_or_insert_with(|| self.env.now() - DATE_SLACK);
         let mut problems = Vec::new();
         loop {
@@ -120,7 +120,7 @@ impl Rotate {
         bookmark.within.take_if(|(id, _)| *id != version.id);
         let (_, offset) = bookmark.within.get_or_insert((version.id.clone(), 0));
         let is_private = holds_private_material(&head)
-            || tail_is_private(&*self.control.bucket, version, offset).await?;
+            || tail_is_private(&*self.env.control.bucket, version, offset).await?;
         if is_private {
             self.delete_private(version).await?;
         }
@@ -136,6 +136,6 @@ impl Rotate {
             version.id,
             "a private key was uploaded"
         );
-        self.control.bucket.delete_version(version).await
+        self.env.control.bucket.delete_version(version).await
     }
 }

@@ -11,7 +11,6 @@ use serde_json::{Value, json};
 
 use super::{KEY_SET, World, new_keys, sorted};
 use crate::io::bucket::Headers;
-use crate::io::store::Control;
 
 const DISCOVERY: &str = "public/home/.well-known/openid-configuration";
 const MANIFEST: &str = "manifest.yaml";
@@ -258,7 +257,7 @@ async fn of_two_issuers_that_race_for_a_path_one_is_refused() {
     let run = |issuer| crate::stage::reconcile(&rotate, issuer);
     let (first, second) = tokio::join!(run(&world.issuer), run(&rival));
     assert_ne!(first.unwrap(), second.unwrap());
-    let rival: Keyring = Control::new(&world.fakes.env).consult(&rival).await.unwrap().unwrap();
+    let rival: Keyring = world.fakes.env.control.consult(&rival).await.unwrap().unwrap();
     let refusals = [world.refusal(MANIFEST), rival.inputs[MANIFEST].problem.clone()];
     let reasons = refusals.into_iter().flatten().map(|problem| problem.reason);
     assert_eq!(Vec::from_iter(reasons), [Reason::Claimed]);

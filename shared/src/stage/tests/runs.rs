@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{World, new_keys, sorted};
 use crate::io::bucket::Headers;
-use crate::io::store::{Control, Lease};
+use crate::io::store::Lease;
 use crate::stage::{Health, Occasion, Outcome, preview};
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -19,7 +19,7 @@ const CHANGED: Result<Outcome> = Ok(Outcome::Changed(Health::Fine));
 impl World {
     /// The lease of a run that was killed.
     async fn abandon_lease(&self, stage: StageName) {
-        let control = Control::new(&self.fakes.env);
+        let control = self.fakes.env.control.clone();
         assert!(Lease::take(&control, stage, &self.issuer).await.unwrap().is_some());
     }
 }
