@@ -25,6 +25,8 @@ pub(crate) struct Memory {
     last_id: Cell<u64>,
     /// How long each call takes before it has its effect.
     pub latency: Cell<Duration>,
+    /// Each call takes one of these in place of `latency`, so that calls overtake each other.
+    pub delays: RefCell<Vec<Duration>>,
     /// Calls that begin like one of these fail, as in `put public/`.
     pub outages: RefCell<Vec<&'static str>>,
     /// The calls that could have changed something, such as `put control/status/home.json`.
@@ -40,8 +42,8 @@ struct Entry {
 
 impl Memory {
     pub(crate) fn new(clock: fn() -> Timestamp) -> Rc<Self> {
-        let (objects, last_id, latency, outages, writes) = Default::default();
-        Rc::new(Self { clock, objects, last_id, latency, outages, writes })
+        let (objects, last_id, latency, delays, outages, writes) = Default::default();
+        Rc::new(Self { clock, objects, last_id, latency, delays, outages, writes })
     }
 
     pub(crate) fn bucket(self: &Rc<Self>, name: &str) -> Rc<dyn Bucket> {
@@ -88,7 +90,7 @@ struct MemoryBucket {
 impl MemoryBucket {
     /// Returns the path of `key`.
     async fn call(&self, verb: &str, key: &str) -> Result<String> {
-        let latency = self.memory.latency.get();
+        let latency = self.memory.delays.borrow_mut().pop().unwrap_or(self.memory.latency.get());
         if !latency.is_zero() {
             tokio::time::sleep(latency).await;
         }

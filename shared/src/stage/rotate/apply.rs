@@ -14,7 +14,7 @@ use super::plan::{self, Cleanup, Update};
 use super::schedule::KMS_LAG;
 use super::uploads::Listing;
 use crate::io::cache::Freshness;
-use crate::stage::{self, Health};
+use crate::stage::{self, Health, Stage};
 
 impl Rotate {
     /// Deletes private uploads for good. That uncovers the versions under them, so it plans anew.
@@ -37,14 +37,16 @@ impl Rotate {
 
     pub(super) async fn update(&self, update: Update) -> Result<Health> {
         let Update { mut inputs, known, mut draft, new_key, cleanup, unread } = update;
-        if let Err(problem) = self.take_claims(&known, &draft.keyring, &mut inputs.saved).await {
-            if problem.reason != Reason::Claimed {
-                return Err(problem);
-            }
-            // A second plan sees the other issuer's claim, and refuses. What is still in dispute
-            // then is a key that was served already, and has to stay.
-            if !inputs.has_lost_claim {
-                return stage::converge(self, Inputs { has_lost_claim: true, ..inputs }).await;
+        for claim in self.intend_claims(&known, &draft.keyring, &mut inputs.saved).await? {
+            match self.claims().take(&claim, &known.name).await {
+                // A new plan sees the other issuer's claim, and refuses. If it still asks for this
+                // one, that is a key that was served already, and has to stay.
+                Err(lost) if lost.reason == Reason::Claimed => {
+                    if inputs.lost_claims.insert(claim) {
+                        return stage::converge(self, inputs).await;
+                    }
+                }
+                taken => taken?,
             }
         }
         let Inputs { listing, saved, .. } = &mut inputs;
@@ -96,8 +98,14 @@ impl Rotate {
                 return Err(problem);
             }
         }
+        let claim_key = async {
+            for claim in self.intend_claims(&known, &draft.keyring, saved).await? {
+                self.claims().take(&claim, &known.name).await?;
+            }
+            Ok::<_, Problem>(())
+        };
         // No one else can have claimed a new key, and it must be recorded whatever happens.
-        if let Err(problem) = self.take_claims(&known, &draft.keyring, saved).await {
+        if let Err(problem) = claim_key.await {
             tracing::warn!(%problem, "a new key is not claimed");
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! All that `rotate` knows of an issuer when it plans.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use keywell_model::manifest::Manifest;
@@ -27,8 +27,8 @@ pub(crate) struct Inputs {
     pub pretended: BTreeMap<String, String>,
     /// Set once this run has deleted private uploads. By path: those that were the newest version.
     pub purged: Option<BTreeMap<String, String>>,
-    /// Whether this run has lost a claim to an issuer that was a moment quicker.
-    pub has_lost_claim: bool,
+    /// What this run has lost to issuers that were a moment quicker.
+    pub lost_claims: BTreeSet<Claim>,
 }
 
 impl Inputs {

@@ -198,7 +198,7 @@ impl Rotate {
             new_uid: random_id(),
             pretended: BTreeMap::new(),
             purged: None,
-            has_lost_claim: false,
+            lost_claims: BTreeSet::new(),
         })
     }
 }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use futures_util::future::join_all;
 use keywell_model::stack::layout::recovery_key;
 use keywell_model::state::{Claim, Keyring};
 use keywell_model::{Name, Result};
@@ -40,26 +39,26 @@ impl Rotate {
         Ok(())
     }
 
-    /// Takes what `next` needs. The intent goes into the recovery copy first, which sets off no
-    /// stage, so that the run after a crash can give up what is no longer wanted by then.
-    pub(super) async fn take_claims(
+    /// Returns the claims that `next` still needs. They go into the recovery copy first, which sets
+    /// off no stage, so that the run after a crash can give up what is no longer wanted by then.
+    ///
+    /// Take them one by one, in order: two issuers that each won a part would both give up.
+    pub(super) async fn intend_claims(
         &self,
         known: &Keyring,
         next: &Keyring,
         saved: &mut Saved,
-    ) -> Result<()> {
+    ) -> Result<BTreeSet<Claim>> {
         // With no recovery copy, the claims' own copies may be missing too.
         let held = saved.recovery().map(|copy| &claims(copy) - &copy.unreleased);
         let new = &claims(next) - &held.unwrap_or_default();
-        if new.is_empty() {
-            return Ok(());
+        if !new.is_empty() {
+            let mut intent = known.clone();
+            let earlier = saved.recovery().into_iter().flat_map(|copy| &copy.unreleased);
+            intent.unreleased.extend(earlier.chain(&new).cloned());
+            self.save_copy(&intent, saved).await?;
         }
-        let mut intent = known.clone();
-        let earlier = saved.recovery().into_iter().flat_map(|copy| &copy.unreleased);
-        intent.unreleased.extend(earlier.chain(&new).cloned());
-        self.save_copy(&intent, saved).await?;
-        let taken = new.iter().map(|claim| self.claims().take(claim, &next.name));
-        join_all(taken).await.into_iter().collect()
+        Ok(new)
     }
 
     /// A failure must not hold up the keyring, so it is noted there for the next run.

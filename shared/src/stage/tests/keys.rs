@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 
 use keywell_model::keys::PublicKey;
 use keywell_model::state::Phase::{self, Current, Next, Retiring};
-use keywell_model::state::{Key, Keyring, Lifecycle, Registered, encode};
+use keywell_model::state::{Key, Lifecycle, Registered, encode};
 use keywell_model::text::join;
-use keywell_model::{Name, Period, Reason};
+use keywell_model::{Period, Reason};
 use serde_json::{Value, json};
 
 use super::{KEY_SET, World, new_keys, sorted};
@@ -244,21 +244,4 @@ async fn with_all_state_lost_the_last_good_manifest_and_the_served_keys_come_bac
     world.settle().await;
     assert_eq!(world.keyring().manifest().unwrap().cache_for, Period::from_secs(7 * 60));
     assert_eq!(world.served(), sorted(&[&key, &retiring]));
-}
-
-#[tokio::test(start_paused = true)]
-async fn of_two_issuers_that_race_for_a_path_one_is_refused() {
-    let world = World::new();
-    world.upload_manifest(json!({}));
-    let rival = "version: 1\nname: rival\npath: home";
-    world.fakes.s3.upload("control/input/rival/manifest.yaml", rival.as_bytes(), Headers::json());
-    world.fakes.s3.latency.set(std::time::Duration::from_millis(10));
-    let (rotate, rival) = (world.rotate(), "rival".parse::<Name>().unwrap());
-    let run = |issuer| crate::stage::reconcile(&rotate, issuer);
-    let (first, second) = tokio::join!(run(&world.issuer), run(&rival));
-    assert_ne!(first.unwrap(), second.unwrap());
-    let rival: Keyring = world.fakes.env.control.consult(&rival).await.unwrap().unwrap();
-    let refusals = [world.refusal(MANIFEST), rival.inputs[MANIFEST].problem.clone()];
-    let reasons = refusals.into_iter().flatten().map(|problem| problem.reason);
-    assert_eq!(Vec::from_iter(reasons), [Reason::Claimed]);
 }

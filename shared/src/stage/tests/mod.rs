@@ -1,5 +1,6 @@
 //! The real loop, `rotate` and `publish`, over an account in memory.
 
+mod claims;
 mod keys;
 mod runs;
 mod simulation;
