@@ -7,12 +7,12 @@ use keywell_model::stack::layout::Input;
 use keywell_model::state::{Keyring, Lifecycle};
 use keywell_model::{Problem, Reason, Result};
 
-use super::Rotate;
 use super::draft::Draft;
 use super::facts::{Inputs, Observed, Saved};
 use super::plan::{self, Cleanup, Update};
 use super::schedule::KMS_LAG;
 use super::uploads::Listing;
+use super::{Rotate, sources};
 use crate::io::cache::Freshness;
 use crate::stage::{self, Health, Stage};
 
@@ -42,7 +42,8 @@ impl Rotate {
                 // A new plan sees the other issuer's claim, and refuses. If it still asks for this
                 // one, that is a key that was served already, and has to stay.
                 Err(lost) if lost.reason == Reason::Claimed => {
-                    if inputs.lost_claims.insert(claim) {
+                    if !inputs.lost_claims.contains(&lost) {
+                        inputs.lost_claims.push(lost);
                         return stage::converge(self, inputs).await;
                     }
                 }
@@ -91,22 +92,18 @@ impl Rotate {
     ) -> Result<()> {
         let known = draft.keyring.clone();
         let arn = self.create_key(&known.name, algorithm).await?;
-        match self.read_new_key(&arn).await {
-            Ok(key) => draft.add_standby(key),
-            Err(problem) => {
-                draft.keyring.kms.unread = Some(arn);
-                return Err(problem);
-            }
-        }
-        let claim_key = async {
-            for claim in self.intend_claims(&known, &draft.keyring, saved).await? {
-                self.claims().take(&claim, &known.name).await?;
-            }
-            Ok::<_, Problem>(())
+        let key = self.read_new_key(&arn).await;
+        let key = key.inspect_err(|_| draft.keyring.kms.unread = Some(arn))?;
+        let claim = sources::claim(&key.public);
+        draft.add_standby(key);
+        let take = async {
+            self.intend_claims(&known, &draft.keyring, saved).await?;
+            self.claims().take(&claim, &known.name).await
         };
         // No one else can have claimed a new key, and it must be recorded whatever happens.
-        if let Err(problem) = claim_key.await {
-            tracing::warn!(%problem, "a new key is not claimed");
+        if let Err(problem) = take.await {
+            tracing::warn!(%problem, "a new key is not claimed yet");
+            draft.keyring.unreleased.insert(claim);
         }
         Ok(())
     }

@@ -1,11 +1,11 @@
 //! All that `rotate` knows of an issuer when it plans.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use keywell_model::manifest::Manifest;
 use keywell_model::state::{Claim, Keyring, Published, Status};
-use keywell_model::{Name, Result};
+use keywell_model::{Name, Problem, Result};
 
 use super::draft::{Draft, Traces};
 use super::schedule::KmsFacts;
@@ -27,8 +27,8 @@ pub(crate) struct Inputs {
     pub pretended: BTreeMap<String, String>,
     /// Set once this run has deleted private uploads. By path: those that were the newest version.
     pub purged: Option<BTreeMap<String, String>>,
-    /// What this run has lost to issuers that were a moment quicker.
-    pub lost_claims: BTreeSet<Claim>,
+    /// Each names a claim that this run has lost, and the issuer that was a moment quicker.
+    pub lost_claims: Vec<Problem>,
 }
 
 impl Inputs {

@@ -198,7 +198,7 @@ impl Rotate {
             new_uid: random_id(),
             pretended: BTreeMap::new(),
             purged: None,
-            lost_claims: BTreeSet::new(),
+            lost_claims: Vec::new(),
         })
     }
 }

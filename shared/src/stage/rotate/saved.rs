@@ -43,22 +43,25 @@ impl Rotate {
     /// off no stage, so that the run after a crash can give up what is no longer wanted by then.
     ///
     /// Take them one by one, in order: two issuers that each won a part would both give up.
+    /// Paths come first, since an issuer that loses its path has no use for a key.
     pub(super) async fn intend_claims(
         &self,
         known: &Keyring,
         next: &Keyring,
         saved: &mut Saved,
-    ) -> Result<BTreeSet<Claim>> {
+    ) -> Result<Vec<Claim>> {
         // With no recovery copy, the claims' own copies may be missing too.
-        let held = saved.recovery().map(|copy| &claims(copy) - &copy.unreleased);
-        let new = &claims(next) - &held.unwrap_or_default();
+        let held =
+            saved.recovery().map(|copy| &claims(copy) - &copy.unreleased).unwrap_or_default();
+        let new = &claims(next) - &held;
         if !new.is_empty() {
             let mut intent = known.clone();
             let earlier = saved.recovery().into_iter().flat_map(|copy| &copy.unreleased);
-            intent.unreleased.extend(earlier.chain(&new).cloned());
+            intent.unreleased.extend(earlier.chain(&new).cloned().chain(&claims(known) - &held));
             self.save_copy(&intent, saved).await?;
         }
-        Ok(new)
+        let paths = BTreeSet::from_iter(next.site.iter().flat_map(site::claims));
+        Ok(new.intersection(&paths).chain(new.difference(&paths)).cloned().collect())
     }
 
     /// A failure must not hold up the keyring, so it is noted there for the next run.

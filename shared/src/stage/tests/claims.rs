@@ -1,9 +1,10 @@
-//! Issuers that ask for the same path and keys at the same moment.
+//! Claims on paths and keys, through races and failing writes.
 
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use keywell_model::state::Keyring;
+use keywell_model::stack::StageName;
+use keywell_model::state::{Claim, Keyring};
 use keywell_model::testing::seeded;
 use keywell_model::{Name, Reason};
 use proptest::prelude::*;
@@ -11,7 +12,8 @@ use serde_json::json;
 
 use super::{World, new_keys};
 use crate::io::bucket::Headers;
-use crate::stage::reconcile;
+use crate::io::store::Claims;
+use crate::stage::{Occasion, reconcile};
 
 proptest! {
     #![proptest_config(ProptestConfig { max_shrink_iters: 0, ..seeded(48) })]
@@ -25,6 +27,7 @@ proptest! {
         let (winners, losers): (Vec<_>, Vec<_>) =
             keyrings.iter().partition(|keyring| keyring.site.is_some());
         prop_assert_eq!(winners.len(), 1);
+        prop_assert_eq!(winners[0].keys.len(), shared_keys);
         for loser in losers {
             let refusal = loser.inputs["manifest.yaml"].problem.as_ref();
             prop_assert_eq!(refusal.map(|problem| problem.reason), Some(Reason::Claimed));
@@ -38,6 +41,46 @@ proptest! {
         counts.sort_unstable();
         prop_assert_eq!(counts, [0, 0, 2]);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_kms_key_that_could_not_be_claimed_is_claimed_by_the_next_run() {
+    let world = World::new();
+    world.upload_manifest(json!({"keys": {"source": "kms", "algorithm": "ES256"}}));
+    let claims = Claims { control: &world.fakes.env.control, stage: StageName::Rotate };
+    let outage = async {
+        while world.fakes.kms.enabled().is_empty() {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        world.fakes.s3.outages.replace(vec!["put control/state/claims/"]);
+    };
+    world.fakes.s3.latency.set(Duration::from_millis(10));
+    tokio::join!(world.run_rotate(Occasion::Named), outage).0.unwrap();
+    let claim = Claim::new("key", world.keyring().keys[0].public.fingerprint());
+    assert_eq!(claims.owner(&claim).await, Ok(None));
+
+    world.fakes.s3.outages.take();
+    world.settle().await;
+    assert_eq!(claims.owner(&claim).await, Ok(Some(world.issuer.clone())));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_move_that_fails_does_not_keep_a_lost_copy_of_a_claim_from_being_written() {
+    let world = World::new();
+    world.upload_manifest(json!({}));
+    world.settle().await;
+    let claim = Claim::path("public", "home/openid/v1/jwks");
+    let copy = format!("control/recovery/claims/rotate/{}.json", claim.hash());
+    world.fakes.s3.remove(&copy);
+    world.fakes.s3.remove("control/recovery/keyring/home.json");
+
+    world.upload_manifest(json!({"path": "elsewhere"}));
+    world.fakes.s3.outages.replace(vec!["put control/state/claims/"]);
+    world.run_rotate(Occasion::Named).await.unwrap_err();
+    world.fakes.s3.outages.take();
+    world.upload_manifest(json!({}));
+    world.settle().await;
+    assert!(world.fakes.s3.peek(&copy).is_some());
 }
 
 fn delays() -> impl Strategy<Value = Vec<Duration>> {
