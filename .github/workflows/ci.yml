@@ -12,6 +12,10 @@ jobs:
   test:
     runs-on: ubuntu-latest
     timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [test, test-slow]
     steps:
       - uses: actions/checkout@v4
         with:
@@ -23,4 +27,6 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - run: rustup toolchain install 1.95 --profile default && rustup default 1.95
       - uses: Swatinem/rust-cache@v2
-      - run: .ci/run
+        with:
+          key: ${{ matrix.target }}
+      - run: .ci/run ${{ matrix.target }}
