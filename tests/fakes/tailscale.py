@@ -76,6 +76,8 @@ class Tailscale(Server):
     def __init__(self, authority: Authority) -> None:
         super().__init__(authority, self._handle)
         self.refusals: list[str] = []
+        # By user. The policy's tests run at each write, and can come to fail with no edit to it.
+        self.failing_tests: dict[str, list[str]] = {}
         self._context = authority.client_context()
         self._lock = threading.RLock()
         self._policy = Policy.parse(INITIAL)
@@ -204,7 +206,7 @@ class Tailscale(Server):
                 return self._write_policy(request)
             case "POST", ["acl", "validate"]:
                 actor.require("policy_file:read")
-                return _validate_policy(request)
+                return self._validate_policy(request)
         raise RefusedError(404, "not found")
 
     def _client_credentials(self, request: Request) -> Response:
@@ -344,22 +346,26 @@ class Tailscale(Server):
             matching.add('"ts-default"')
         if request.headers.get("if-match") not in matching:
             raise RefusedError(412, "precondition failed, invalid old hash")
-        try:
-            self.policy = request.body.decode() or DEFAULT
-        except ValueError as error:
-            raise RefusedError(400, str(error)) from error
+        text = request.body.decode() or DEFAULT
+        if objection := self._objection(text):
+            return Response.of(objection, 400)
+        self.policy = text
         return self._read_policy(request)
 
+    def _validate_policy(self, request: Request) -> Response:
+        if not request.body:
+            raise RefusedError(400, "empty request")
+        text = request.body.decode()
+        return Response.of(self._objection(self.policy if text.lstrip()[:1] == "[" else text))
 
-def _validate_policy(request: Request) -> Response:
-    if not request.body:
-        raise RefusedError(400, "empty request")
-    try:
-        if not request.body.lstrip().startswith(b"["):
-            Policy.parse(request.body.decode())
-    except ValueError as error:
-        return Response.of({"message": str(error)})
-    return Response.of({})
+    def _objection(self, policy: str) -> Json:
+        """Empty if the policy would be accepted."""
+        try:
+            Policy.parse(policy)
+        except ValueError as error:
+            return {"message": str(error)}
+        data = [{"user": user, "errors": errors} for user, errors in self.failing_tests.items()]
+        return {"message": "test(s) failed", "data": data} if data else {}
 
 
 def _check_scopes(actor: _Actor, scopes: list[str], tags: list[str]) -> None:

@@ -175,6 +175,24 @@ class Vault(Server):
         url = f"{self.address}/v1/auth/{mount}/login"
         return self._http.post(url, json={"role": role, "jwt": token}, timeout=60)
 
+    def is_live(self, token: str) -> bool:
+        return self.request("POST", "auth/token/lookup", token=token).ok
+
+    def write(self, path: str, **body: Any) -> None:
+        if not (reply := self.request("POST", path, **body)).ok:
+            raise AssertionError(f"{path}: {reply.text}")
+
+    def read(self, path: str) -> dict[str, Any]:
+        return dict(self.request("GET", path).json()["data"])
+
+    def make_mount(self, mount: str, issuer: str, **roles: dict[str, Any]) -> None:
+        """A JWT mount that trusts an issuer, with these roles, as an administrator makes it."""
+        self.write(f"sys/auth/{mount}", type="jwt")
+        self.write(f"auth/{mount}/config", oidc_discovery_url=issuer, bound_issuer=issuer)
+        plain = {"role_type": "jwt", "user_claim": "sub", "bound_audiences": ["vault"]}
+        for name, fields in roles.items():
+            self.write(f"auth/{mount}/role/{name}", **plain | fields)
+
     def _start(self) -> None:
         flags = ["server", "-dev", "-dev-no-store-token"]
         self._spawn(

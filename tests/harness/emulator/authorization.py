@@ -11,6 +11,11 @@ from ministack.services import cloudwatch_logs, iam, kms, sts, tagging
 
 from .patching import Patch, query, replaces
 
+_DENY_ALL = {"Sid": "DenyAll", "Effect": "Deny", "Action": ["*"], "Resource": "*"}
+iam._aws_managed_policies["arn:aws:iam::aws:policy/AWSDenyAll"] = iam._make_aws_managed_record(
+    "AWSDenyAll", json.dumps({"Version": "2012-10-17", "Statement": [_DENY_ALL]})
+)
+
 
 @replaces(iam_actions, "extract_resource_arn")
 def _resources(original: Patch, *request: Any) -> Any:
