@@ -1,0 +1,232 @@
+"""An object in service goes only when it is plainly unwanted, and its successor works."""
+
+import pytest
+
+from harness.aws import policy
+from harness.stack import condition
+from harness.terminal import write
+from safety.world import PARTIES, complaints, identity, manifest, many, writes
+
+# Keeps a manifest from removing all of its objects, which would be held.
+OTHER = {"other": identity("tailscale", account="apps/other")}
+CREATE = {"service": "tailscale", "operation": "POST /tailnet/-/keys"}
+
+
+def at_parties(calls):
+    return writes(call for call in calls if call.service in ("iam", *PARTIES))
+
+
+def in_service(world, issuer):
+    return world.identities(issuer), world.trust(issuer), world.stack.parameters(issuer)
+
+
+def confirm(world, status):
+    version = status["inputs"]["manifest.yaml"]["versionId"]
+    world.stack.upload(status["name"], "confirm", version)
+    world.stack.settle()
+    return world.status(status["name"])
+
+
+def is_held(status):
+    return status["inputs"]["manifest.yaml"].get("reason") == "RemovalHeld"
+
+
+def test_a_misspelt_connection_loses_nothing(world, issuer, key):
+    plan = manifest(issuer, {"web": identity(*PARTIES)})
+    world.stack.apply(plan, key.jwks)
+    before = in_service(world, issuer)
+    typos = {party: {"connection": party[:-1]} for party in ("tailscale", "vault", "grafana")}
+
+    status = world.stack.apply(manifest(issuer, {"web": identity("aws", **typos)}), ready=False)
+    world.stack.sweep(issuer)
+
+    assert world.accepting(issuer, key) == set(PARTIES)
+    assert condition(status, "Registered")["status"] == "False"
+    world.stack.apply(plan)
+    assert in_service(world, issuer) == before
+
+
+def test_a_typo_in_many_identities_is_held_and_harmless_even_if_confirmed(world, issuer, key):
+    world.stack.apply(manifest(issuer, many(12)), key.jwks)
+    before, typo = in_service(world, issuer), many(12)
+    for each in typo.values():
+        each["tailscale"]["connection"] = "tailscal"
+
+    status = world.stack.apply(manifest(issuer, typo), ready=False)
+    assert in_service(world, issuer) == before
+    assert is_held(status)
+
+    status = confirm(world, status)
+    assert (is_held(status), status["ready"]) == (False, False)
+    assert in_service(world, issuer) == before
+
+    # Going back removes nothing that exists, so it needs no confirmation.
+    world.stack.apply(manifest(issuer, many(12)))
+    assert in_service(world, issuer) == before
+
+
+@pytest.mark.parametrize("refused", [CREATE, {"operation": "PutParameter"}], ids=["party", "ssm"])
+def test_a_move_to_another_connection_waits_for_the_new_outputs(world, issuer, key, refused):
+    stack = world.stack
+    stack.connect(issuer, world.tailscale.connection())
+    stack.apply(manifest(issuer, {"web": identity("tailscale")}), key.jwks)
+    moved = manifest(issuer, {"web": identity(tailscale={"connection": issuer})})
+
+    with world.proxy.fail(400, **refused) as fault:
+        assert not stack.apply(moved, ready=False)["ready"]
+    assert fault.hits
+    assert world.accepting(issuer, key) == {"tailscale"}
+
+    assert stack.invoke("register", {"issuer": issuer})["notReady"] == 0
+    [successor] = world.identities(issuer)
+    client_ids = {n: v for n, v in stack.parameters(issuer).items() if n.endswith("client-id")}
+    assert client_ids == {f"identities/web/{issuer}/client-id": successor["id"]}
+
+
+def make_adoptable(world, issuer, party):
+    """What `adopt` takes, and a part of the target of each call that changes it."""
+    url = world.stack.url(issuer)
+    if party == "tailscale":
+        made = world.tailscale.create_identity(issuer=url, subject="theirs", scopes=["dns"])
+        return made["id"], made["id"]
+    if party == "grafana":
+        made = world.grafana.create_account(f"{issuer} by hand")
+        return str(made["id"]), f"/serviceaccounts/{made['id']}"
+    if party == "aws":
+        name, path = f"theirs-{issuer}", f"/{world.stack.name}/workloads/"
+        ec2 = {"Service": "ec2.amazonaws.com"}
+        trust = policy({"Effect": "Allow", "Action": "sts:AssumeRole", "Principal": ec2})
+        world.aws.iam.create_role(RoleName=name, Path=path, AssumeRolePolicyDocument=trust)
+        return name, name
+    mount = f"theirs-{issuer}"
+    config = {"oidc_discovery_url": url, "bound_issuer": url}
+    role = {"role_type": "jwt", "user_claim": "sub", "bound_audiences": ["vault"]}
+    world.vault.request("POST", f"sys/auth/{mount}", type="jwt").raise_for_status()
+    world.vault.request("POST", f"auth/{mount}/config", **config).raise_for_status()
+    world.vault.request("POST", f"auth/{mount}/role/app", **role).raise_for_status()
+    return f"{mount}/app", mount
+
+
+@pytest.mark.parametrize("party", PARTIES)
+def test_an_adoption_that_the_party_refuses_keeps_what_is_in_service(world, issuer, key, party):
+    stack = world.stack
+    stack.apply(manifest(issuer, {"web": identity(party)}), key.jwks)
+    outputs = stack.parameters(issuer)
+    theirs, target = make_adoptable(world, issuer, party)
+    adopting = manifest(issuer, {"web": identity(**{party: {"adopt": theirs}})})
+
+    service = "iam" if party == "aws" else party
+    with world.proxy.fail(400, service=service, target=target, write=True) as fault:
+        assert not stack.apply(adopting, ready=False)["ready"]
+        stack.sweep(issuer)
+    assert fault.hits
+    assert world.accepting(issuer, key) == {party}
+    assert stack.parameters(issuer) == outputs
+
+    stack.wait(issuer, timeout=20)
+    assert world.accepting(issuer, key) == {party}
+    assert stack.parameters(issuer) != outputs
+    left = world.trust(issuer)
+    assert not left.keys() & {"roles", "vault"}
+    assert len(left.get("tailscale", []) + left.get("grafana", [])) <= 1
+
+
+def test_a_confirmed_replacement_that_the_party_refuses_keeps_the_old_object(world, issuer, key):
+    world.stack.apply(manifest(issuer, {"web": identity("tailscale")} | OTHER), key.jwks)
+    before = in_service(world, issuer)
+
+    with world.proxy.fail(400, **CREATE) as fault:
+        replaced = manifest(issuer, {"site": identity("tailscale")} | OTHER)
+        status = confirm(world, world.stack.apply(replaced, ready=False))
+    assert fault.hits
+    assert in_service(world, issuer) == before
+    assert not status["ready"]
+
+    world.stack.wait(issuer, timeout=20)
+    assert world.accepting(issuer, key, "site") == {"tailscale"}
+    assert len(world.identities(issuer)) == 2
+
+
+def test_dropping_one_party_from_many_identities_is_held(world, issuer, key):
+    both = {name: each | {"aws": {}} for name, each in many(8).items()}
+    world.stack.apply(manifest(issuer, both), key.jwks)
+
+    status = world.stack.apply(manifest(issuer, many(8)), ready=False)
+
+    assert len(world.roles(issuer)) == 8
+    assert is_held(status)
+    assert confirm(world, status)["ready"]
+    assert (len(world.roles(issuer)), len(world.identities(issuer))) == (0, 8)
+
+
+def test_another_party_is_no_successor(world, issuer, key):
+    world.stack.apply(manifest(issuer, {"web": identity("tailscale")}), key.jwks)
+    status = world.stack.apply(manifest(issuer, {"web": identity("aws")}), ready=False)
+    assert world.accepting(issuer, key) == {"tailscale"}
+    assert is_held(status)
+
+
+@pytest.mark.parametrize(
+    ("party", "read"),
+    [("tailscale", "GET /tailnet/-/keys/{id}"), ("vault", "GET /auth/{mount}/role/{name}")],
+    ids=["tailscale", "vault"],
+)
+def test_a_404_for_what_the_list_shows_replaces_nothing(world, issuer, key, party, read):
+    status = world.stack.apply(manifest(issuer, {"web": identity(party)}), key.jwks)
+    before, outputs = in_service(world, issuer), status["outputs"]["web"][party]
+    target = outputs.get("client-id") or outputs["mount"]
+
+    with world.proxy.record() as calls:
+        with world.proxy.fail(404, service=party, operation=read, target=target):
+            world.stack.sweep(issuer)
+            world.stack.sweep(issuer)
+        said = complaints(world.status(issuer))
+        world.stack.sweep(issuer)
+
+    assert at_parties(calls) == []
+    assert in_service(world, issuer) == before
+    assert "Unavailable" in said
+    assert world.status(issuer)["ready"]
+
+
+def test_a_404_for_a_delete_is_no_proof_that_it_is_gone(world, issuer, key):
+    world.stack.apply(manifest(issuer, {"web": identity("tailscale")}), key.jwks)
+
+    with world.proxy.fail(404, service="tailscale", operation="DELETE /tailnet/-/keys/{id}"):
+        world.stack.upload(issuer, "destroy", world.status(issuer)["uid"])
+        world.stack.settle()
+        world.stack.sweep(issuer)
+
+    world.stack.wait(issuer, lambda status: status["lifecycle"] == "destroyed", timeout=20)
+    assert world.inventory(issuer) == {}
+
+
+@pytest.mark.parametrize("then", ["taken-back", "removed", "destroyed"])
+def test_a_restored_bucket_keeps_what_was_added_since(world, issuer, key, then, tmp_path):
+    stack, old = world.stack, manifest(issuer, OTHER)
+    new = manifest(issuer, {"web": identity(*PARTIES)} | OTHER)
+    stack.apply(old, key.jwks)
+    backup, without = world.backup(issuer), in_service(world, issuer)
+    stack.apply(new)
+    before = in_service(world, issuer)
+
+    world.erase(issuer)
+    with stack.events_paused():
+        for name, body in backup.items():
+            world.put(name, body)
+    stack.sweep(issuer)
+    stack.sweep(issuer)
+
+    assert world.accepting(issuer, key) == set(PARTIES)
+    assert in_service(world, issuer) == before
+    assert condition(world.status(issuer), "Registered")["reason"] == "RemovalHeld"
+
+    if then == "taken-back":
+        stack.cli("apply", write(tmp_path, new), "--yes", "--timeout", "30s")
+        assert in_service(world, issuer) == before
+    elif then == "removed":
+        stack.cli("apply", write(tmp_path, old), "--yes", "--allow-removal", "--timeout", "30s")
+        assert in_service(world, issuer) == without
+    else:
+        stack.cli("destroy", issuer, "--yes", "--timeout", "30s")
+        assert world.inventory(issuer) == {}
