@@ -658,11 +658,17 @@ Resources:
                   - iam:DeleteOpenIDConnectProvider
                   - iam:TagOpenIDConnectProvider
                   - iam:AddClientIDToOpenIDConnectProvider
+                  - iam:RemoveClientIDFromOpenIDConnectProvider
                 Resource: "*"
               # A role that does not exist yet has no path to match.
               - Sid: FindRoles
                 Effect: Allow
                 Action: [iam:ListRoles, iam:GetRole]
+                Resource: "*"
+              # To tell a policy that someone attached to lock a role down from one that grants.
+              - Sid: ReadPolicies
+                Effect: Allow
+                Action: [iam:GetPolicy, iam:GetPolicyVersion]
                 Resource: "*"
               - Sid: GrantWithinTheBoundary
                 Effect: Allow

@@ -1,4 +1,5 @@
-# One JWT auth mount for the cluster, and one Vault role for each identity.
+# One JWT auth mount for the cluster, and one Vault role for each identity. A Vault token lasts
+# `ttl`, or else an hour, renewals included.
 version: 1
 name: apps
 identities:

@@ -19,7 +19,7 @@ from harness.tokens import Key
 from harness.tools import MissingToolError
 
 # These start first, so that no worker is left with one of them at the end.
-LONGEST = ("test_template.py", "test_rotation.py", "test_secrets.py")
+LONGEST = ("test_template.py", "test_rotation.py", "test_secrets.py", "test_tokens.py")
 
 _numbers = itertools.count(1)
 

@@ -113,9 +113,9 @@ def test_revoke_returns_once_the_key_is_not_served(stack, issuer, key, hyphen_ke
     revoke = ("keys", "revoke", issuer, "--yes")
     assert "--unseen" in stack.cli(*revoke, Key.ec().kid, code=1).stderr
 
-    report = stack.cli(*revoke, hyphen_key.kid).stdout
+    warning = stack.cli(*revoke, hyphen_key.kid).stderr
     assert served(stack, issuer) == {key.kid}
-    assert ("AWS role sessions" in report, "Vault" in report) == (True, False)
+    assert ("a/aws" in warning, "vault" in warning) == (True, False)
 
     push = ("keys", "push", issuer, "--keys", "-")
     assert "is revoked" in stack.cli(*push, stdin=jwks(hyphen_key, key).decode()).stderr

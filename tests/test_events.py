@@ -25,6 +25,7 @@ WORK = [
 OTHERS = [
     "mint-token-exchange",
     "register-check",
+    "register-replace",
     "register-secrets-key",
     "rotate-plan",
     "stage-s3-test",
@@ -87,6 +88,8 @@ def test_plan_and_check_answer_and_write_nothing(cloud, quiet, issuer):
     with cloud.proxy.record() as calls:
         preview = quiet.invoke("rotate", sample("rotate-plan", quiet, issuer))
         access = quiet.invoke("register", sample("register-check", quiet, issuer))
+        stranded = quiet.invoke("register", sample("register-replace", quiet, issuer))
+    assert stranded == {"Ok": []}
     assert preview["keyring"]["name"] == issuer
     assert "tag:keywell" in access["Ok"]["tags"]
     assert [call for call in calls if call.write] == []

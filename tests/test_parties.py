@@ -94,7 +94,7 @@ class TestVault:
             {"bound_subject": "", "bound_claims_type": "glob", "bound_claims": {"sub": "*"}},
             {"token_period": 3600, "bound_audiences": ["vault", STS]},
             {"expiration_leeway": 10**8, "clock_skew_leeway": 10**8},
-            {"token_num_uses": 1, "token_bound_cidrs": ["192.0.2.0/24"]},
+            {"token_ttl": 10**6, "token_max_ttl": 10**6},
         ]:
             vault.request("POST", path, role_type="jwt", **edit).raise_for_status()
             assert read() != before

@@ -30,7 +30,7 @@ fn format_1_manifests_mean_what_they_did() {
     let parse = |name| party::reader().parse(&fixture(name)).unwrap().0;
     for (yaml, json) in [("upload.yaml", "keyring.json"), ("kms.yaml", "keyring-kms.json")] {
         let keyring: Keyring = decode(json, &fixture(json)).unwrap();
-        assert_eq!(keyring.manifest, Some(parse(yaml)));
+        assert_eq!(stated(json!(keyring.manifest)), stated(json!(parse(yaml))));
     }
     assert_eq!(parse("url.yaml").path(), "");
     assert_eq!(parse("external.yaml").identities["deploy"].subject(), "repo:example/infra:*");
@@ -55,6 +55,16 @@ fn adopted_keys_of_format_1_get_their_own_source() {
     }
     let keyring: Keyring = decode("", stored.to_string().as_bytes()).unwrap();
     assert!(keyring.keys.iter().any(|key| key.sources.contains(IMPORTED)));
+}
+
+/// Less the defaults that format 1 filled in, and that mean the same as no field.
+fn stated(mut value: Value) -> Value {
+    if let Some(members) = value.as_object_mut() {
+        let defaults = json!({"policies": [], "tags": [], "claims": {}, "role": "Viewer"});
+        members.retain(|name, member| defaults.get(name) != Some(member));
+        members.values_mut().for_each(|member| *member = stated(member.take()));
+    }
+    value
 }
 
 fn fixture(name: &str) -> Vec<u8> {

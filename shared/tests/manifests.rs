@@ -126,7 +126,7 @@ fn all_mistakes_are_reported_at_once_and_none_twice() {
     line 22: `from` appears twice
       at from: remove or rename one of them
     line 23: mint.pods: unknown field `colour`
-      at colour: use one of: audiences, from, subject, ttl, when
+      at colour: use one of: audiences, from, singleTenant, subject, ttl, when
     ");
     assert_eq!(reading.manifest, None);
 }
@@ -176,6 +176,20 @@ fn each_mistake_has_its_line_and_cause() {
 }
 
 #[test]
+fn a_rename_names_one_identity_that_is_gone() {
+    let refusal = |identities: serde_json::Value| {
+        let text = json!({"version": 1, "name": "home", "identities": identities});
+        reader().parse(text.to_string().as_bytes()).err().map(|problem| problem.message)
+    };
+    let from = |name| json!({"renamedFrom": name});
+    assert_eq!(refusal(json!({"b": from("a")})), None);
+    assert!(refusal(json!({"a": from("a")})).unwrap().contains("a is still in the manifest"));
+    assert!(
+        refusal(json!({"b": from("a"), "c": from("a")})).unwrap().contains("renamed from a too")
+    );
+}
+
+#[test]
 fn an_external_issuer_is_exact_and_trusts_no_stranger() {
     let outcome = |issuer: &str, subject: &str| {
         let keys = json!({"source": "external", "issuer": issuer});
@@ -185,8 +199,9 @@ fn an_external_issuer_is_exact_and_trusts_no_stranger() {
     };
     let github = "https://token.actions.githubusercontent.com";
     assert_eq!(outcome(github, "repo:acme/*"), None);
-    assert_eq!(outcome("https://login.example/tenant/", "repo:*"), None);
+    assert_eq!(outcome("https://login.example/tenant/", "repo:acme/*"), None);
     for (issuer, subject, cause) in [
+        ("https://login.example/tenant/", "repo:acme*", "names no owner"),
         (github, "*", "strangers on GitHub Actions"),
         (github, "repo:*", "strangers on GitHub Actions"),
         (github, "repo:acme*", "strangers on GitHub Actions"),

@@ -102,7 +102,8 @@ def test_trust_waits_for_the_documents_but_its_removal_does_not(world, issuer, k
 
     # Only register is refused, so it cannot lean on what publish saw.
     with world.proxy.fail(403, service="public", function="register"):
-        narrowed = {"web": identity(tailscale={"scopes": ["dns"]}), "new": gone}
+        new = gone | {"serviceAccount": "apps/new"}
+        narrowed = {"web": identity(tailscale={"scopes": ["dns"]}), "new": new}
         status = world.stack.apply(manifest(issuer, narrowed), ready=False)
 
     trust = world.trust(issuer)
@@ -112,7 +113,7 @@ def test_trust_waits_for_the_documents_but_its_removal_does_not(world, issuer, k
     assert "403" in complaints(status)
 
     world.stack.sweep(issuer)
-    assert world.accepting(issuer, key, "new", "apps/gone") == {"tailscale", "aws", "vault"}
+    assert world.accepting(issuer, key, "new", "apps/new") == {"tailscale", "aws", "vault"}
 
 
 def test_every_service_may_throttle_every_other_call(world, issuer):

@@ -151,13 +151,13 @@ def test_retain_leaves_the_objects_and_lets_go_of_them(world, issuer, key, how):
     assert len(after["grafana"]) == 1
 
 
-def test_an_existing_provider_only_gains_audiences(world, issuer, key):
+def test_an_existing_provider_is_left_as_it_was_found(world, issuer, key):
     url = world.stack.url(issuer)
     world.aws.iam.create_open_id_connect_provider(Url=url, ClientIDList=["theirs"])
     world.stack.apply(manifest(issuer, {"web": identity("aws")}), key.jwks)
     assert world.audiences(issuer) == ["sts.amazonaws.com", "theirs"]
     world.stack.destroy(issuer)
-    assert world.trust(issuer) == {"provider": ["sts.amazonaws.com", "theirs"]}
+    assert world.trust(issuer) == {"provider": ["theirs"]}
 
 
 def test_tag_owners_are_never_removed(world, issuer, key):

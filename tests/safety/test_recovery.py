@@ -166,3 +166,19 @@ def test_a_large_upload_that_began_before_the_last_sweep_is_searched(swept, key)
     with world.proxy.inject("", backdated, operation="ListObjectVersions"):
         stack.invoke("rotate")
     assert world.versions("input/large") == []
+
+
+def test_a_restored_bucket_keeps_an_object_whose_outputs_are_all_elsewhere(world, issuer, key):
+    boards = {"boards": identity("grafana", account="apps/boards")}
+    world.stack.apply(manifest(issuer, boards), key.jwks)
+    backup = world.backup(issuer)
+    web = identity(grafana={"parameters": {"token": f"/safety-extra/{issuer}/token"}})
+    world.stack.apply(manifest(issuer, boards | {"web": web}))
+
+    world.erase(issuer)
+    with world.stack.events_paused():
+        put_all(world, backup)
+    world.stack.sweep(issuer)
+    world.stack.sweep(issuer)
+    assert world.grafana.whoami(world.stack.parameters(f"/safety-extra/{issuer}")["token"])
+    assert not world.status(issuer)["ready"]

@@ -14,6 +14,7 @@ from safety.format_1 import CURRENT, GONE, ISSUERS, NAME, RETIRING, REVOKED, Rep
 from safety.world import PARTIES, complaints, identity, key_states, manifest, writes
 
 TOKEN = "identities/web/grafana/token"
+DEFAULT_TTL = 3600
 RECORDS = ("state/keyring/", "state/published/", "state/registered/", "recovery/keyring/")
 
 
@@ -62,12 +63,16 @@ def seen(world):
                 "RoleId"
             ]
             role["inline"] = role["inline"].get("keywell")
+        mount = world.mount(issuer)
+        for role in mount.get("roles", {}).values():
+            role["token_ttl"] = role["token_ttl"] or DEFAULT_TTL
+            role["bound_claims"] = role["bound_claims"] or {}
         return {field: status.get(field) for field in fields} | {
             "served": world.stack.served_keys(issuer),
             "parameters": world.stack.parameters(issuer) | {TOKEN: None},
             "tailscale": world.identities(issuer),
             "roles": roles,
-            "vault": world.mount(issuer),
+            "vault": mount,
             "grafana": [account | {"tokens": None} for account in world.accounts(issuer)],
         }
 
@@ -114,7 +119,8 @@ def test_workloads_still_get_in(scene, world, upgrade):
 
     signer = world.stack.url("signer")
     minted = mint(world.stack, "signer", token(CURRENT, signer))
-    assert world.vault.login(f"{NAME}-signer", "web", minted).ok
+    login = world.vault.login(f"{NAME}-signer", "web", minted)
+    assert login.json()["auth"]["lease_duration"] == DEFAULT_TTL
     assert exchange(world.stack, "signer", token(REVOKED, signer)).status_code == 400
 
     role = world.status("outside")["outputs"]["deploy"]["aws"]["role-arn"]
@@ -129,6 +135,8 @@ def test_the_parties_get_only_the_writes_that_the_changelog_announces(upgrade):
     at_parties = [call for call in upgrade.first if call.service in ("iam", *PARTIES)]
     assert sorted(described(call) for call in at_parties if call.write) == [
         f"POST /auth/{{mount}}/config /v1/auth/{NAME}-home/config",
+        f"POST /auth/{{mount}}/role/{{name}} /v1/auth/{NAME}-home/role/web",
+        f"POST /auth/{{mount}}/role/{{name}} /v1/auth/{NAME}-signer/role/web",
         "POST /serviceaccounts/{id}/tokens",
         f"PutRolePolicy {NAME}-home-web keywell-guard",
         f"PutRolePolicy {NAME}-home-web keywell-secrets",

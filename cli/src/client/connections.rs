@@ -2,15 +2,17 @@
 
 use aws_sdk_ssm::types::{ParameterTier, ParameterType};
 use jiff::Timestamp;
-use keywell_model::event::CheckReply;
-use keywell_model::stack::{StageName, layout};
+use keywell_model::event::{CheckReply, ReplaceReply, Replacement};
+use keywell_model::stack::StageName;
+use keywell_model::stack::layout::{self, Input};
 use keywell_model::{Name, Problem, Reason, Result};
 use keywell_shared::io::connection::holds_secret;
 use keywell_shared::io::sdk::SdkResult;
 use serde::Serialize;
 use serde_json::json;
 
-use super::stack::Stack;
+use super::stack::{Issuer, Stack};
+use super::upload::{Receipt, Upload};
 use crate::base::{Progress, Waiting};
 
 /// What a party has to trust, for `register` to prove itself with no secret.
@@ -48,25 +50,49 @@ impl Stack {
         self.invoke(StageName::Register, json!({"check": connection})).await
     }
 
-    /// Checks a connection that has no secret and is not stored. `register` uses stored ones only,
-    /// since an event must not be able to send its token anywhere; a passing name keeps a connection
-    /// that works from being replaced on trust.
+    /// Checks a connection that has no secret and is not stored.
     pub async fn try_out(
         &self,
         connection: &impl Serialize,
         progress: &dyn Progress,
     ) -> Result<CheckReply> {
+        let _waiting = Waiting::start(progress, "having the register function log in");
+        self.on_trial(connection, progress, async |trial| self.check(&trial).await).await
+    }
+
+    /// The issuers that have objects at the connection `name` which `replacement` does not lead to.
+    pub async fn stranded_by(
+        &self,
+        name: &Name,
+        replacement: &impl Serialize,
+        progress: &dyn Progress,
+    ) -> ReplaceReply {
+        let _waiting = Waiting::start(progress, "looking for the issuers' objects there");
+        let ask = async |with| {
+            let event = json!({"replace": Replacement { connection: name.clone(), with }});
+            self.invoke(StageName::Register, event).await
+        };
+        self.on_trial(replacement, progress, ask).await?
+    }
+
+    /// `register` uses stored connections only, since an event must not be able to send its token
+    /// anywhere. A passing name keeps one that works from being replaced on trust.
+    async fn on_trial<T>(
+        &self,
+        connection: &impl Serialize,
+        progress: &dyn Progress,
+        ask: impl AsyncFnOnce(Name) -> Result<T>,
+    ) -> Result<T> {
         let name: Name = format!("trial-{}", Timestamp::now().as_microsecond()).parse()?;
         let parameter = layout::connection_parameter(&self.name, &name);
-        let _waiting = Waiting::start(progress, "having the register function log in");
         self.store(&parameter, connection, Existing::Keep).await?;
-        let reply = self.check(&name).await;
+        let reply = ask(name).await;
 
         let ssm = aws_sdk_ssm::Client::new(&self.aws);
         let removal = ssm.delete_parameter().name(&parameter).send().await;
         if let Err(problem) = removal.unless(&["ParameterNotFound"], format!("delete {parameter}"))
         {
-            progress.warn(&format!("{problem}; it holds no secret, and nothing uses it"));
+            progress.warn(&format!("{problem}; nothing uses it, so delete it yourself"));
         }
         reply
     }
@@ -88,5 +114,12 @@ impl Stack {
         let put = put.r#type(ParameterType::SecureString).tier(ParameterTier::IntelligentTiering);
         let reply = put.value(value).overwrite(existing == Existing::Replace).send().await;
         Ok(reply.unless(&["ParameterAlreadyExists"], format_args!("store {parameter}"))?.is_some())
+    }
+}
+
+impl Issuer<'_> {
+    /// Has the issuer forget what it cannot reach through this connection.
+    pub async fn abandon(&self, connection: &Name) -> Result<Receipt> {
+        Upload::new(Input::Abandon(connection.as_str()), []).send(self).await
     }
 }

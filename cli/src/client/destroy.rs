@@ -11,11 +11,35 @@ use super::wait::{self, Verdict};
 use crate::base::{Error, Result};
 
 impl Issuer<'_> {
+    /// The status to destroy by. A tombstone may be a restored one, so the functions look first.
+    pub async fn status_to_destroy(&self) -> Result<Status> {
+        self.restore_status().await;
+        if self.status_or_tombstone().await?.lifecycle == Lifecycle::Destroyed {
+            self.reconcile().await?;
+        }
+        Ok(self.status_or_tombstone().await?)
+    }
+
+    /// The other issuers that trade this one's tokens, and would those of the next of its name.
+    pub async fn minting_issuers(&self, status: &Status) -> Vec<Name> {
+        let (mut others, problems) = match self.stack.statuses().await {
+            Ok(found) => found,
+            Err(problem) => (Vec::new(), vec![problem]),
+        };
+        for problem in problems {
+            self.progress.warn(&format!("cannot tell every issuer that mints from it: {problem}"));
+        }
+        let is_this =
+            |from: &String| from == self.name.as_str() || Some(from) == status.url.as_ref();
+        others.retain(|other| other.name != *self.name && other.mints_from.iter().any(is_this));
+        others.into_iter().map(|other| other.name).collect()
+    }
+
     /// Destroys the issuer that has this `uid`, and no later one of its name. Returns the tombstone.
     pub async fn destroy(&self, uid: &str, abandon: &[Name], timeout: Period) -> Result<Status> {
         let mut receipts = Vec::new();
         for connection in abandon {
-            receipts.push(Upload::new(Input::Abandon(connection.as_str()), []).send(self).await?);
+            receipts.push(self.abandon(connection).await?);
         }
         receipts.push(Upload::new(Input::Destroy, uid).send(self).await?);
 

@@ -22,7 +22,7 @@ pub use self::connections::{Existing, OwnIdentity};
 pub use self::keys::retiring;
 pub use self::mint::mint;
 pub use self::plan::{Plan, is_failure};
-pub use self::revoke::{Revocation, exposure, key_to_revoke};
+pub use self::revoke::{Revocation, SignOut, exposure, key_to_revoke, sign_outs};
 pub use self::source::{Source, check_takes_uploads};
 pub use self::stack::{Issuer, Stack};
 pub use self::status::problem_of;

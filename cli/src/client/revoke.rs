@@ -3,11 +3,11 @@
 use keywell_model::keys::Fingerprint;
 use keywell_model::manifest::KeySource;
 use keywell_model::stack::layout::Input;
-use keywell_model::state::{ConditionType, KeyStatus, Status};
-use keywell_model::{Period, Problem, Reason};
+use keywell_model::state::{ConditionType, KeyState, KeyStatus, Status};
+use keywell_model::{Name, Period, Problem, Reason};
 use keywell_shared::party::Kind;
+use keywell_shared::party::vault::own_mount;
 use serde::Serialize;
-use strum::VariantArray;
 
 use super::stack::Issuer;
 use super::status::problem_of;
@@ -21,7 +21,16 @@ use crate::base::{Error, Result, suggest, unknown_parties};
 pub struct Revocation {
     pub revoked: Fingerprint,
     pub keys: Vec<KeyStatus>,
+    pub sign_in_again: Vec<SignOut>,
     pub still_exposed: Vec<String>,
+}
+
+/// What a revocation ends of one identity's.
+#[derive(Debug, PartialEq, Eq, Serialize)]
+pub struct SignOut {
+    pub identity: Name,
+    pub connection: Name,
+    pub ended: &'static str,
 }
 
 impl Issuer<'_> {
@@ -53,16 +62,22 @@ impl Issuer<'_> {
             let hint = "apply the manifest, which finishes the revocation";
             return Err(Error::not_ready(Problem::new(Reason::NoManifest, message, hint)));
         }
-        let mut still_exposed = exposure(before);
+        let sign_in_again = sign_outs(&self.stack.name, before, &key);
+        let mut still_exposed = exposure(&self.stack.name, before);
+        for issuer in self.minting_issuers(&status).await {
+            still_exposed.push(format!(
+                "{issuer} mints from this issuer: what was got with its tokens is not ended."
+            ));
+        }
         let registered = status.conditions.iter().find(|it| it.kind == ConditionType::Registered);
         if let Some(Problem { reason, message, hint }) = registered.and_then(problem_of)
             && reason != Reason::NoKeys
         {
             still_exposed.push(format!(
-                "A party may not have heard, and Vault keeps a key until it does: {message} ({hint})."
+                "A party may not have heard, and keeps the key or what it issued until it does: {message} ({hint})."
             ));
         }
-        Ok(Revocation { revoked: key, keys: status.keys, still_exposed })
+        Ok(Revocation { revoked: key, keys: status.keys, sign_in_again, still_exposed })
     }
 
     /// Whether a manifest was uploaded, which shows that an issuer with no usable status exists.
@@ -94,7 +109,7 @@ pub fn key_to_revoke(status: &Status, wanted: &str, allows_unseen: bool) -> Resu
     if let Some(key) = by_fingerprint.or_else(|| keys.iter().find(|key| key.kid == wanted)) {
         return Ok(key.fingerprint.clone());
     }
-    if allows_unseen {
+    if allows_unseen || status.retired_keys.iter().any(|key| key.as_str() == wanted) {
         return Ok(wanted.parse()?);
     }
     let known = suggest(wanted, keys.iter().map(|key| &key.fingerprint));
@@ -102,8 +117,51 @@ pub fn key_to_revoke(status: &Status, wanted: &str, allows_unseen: bool) -> Resu
     Err(Error::failed(Reason::NotFound, format!("{name} has no key `{wanted}`"), hint))
 }
 
+/// The workloads that have to sign in again once `key` is revoked. `stack` is the stack's `Name`.
+pub fn sign_outs(stack: &str, status: &Status, key: &Fingerprint) -> Vec<SignOut> {
+    let is_held = |held: &KeyStatus| held.fingerprint == *key && held.state != KeyState::Revoked;
+    if !status.keys.iter().any(is_held) && !status.retired_keys.contains(key) {
+        return Vec::new();
+    }
+    let sign_out = |(identity, connection, reach): (&Name, &Name, Reach)| {
+        let Reach::Ends(ended) = reach else { return None };
+        Some(SignOut { identity: identity.clone(), connection: connection.clone(), ended })
+    };
+    reaches(stack, status).filter_map(sign_out).collect()
+}
+
+/// What becomes of the credentials that one object has given out.
+enum Reach {
+    Ends(&'static str),
+    Misses(&'static str),
+}
+
+fn reaches<'a>(
+    stack: &str,
+    status: &'a Status,
+) -> impl Iterator<Item = (&'a Name, &'a Name, Reach)> {
+    let own_mount = own_mount(stack, &status.name);
+    let grants = status.outputs.iter().flat_map(|(name, all)| all.iter().map(move |it| (name, it)));
+    grants.filter_map(move |(identity, (connection, outputs))| {
+        let reach = match Kind::of(status, connection)? {
+            Kind::Aws => Reach::Ends("its role's sessions are denied"),
+            Kind::Grafana => Reach::Ends("its token is replaced"),
+            Kind::Tailscale => Reach::Misses(
+                "Tailscale API tokens last up to an hour; auth keys and devices made with them stay.",
+            ),
+            Kind::Vault if outputs.get("mount") == Some(&own_mount) => {
+                Reach::Ends("its tokens are revoked")
+            }
+            Kind::Vault => Reach::Misses(
+                "Vault tokens from a mount that keywell did not make last for their TTL: run `vault lease revoke -prefix auth/MOUNT`.",
+            ),
+        };
+        Some((identity, connection, reach))
+    })
+}
+
 /// What a revocation does not reach.
-pub fn exposure(status: &Status) -> Vec<String> {
+pub fn exposure(stack: &str, status: &Status) -> Vec<String> {
     let caching =
         status.keys.iter().filter_map(|key| Some(key.trusted_at?.duration_since(key.seen_at?)));
     let caching = caching.max().map(|longest| Period::from_secs(longest.as_secs().unsigned_abs()));
@@ -112,25 +170,16 @@ pub fn exposure(status: &Status) -> Vec<String> {
         "Verifiers accept the key until they fetch the key set again: within {caching} if they \
          honour Cache-Control. To cut one off now, remove its identities."
     )];
-    let connections: Vec<_> = status.outputs.values().flat_map(|each| each.keys()).collect();
-    for &party in Kind::VARIANTS {
-        if !connections.iter().any(|connection| Kind::of(status, connection) == Some(party)) {
-            continue;
+    for (_, _, reach) in reaches(stack, status) {
+        if let Reach::Misses(what) = reach
+            && !exposure.iter().any(|said| said == what)
+        {
+            exposure.push(what.to_owned());
         }
-        let outlasting = match party {
-            Kind::Aws => {
-                "AWS role sessions last until they expire: use \"Revoke sessions\" on each role."
-            }
-            Kind::Tailscale => {
-                "Tailscale API tokens last up to an hour; auth keys and devices made with them stay."
-            }
-            Kind::Vault => {
-                "Vault tokens last for their TTL: run `vault lease revoke -prefix auth/MOUNT`."
-            }
-            Kind::Grafana => continue,
-        };
-        exposure.push(outlasting.to_owned());
     }
+    exposure.extend(status.left_behind.iter().map(|left| {
+        format!("keywell no longer manages {}, and ends nothing that it issued.", left.object)
+    }));
     for (_, Problem { message, hint, .. }) in unknown_parties(status) {
         exposure.push(format!("More may stay exposed: {message} ({hint})."));
     }
@@ -158,8 +207,17 @@ mod tests {
     }
 
     #[test]
+    fn only_a_key_that_was_served_signs_workloads_out() {
+        let (mut status, other) = (samples::ready(), samples::public_key(1).fingerprint().clone());
+        assert_eq!(sign_outs("keywell", &status, &other), []);
+        status.retired_keys.push(other.clone());
+        let ended = sign_outs("keywell", &status, &other);
+        assert_eq!(Vec::from_iter(ended.iter().map(|it| it.connection.as_str())), ["aws", "vault"]);
+    }
+
+    #[test]
     fn a_party_is_known_by_the_status_and_never_by_its_outputs() {
-        let says = |status: &Status, what| exposure(status).concat().contains(what);
+        let says = |status: &Status, what| exposure("other", status).concat().contains(what);
         let mut status = samples::with_vault_named("prod");
         assert!(says(&status, "upgrade the stack") && !says(&status, "Vault tokens"));
         status.parties.insert("prod".parse().unwrap(), Kind::Vault.name());

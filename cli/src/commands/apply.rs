@@ -25,7 +25,7 @@ Examples:
 pub(crate) struct Args {
     #[command(flatten)]
     desired: DesiredArgs,
-    /// Confirm a manifest that removes all identities, or more than five, or changes `keys.source`
+    /// Confirm a manifest that removes all objects or more than five, looks like a rename, or changes `keys.source`
     #[arg(long)]
     allow_removal: bool,
     /// Upload although the plan has a problem, such as a party that is down

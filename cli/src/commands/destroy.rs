@@ -1,13 +1,14 @@
 use keywell::base::{Result, count};
 use keywell_model::Name;
 use keywell_model::state::{Lifecycle, Status};
+use serde::Serialize;
 
 use super::common::{Context, Timeout};
-use crate::ui::{Text, bad, bold, caution, dim, spans};
+use crate::ui::{Text, bad, bold, caution, dim, outputs, spans};
 
 /// Tear an issuer down: first the trust in it, then its documents and keys
 ///
-/// What was adopted, or has `deletionPolicy: retain`, stays. So do revocations. Run it again to
+/// What was adopted, or has `deletionPolicy: retain`, stays and is listed, and so do revocations. Run it again to
 /// carry on with a teardown that has stalled.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
@@ -27,16 +28,36 @@ pub(crate) struct Args {
 pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
     let (ui, Args { issuer: name, abandon, timeout }) = (&context.ui, args);
     let issuer = context.issuer(name).await?;
-    issuer.restore_status().await;
-    let mut status = issuer.status_or_tombstone().await?;
+    let mut status = issuer.status_to_destroy().await?;
+    let minting_issuers = issuer.minting_issuers(&status).await;
     if status.lifecycle != Lifecycle::Destroyed {
         if status.lifecycle == Lifecycle::Active || !abandon.is_empty() {
-            ui.tell(consequences(&status, abandon));
+            let mut text = consequences(&status, abandon);
+            text.append(minting(&minting_issuers));
+            ui.tell(text);
             ui.confirm_by(&format!("Type `{name}` to destroy it:"), &[name.as_str()])?;
         }
         status = issuer.destroy(&status.uid, abandon, timeout.limit).await?;
     }
-    ui.show(&status, spans![bold(name), " is destroyed"])
+    let mut text = Text::from(spans![bold(name), " is destroyed"]);
+    text.append(outputs::left_behind(&status));
+    text.append(minting(&minting_issuers));
+    ui.show(&Report { status, minting_issuers }, text)
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Report {
+    #[serde(flatten)]
+    status: Status,
+    minting_issuers: Vec<Name>,
+}
+
+fn minting(issuers: &[Name]) -> Text {
+    let mut text = Text::default();
+    let heading = "Issuers whose mint rules trust it, and would trust the next of its name";
+    text.section(heading, issuers.iter().map(|issuer| spans![issuer.as_str()]));
+    text
 }
 
 fn consequences(status: &Status, abandoned: &[Name]) -> Text {

@@ -67,6 +67,7 @@ fn in_depth(status: &Status, now: Timestamp) -> Text {
     let mut text = Text::from(spans![bold(&status.name), " is ", state(status)]);
     if status.lifecycle == Lifecycle::Destroyed {
         text.section("Revoked for good", status.keys.iter().map(|key| keys::row(key, now)));
+        text.append(outputs::left_behind(status));
         return text;
     }
     text.facts(2, &[("URL", status.url.clone()), ("IAM provider", status.provider_arn.clone())]);
@@ -96,6 +97,12 @@ fn in_depth(status: &Status, now: Timestamp) -> Text {
     }
 
     let repairs = status.repairs.iter().map(|it| spans![dim(relative(it.at, now)), &it.change]);
+    let restrictions = status.restrictions.iter().map(|it| {
+        let identity = it.identity.as_ref().map(|name| format!("{name}/")).unwrap_or_default();
+        spans![dim(format!("{identity}{}", it.connection)), &it.restriction]
+    });
+    text.section("Restricted by others, and left so", restrictions);
+    text.append(outputs::left_behind(status));
     text.section("Repairs", repairs);
     text.section("Warnings", status.warnings.iter().map(|warning| spans![warning]));
 

@@ -74,7 +74,7 @@ impl Workload<'_> {
         let grant = manifest.and_then(|it| it.identities.get(identity)?.grants.at(&connection));
         let grant = grant.and_then(|grant| grant.parse::<TailscaleSettings>().ok());
         let tags: Vec<_> =
-            grant.iter().flat_map(|it| &it.settings.tags).map(String::as_str).collect();
+            grant.iter().flat_map(|it| &it.settings.tags).flatten().map(String::as_str).collect();
         Ok(workload::tailscale_operator(self.subject(identity), &client_id, &audience, &tags))
     }
 

@@ -33,6 +33,14 @@ pub(crate) fn by_path(values: &Values) -> impl Iterator<Item = (String, &str)> {
     })
 }
 
+/// What keywell has let go of. Empty if there is none.
+pub(crate) fn left_behind(status: &Status) -> Text {
+    let mut text = Text::default();
+    let rows = status.left_behind.iter().map(|left| spans![dim(&left.connection), &left.object]);
+    text.section("Left behind, and trusting the issuer's URL unless removed since", rows);
+    text
+}
+
 #[cfg(test)]
 mod tests {
     #[test]

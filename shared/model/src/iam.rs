@@ -7,6 +7,7 @@ use percent_encoding::percent_decode_str;
 use serde_json::{Map, Value};
 use wildmatch::WildMatch;
 
+use crate::hash::short_hash;
 use crate::json::one_or_many;
 
 /// Keeps the document as it was written. Equality ignores order, and the other differences that
@@ -43,6 +44,20 @@ impl Policy {
         let (own, others) = (self.meaning(), other.meaning());
         other.statements().all(|theirs| !theirs.allows() || own.contains(&theirs.meaning()))
             && self.statements().all(|ours| ours.allows() || others.contains(&ours.meaning()))
+    }
+
+    pub fn denies(&self) -> impl Iterator<Item = Statement<'_>> {
+        self.statements().filter(|statement| !statement.allows())
+    }
+
+    /// Whether this denies something, and allows nothing.
+    pub fn only_denies(&self) -> bool {
+        self.denies().next().is_some() && !self.statements().any(Statement::allows)
+    }
+
+    pub fn has(&self, statement: Statement<'_>) -> bool {
+        let meaning = statement.meaning();
+        self.statements().any(|own| own.meaning() == meaning)
     }
 
     /// The values of all condition keys that end in `suffix`.
@@ -124,6 +139,11 @@ impl<'a> Statement<'a> {
         members(&self.0["Condition"]).flat_map(move |(operator, keys)| {
             members(keys).map(|(key, values)| Condition { operator, key, values: strings(values) })
         })
+    }
+
+    /// The same for statements that mean the same.
+    pub fn hash(self) -> String {
+        short_hash(&self.meaning(), 16)
     }
 
     fn meaning(self) -> String {

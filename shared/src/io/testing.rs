@@ -20,7 +20,7 @@ use super::http::{Http, Reply, StatusCode};
 use crate::io::Environment;
 use crate::io::cache::Freshness;
 use crate::io::issuer::Web;
-use crate::io::store::{Control, KeyRequest, KeyStore, ParameterReader};
+use crate::io::store::{Control, KeyRequest, KeyStore, ParameterReader, ParameterStore};
 
 thread_local! {
     static START: Cell<Option<Instant>> = const { Cell::new(None) };
@@ -133,13 +133,45 @@ impl KeyStore for MemoryKms {
 }
 
 #[derive(Default)]
-pub(crate) struct MemoryParameters(pub RefCell<BTreeMap<String, String>>);
+pub(crate) struct MemoryParameters {
+    pub values: RefCell<BTreeMap<String, String>>,
+    markers: RefCell<BTreeMap<String, String>>,
+    pub refuses_puts: Cell<bool>,
+}
 
 #[async_trait(?Send)]
 impl ParameterReader for MemoryParameters {
     async fn values_under(&self, path: &str) -> Result<BTreeMap<String, String>> {
-        let mut values = self.0.borrow().clone();
+        let mut values = self.values.borrow().clone();
         values.retain(|name, _| name.starts_with(&format!("{path}/")));
         Ok(values)
+    }
+}
+
+#[async_trait(?Send)]
+impl ParameterStore for MemoryParameters {
+    async fn values(&self, names: &[String]) -> Result<BTreeMap<String, String>> {
+        let mut values = self.values.borrow().clone();
+        values.retain(|name, _| names.contains(name));
+        Ok(values)
+    }
+
+    async fn marker(&self, name: &str) -> Result<Option<String>> {
+        Ok(self.markers.borrow().get(name).cloned())
+    }
+
+    async fn put(&self, name: &str, value: &str, marker: Option<&str>) -> Result<bool> {
+        if self.refuses_puts.get() {
+            return Err(Problem::new(Reason::Unavailable, "ThrottlingException", "wait"));
+        }
+        self.markers.borrow_mut().extend(marker.map(|marker| (name.to_owned(), marker.to_owned())));
+        self.values.borrow_mut().insert(name.to_owned(), value.to_owned());
+        Ok(true)
+    }
+
+    async fn delete(&self, name: &str) -> Result<()> {
+        self.markers.borrow_mut().remove(name);
+        self.values.borrow_mut().remove(name);
+        Ok(())
     }
 }

@@ -19,8 +19,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use strum::VariantArray;
 
+use super::Kind;
 use super::contract::{self, Cloud, Desired, Observed, Party, Plan, Query, Scope, Services};
-use super::{Kind, info};
 use crate::io::cache::{Cache, Freshness};
 use crate::io::http::Http;
 use crate::io::store::Secrets;
@@ -50,9 +50,10 @@ pub(crate) type Call = Box<dyn FnOnce() -> LocalBoxFuture<'static, Result<Option
 pub(crate) trait Client {
     fn access(&self) -> Access;
 
-    /// Whether the party can verify tokens that are signed with `algorithm`.
-    fn accepts(&self, algorithm: Algorithm) -> bool;
+    /// The signing algorithms that the party can verify, if it verifies any and not all.
+    fn algorithms(&self) -> Option<&[Algorithm]>;
 
+    /// Fails with [`Reason::OtherServer`] if the recorded objects are elsewhere.
     fn observe<'a>(
         self: Rc<Self>,
         scope: &'a Scope<'a>,
@@ -153,8 +154,8 @@ impl<P: Party> Client for LoggedIn<P> {
         self.access.clone()
     }
 
-    fn accepts(&self, algorithm: Algorithm) -> bool {
-        self.algorithms.as_ref().is_none_or(|accepted| accepted.contains(&algorithm))
+    fn algorithms(&self) -> Option<&[Algorithm]> {
+        self.algorithms.as_deref().filter(|_| P::INFO.federates)
     }
 
     fn observe<'a>(
@@ -163,9 +164,12 @@ impl<P: Party> Client for LoggedIn<P> {
         freshness: Freshness,
     ) -> LocalBoxFuture<'a, Result<Box<dyn Observation>>> {
         Box::pin(async move {
-            let desired = contract::desired(scope, &self.kind.name(), info)?;
+            let party = self.kind.name();
+            contract::check_party(scope, &party)?;
+            let desired = contract::desired(scope, &party)?;
             let observed =
                 self.party.observe(&Query { scope, desired: &desired, freshness }).await?;
+            contract::check_server(scope, self.party.server().as_deref(), &observed)?;
             Ok(Box::new(Snapshot { client: self, desired, observed }) as Box<dyn Observation>)
         })
     }
@@ -179,10 +183,21 @@ struct Snapshot<P: Party> {
 
 impl<P: Party> Observation for Snapshot<P> {
     fn plan(&self, scope: &Scope<'_>) -> Plan<Call> {
-        contract::plan(scope, &self.desired, &self.observed).map(&|write| -> Call {
+        let (party, server) = (Some(self.client.kind.name()), self.client.party.server());
+        let plan = Plan { party, server, ..contract::plan(scope, &self.desired, &self.observed) };
+        plan.map(&|write| -> Call {
             let client = Rc::clone(&self.client);
             Box::new(move || Box::pin(async move { client.party.apply(&write).await }))
         })
+    }
+}
+
+#[cfg(test)]
+impl Clients {
+    /// Settles what logging in to a connection gives.
+    pub(crate) async fn stand_in(&self, name: &Name, client: Result<Rc<dyn Client>>) {
+        let login = Rc::clone(self.logins.borrow_mut().entry(name.clone()).or_default());
+        login.get(Freshness::Cached, async { client }).await.ok();
     }
 }
 

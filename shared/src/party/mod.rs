@@ -2,6 +2,8 @@
 
 mod client;
 pub(crate) mod contract;
+#[cfg(test)]
+pub(crate) mod memory;
 mod rules;
 
 use std::collections::BTreeMap;

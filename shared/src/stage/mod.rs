@@ -16,7 +16,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use keywell_model::event::{self, CheckReply, Event, Preview, PreviewRequest};
+use keywell_model::event::{
+    self, CheckReply, Event, Preview, PreviewRequest, ReplaceReply, Replacement,
+};
 use keywell_model::stack::{Stack, StageName};
 use keywell_model::{Name, Problem, Result};
 use serde_json::{Value, json};
@@ -95,6 +97,10 @@ pub(crate) trait Stage {
 
     async fn check(&self, _connection: &Name) -> CheckReply {
         Err(event::misdirected("check"))
+    }
+
+    async fn replace(&self, _replacement: &Replacement) -> ReplaceReply {
+        Err(event::misdirected("replace"))
     }
 
     async fn secrets_key(&self) -> Result<Rc<String>> {
@@ -179,6 +185,7 @@ pub(crate) async fn handle<S: Stage>(
         }
         Event::Preview(request) => Ok(json!(preview(stage, request).await?)),
         Event::Check(connection) => Ok(json!(stage.check(&connection).await)),
+        Event::Replace(replacement) => Ok(json!(stage.replace(&replacement).await)),
         Event::SecretsKey => Ok(json!(*stage.secrets_key().await?)),
     }
 }

@@ -5,7 +5,9 @@ use std::path::{Path, PathBuf};
 use keywell::base::{Error, Progress, Result};
 use keywell::client::Existing;
 use keywell_model::keys::{Algorithm, holds_private_material};
+use keywell_model::manifest::Grant;
 use keywell_model::stack::layout;
+use keywell_model::text::join;
 use keywell_model::{Name, Problem, Reason};
 use keywell_shared::io::http::check_private_channel;
 use keywell_shared::party::{Connection, Kind};
@@ -31,6 +33,9 @@ pub(super) struct PartyArgs {
     /// A signing algorithm that the party accepts, if it does not accept all; may be repeated
     #[arg(long = "algorithm", value_name = "ALG", value_parser = parse_algorithm)]
     algorithms: Vec<Algorithm>,
+    /// Replace the connection although its objects are at another server, where they then stay
+    #[arg(long)]
+    abandon: bool,
 }
 
 /// What every party's connection has, and what the manifests ask of it.
@@ -39,7 +44,8 @@ pub(super) struct Draft<S> {
     name: Name,
     algorithms: Option<Vec<Algorithm>>,
     pub ca_pem: Option<String>,
-    pub uses: Vec<S>,
+    abandons: bool,
+    pub uses: Vec<Grant<S>>,
 }
 
 impl PartyArgs {
@@ -48,7 +54,7 @@ impl PartyArgs {
         for path in &self.files {
             let (manifest, _) = files::read_manifest(ui, path)?;
             for (_, grant) in manifest.grants().filter(|(_, grant)| grant.party == party.name()) {
-                grants.push((grant.connection().clone(), grant.parse::<S>()?.settings));
+                grants.push((grant.connection().clone(), grant.parse::<S>()?));
             }
         }
         let first = grants.first().map(|(name, _)| name);
@@ -66,8 +72,9 @@ impl PartyArgs {
             ui.warn(&format!("no identity in the manifests uses the {party} connection `{name}`"));
         }
         let algorithms = Some(self.algorithms.clone()).filter(|listed| !listed.is_empty());
-        let uses = own.into_iter().map(|(_, settings)| settings).collect();
-        Ok(Draft { party, name, algorithms, ca_pem: read_ca(self.ca.as_deref())?, uses })
+        let uses = own.into_iter().map(|(_, grant)| grant).collect();
+        let (ca_pem, abandons) = (read_ca(self.ca.as_deref())?, self.abandon);
+        Ok(Draft { party, name, algorithms, ca_pem, abandons, uses })
     }
 }
 
@@ -77,13 +84,34 @@ impl<S> Draft<S> {
     }
 
     pub(super) async fn store(&self, context: &Context, settings: &impl Serialize) -> Result<()> {
-        let parameter = layout::connection_parameter(&context.stack().await?.name, &self.name);
-        store(context, &parameter, &self.with(settings)).await
+        let (stack, name, connection) = (context.stack().await?, &self.name, self.with(settings));
+        let parameter = layout::connection_parameter(&stack.name, name);
+        // With --abandon there may be none to replace, if it was deleted with its objects in service.
+        if !self.abandons && stack.store(&parameter, &connection, Existing::Keep).await? {
+            return announce(context, &parameter);
+        }
+        let stranded = stack.stranded_by(name, &connection, &context.ui).await?;
+        if !stranded.is_empty() {
+            let message = format!(
+                "{} made objects through `{name}` that this server does not show, and that would go on trusting unseen",
+                join(&stranded),
+            );
+            if !self.abandons {
+                let hint = "check the address, or pass another --name; if the old server is gone for good, pass --abandon";
+                return Err(Error::failed(Reason::OtherServer, message, hint));
+            }
+            context.ui.warn(&message);
+        }
+        put(context, &parameter, &connection).await?;
+        for issuer in &stranded {
+            context.issuer(issuer).await?.abandon(name).await?;
+        }
+        announce(context, &parameter)
     }
 }
 
-/// Stores a connection that has passed its check, and says so.
-pub(super) async fn store(
+/// Stores a connection that has passed its check.
+pub(super) async fn put(
     context: &Context,
     parameter: &str,
     connection: &impl Serialize,
@@ -96,6 +124,10 @@ pub(super) async fn store(
         })?;
         stack.store(parameter, connection, Existing::Replace).await?;
     }
+    Ok(())
+}
+
+pub(super) fn announce(context: &Context, parameter: &str) -> Result<()> {
     let text = spans!["The connection ", good("works"), ", and is stored as ", parameter];
     context.ui.show(&json!({"parameter": parameter}), text)
 }

@@ -5,7 +5,7 @@ use keywell_model::Name;
 use keywell_model::stack::layout;
 use keywell_shared::io::key_source::KeySourceConnection;
 
-use super::draft::{parse_url, read_ca, store};
+use super::draft::{announce, parse_url, put, read_ca};
 use crate::commands::common::{Context, files};
 
 /// Connect an API server whose keys each sweep fetches, for `keys.source: url`
@@ -41,5 +41,6 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
     }
     let keys = connection.fetch(context.http().await?).await?;
     context.ui.tell(format!("It serves {}.", count(keys.len(), "key")));
-    store(context, &parameter, &connection).await
+    put(context, &parameter, &connection).await?;
+    announce(context, &parameter)
 }

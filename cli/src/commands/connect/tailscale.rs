@@ -15,6 +15,8 @@ use crate::commands::common::{Context, files};
 use crate::ui::{Text, spans};
 
 const CONSOLE: &str = "https://console.tailscale.com/admin/settings/trust-credentials";
+/// The one tag of keywell's own credential. With several, it could grant only all of them at once.
+const OWN_TAG: &str = "tag:keywell";
 
 /// Connect a tailnet
 ///
@@ -34,7 +36,8 @@ pub(crate) struct Args {
     /// That credential is an OAuth client; read its secret from a prompt or stdin
     #[arg(long)]
     with_secret: bool,
-    /// Let keywell add missing `tagOwners` to the tailnet policy, not only report them
+    /// Let keywell add missing `tagOwners` to the tailnet policy, not only report them. Not for a
+    /// policy that is kept in Git or Terraform, which would undo that
     #[arg(long)]
     edit_policy: bool,
     /// Print what to create in Tailscale, and store nothing
@@ -52,8 +55,9 @@ pub(crate) struct Args {
 
 pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
     let ui = &context.ui;
-    let draft = args.party.draft(ui, Kind::Tailscale)?;
-    let needs = Needs::of(&draft.uses, args.edit_policy);
+    let draft = args.party.draft::<TailscaleSettings>(ui, Kind::Tailscale)?;
+    let uses = Vec::from_iter(draft.uses.iter().map(|grant| grant.settings.clone()));
+    let needs = Needs::of(&uses, args.edit_policy);
     let stack = context.stack().await?;
     let own = if args.with_secret { None } else { Some(stack.own_identity().await?) };
     let setup = needs.setup(own, args.audience.clone());
@@ -100,6 +104,8 @@ struct Needs {
     companions: &'static [&'static str],
     /// Each tag to grant, with the tags that the manifests say own it.
     tags: TagOwners,
+    /// The tags of each identity.
+    tag_sets: Vec<BTreeSet<String>>,
     /// The manifests' `tagOwners`, unless keywell may add them itself.
     entries: TagOwners,
 }
@@ -117,8 +123,10 @@ impl Needs {
             (None, &[])
         };
         let own = scope.into_iter().chain(["federated_keys"]).map(str::to_owned);
-        let scopes = uses.iter().flat_map(|each| each.scopes.iter().cloned()).chain(own).collect();
-        let tags = uses.iter().flat_map(|each| &each.tags).map(|tag| {
+        let scopes =
+            uses.iter().flat_map(|each| each.scopes.iter().flatten().cloned()).chain(own).collect();
+        let tag_sets = Vec::from_iter(uses.iter().filter_map(|each| each.tags.clone()));
+        let tags = tag_sets.iter().flatten().map(|tag| {
             let listed = owners().filter(|(owned, _)| *owned == tag).flat_map(|(_, owners)| owners);
             (tag.clone(), listed.filter(|owner| owner.starts_with("tag:")).cloned().collect())
         });
@@ -128,7 +136,7 @@ impl Needs {
                 entries.entry(tag.clone()).or_default().extend(owners.iter().cloned());
             }
         }
-        Self { scopes, companions, tags: tags.collect(), entries }
+        Self { scopes, companions, tags: tags.collect(), tag_sets, entries }
     }
 
     fn setup(&self, own: Option<OwnIdentity>, audience: Option<String>) -> Setup {
@@ -136,11 +144,14 @@ impl Needs {
         scopes.extend(self.companions.iter().map(|&scope| scope.to_owned()));
         let all = scopes.clone();
         scopes.retain(|scope| scope.strip_suffix(":read").is_none_or(|wider| !all.contains(wider)));
-        let tags = self.tags.iter().map(|(tag, owners)| owners.first().unwrap_or(tag).clone());
         let (issuer, subject) = own.map(|own| (own.issuer, own.subject)).unzip();
-        let by_admins = tags.clone().map(|tag| (tag, ["autogroup:admin".to_owned()].into()));
-        let tag_owners = by_admins.chain(self.entries.clone()).collect();
-        Setup { issuer, subject, audience, scopes, tags: tags.collect(), tag_owners }
+        let tags = BTreeSet::from_iter((!self.tags.is_empty()).then(|| OWN_TAG.to_owned()));
+        let mut tag_owners = self.entries.clone();
+        for tag in self.tags.keys().chain(&tags) {
+            let owner = if tag == OWN_TAG { "autogroup:admin" } else { OWN_TAG };
+            tag_owners.entry(tag.clone()).or_default().insert(owner.to_owned());
+        }
+        Setup { issuer, subject, audience, scopes, tags, tag_owners }
     }
 
     /// Fails on what `access` certainly lacks, and returns warnings about the rest.
@@ -148,17 +159,28 @@ impl Needs {
         let scopes = self.scopes.iter().filter(|scope| !has_scope(&access.scopes, scope));
         let mut lacking: Vec<_> = scopes.map(|scope| format!("the scope {scope}")).collect();
         let mut warnings = Vec::new();
-        let owns_every_tag = access.tags.is_empty() && has_scope(&access.scopes, "all");
-        for (tag, owners) in &self.tags {
-            match owners.first() {
-                _ if owns_every_tag => {}
-                _ if access.tags.iter().any(|held| held == tag || owners.contains(held)) => {}
-                Some(owner) => lacking.push(format!("{owner}, which owns {tag}")),
-                None if access.tags.is_empty() => lacking.push(tag.clone()),
-                None => warnings.push(format!(
+        let held = BTreeSet::from_iter(access.tags.iter().cloned());
+        let owns_every_tag = held.is_empty() && has_scope(&access.scopes, "all");
+        // A credential can pass on its own tags only all together.
+        let to_own =
+            BTreeSet::from_iter(self.tag_sets.iter().filter(|&set| *set != held).flatten());
+        for (tag, owners) in self.tags.iter().filter(|(tag, _)| to_own.contains(tag)) {
+            if owns_every_tag || !owners.is_disjoint(&held) {
+                continue;
+            }
+            if held.contains(tag) {
+                lacking.push(format!(
+                    "an owner of {tag}, which it can pass on only with all its other tags: give it {OWN_TAG} alone"
+                ));
+            } else if let Some(owner) = owners.first().filter(|_| !held.contains(OWN_TAG)) {
+                lacking.push(format!("{owner}, which owns {tag}"));
+            } else if held.is_empty() {
+                lacking.push(format!("{OWN_TAG}, as an owner of {tag}"));
+            } else {
+                warnings.push(format!(
                     "the tailnet policy must list one of [{}] as an owner of {tag}",
-                    join(&access.tags),
-                )),
+                    join(&held),
+                ));
             }
         }
         if lacking.is_empty() {
@@ -251,6 +273,12 @@ mod tests {
             .unwrap_err();
         let lacking = "it lacks the scope devices:core; tag:keywell, which owns tag:k8s-operator";
         assert!(problem.message.ends_with(lacking), "{problem}");
+    }
+
+    #[test]
+    fn a_held_tag_is_enough_only_if_it_is_the_whole_set() {
+        let problem = needs(EDIT).check(&access("all", "tag:ci tag:keywell")).unwrap_err();
+        assert!(problem.message.contains("an owner of tag:ci"), "{problem}");
     }
 
     #[test]

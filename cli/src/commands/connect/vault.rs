@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use keywell::base::Result;
@@ -14,6 +15,7 @@ use crate::ui::Text;
 /// Connect a Vault or OpenBao server
 ///
 /// It must be reachable from AWS. If keywell cannot log in yet, this prints the commands that let it.
+/// With `-f`, their policy also covers the roles that the manifests adopt.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -64,7 +66,8 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
         settings.role = Some(args.role.as_ref().unwrap_or(&stack.name).clone());
         Some(stack.own_identity().await?)
     };
-    let script = setup(&stack.name, &settings, own.as_ref());
+    let adopted = Vec::from_iter(draft.uses.iter().filter_map(|grant| grant.adopt.as_deref()));
+    let script = setup(&stack.name, &settings, own.as_ref(), &adopted);
     if args.print_setup {
         return ui.show(&json!({"script": script}), script.lines().collect::<Text>());
     }
@@ -87,8 +90,13 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
     draft.store(context, &settings).await
 }
 
-/// The commands that give keywell its own mounts and no others.
-fn setup(stack: &str, connection: &VaultConnection, own: Option<&OwnIdentity>) -> String {
+/// The commands that give keywell its own mounts, and on others the roles that it is to adopt.
+fn setup(
+    stack: &str,
+    connection: &VaultConnection,
+    own: Option<&OwnIdentity>,
+    adopted: &[&str],
+) -> String {
     let VaultConnection { url, namespace, mount, role, .. } = connection;
     let url = quote(url);
     let namespace =
@@ -107,13 +115,20 @@ vault write auth/{mount}/role/{role} role_type=jwt user_claim=sub \\
         }
         _ => format!("vault token create -orphan -policy={stack} -ttl=768h"),
     };
+    // A manifest's `adopt` holds no character that means anything in a policy.
+    let roles = adopted.iter().filter_map(|id| id.rsplit_once('/'));
+    let paths =
+        roles.flat_map(|(mount, role)| [format!("{mount}/config"), format!("{mount}/role/{role}")]);
+    let rule = |path| format!("path \"auth/{path}\" {{ capabilities = [\"read\", \"update\"] }}\n");
+    let adopted = String::from_iter(BTreeSet::from_iter(paths).into_iter().map(rule));
     format!(
         r#"export VAULT_ADDR={url}{namespace}
 vault policy write {stack} - <<'POLICY'
 path "sys/auth" {{ capabilities = ["read"] }}
 path "sys/auth/{stack}-*" {{ capabilities = ["create", "read", "update", "delete", "sudo"] }}
 path "auth/{stack}-*" {{ capabilities = ["create", "read", "update", "delete", "list"] }}
-POLICY
+path "sys/leases/revoke-prefix/auth/{stack}-*" {{ capabilities = ["update", "sudo"] }}
+{adopted}POLICY
 {login}
 "#
     )
@@ -149,6 +164,11 @@ mod tests {
             issuer: "https://a1b2.tokens.sts.global.api.aws".into(),
             subject: "arn:aws:iam::111122223333:role/keywell-register".into(),
         };
-        insta::assert_snapshot!(setup("keywell", &connection, Some(&own)));
+        insta::assert_snapshot!(setup(
+            "keywell",
+            &connection,
+            Some(&own),
+            &["jwt/deploy", "jwt/ci"]
+        ));
     }
 }

@@ -79,7 +79,7 @@ pub enum Reason {
     LimitExceeded,
     NoManifest,
     NoKeys,
-    /// The manifest removes many identities or changes the key source, and needs a confirmation.
+    /// The manifest would remove what is more often lost by a slip, and needs a confirmation.
     RemovalHeld,
     /// The manifest would change the issuer's URL.
     UrlPinned,
@@ -87,6 +87,8 @@ pub enum Reason {
     Claimed,
     /// The object exists, and keywell neither made it nor was told to adopt it.
     Foreign,
+    /// The connection leads to another server than the one that holds the issuer's objects.
+    OtherServer,
     NotPublic,
     /// The public URL does not serve what it should.
     NotServed,
@@ -117,6 +119,11 @@ impl Reason {
     /// Whether the problem may go away with no one doing anything.
     pub fn is_transient(self) -> bool {
         matches!(self, Self::Unavailable | Self::Conflict | Self::Pending)
+    }
+
+    /// Whether, as the result of an anonymous fetch, this shows that no verifier gets a key.
+    pub fn serves_no_key(self) -> bool {
+        matches!(self, Self::NoKeys | Self::NotPublic)
     }
 
     /// Whether a new bucket policy or a CDN's cache could explain the problem, for a while.

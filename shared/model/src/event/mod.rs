@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-pub use self::preview::{Access, CheckReply, Preview, PreviewRequest};
+pub use self::preview::{Access, CheckReply, Preview, PreviewRequest, ReplaceReply, Replacement};
 use crate::stack::layout::{self, decode_key};
 use crate::{Name, Problem, Reason, Result};
 
@@ -23,6 +23,7 @@ pub enum Event {
     Issuer(Name),
     Preview(PreviewRequest),
     Check(Name),
+    Replace(Replacement),
     SecretsKey,
 }
 
@@ -46,6 +47,8 @@ impl Event {
             member(request).map(Self::Preview)
         } else if let Some(connection) = members.remove("check") {
             member(connection).map(Self::Check)
+        } else if let Some(replacement) = members.remove("replace") {
+            member(replacement).map(Self::Replace)
         } else if members.contains_key("secretsKey") {
             Ok(Self::SecretsKey)
         } else if members.is_empty() || members.contains_key("detail-type") {

@@ -1,6 +1,6 @@
 //! The read-only requests that the CLI sends to the stages, and their replies.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +33,16 @@ pub struct Preview {
 
 /// `register`'s reply to `{"check": "<connection>"}`: `{"Ok": …}` or `{"Err": …}`.
 pub type CheckReply = Result<Access>;
+
+/// The value of an event's `replace` member. Both are stored connections.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Replacement {
+    pub connection: Name,
+    pub with: Name,
+}
+
+/// `register`'s reply to that: the issuers whose objects the replacement would strand.
+pub type ReplaceReply = Result<BTreeSet<Name>>;
 
 /// What is not secret about a connection that a party has just accepted.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -104,6 +104,9 @@ pub struct KeySettings {
     pub publish_ahead: Option<Period>,
     /// For `external`: the issuer's URL, exactly as in its tokens' `iss`.
     pub issuer: Option<String>,
+    /// For `external`: the issuer signs only for you, so a subject need not name its owner.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub single_tenant: bool,
 }
 
 impl KeySettings {
@@ -133,6 +136,7 @@ impl Default for KeySettings {
             rotate_every: None,
             publish_ahead: None,
             issuer: None,
+            single_tenant: false,
         }
     }
 }
@@ -168,6 +172,8 @@ pub struct Identity {
     pub service_account: Option<String>,
     /// The token's `sub`, in place of `serviceAccount`. `*` matches any run of characters.
     pub subject: Option<String>,
+    /// The identity's former name. It takes over that one's objects, with their IDs.
+    pub renamed_from: Option<Name>,
     #[serde(flatten)]
     #[schemars(skip)]
     pub grants: Grants,
@@ -184,10 +190,14 @@ impl Identity {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 #[schemars(deny_unknown_fields)]
 pub struct MintRule {
     /// The issuer of the incoming token: a keywell issuer's name, or an https URL.
     pub from: String,
+    /// The issuer at that URL signs only for you, so `when` need not name an owner.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub single_tenant: bool,
     /// Claims that the incoming token must have: a name or a JSON pointer, and a pattern with `*`.
     pub when: BTreeMap<String, String>,
     /// The new token's `sub`. `{/a/b}` is a JSON pointer into the verified claims.

@@ -4,7 +4,7 @@ use url::Url;
 
 use super::finding::quoted;
 use super::template::Template;
-use super::tenancy::SharedIssuer;
+use super::tenancy::Tenancy;
 use super::{Flaw, Identity, KeySource, Manifest, MintRule};
 use crate::{Name, Period};
 
@@ -30,6 +30,7 @@ pub(super) fn check(manifest: &Manifest) -> Vec<Flaw> {
     rules.durations();
     for (name, identity) in &manifest.identities {
         rules.identity(name.as_str(), identity);
+        rules.rename(name, identity);
     }
     for (name, rule) in &manifest.mint {
         rules.mint_rule(name.as_str(), rule);
@@ -58,12 +59,13 @@ impl Rules<'_> {
 
     fn key_source(&mut self) {
         let Manifest { keys, path, adopt, mint, .. } = self.manifest;
-        let fields: [(&[&str], _, _); 6] = [
+        let fields: [(&[&str], _, _); 7] = [
             (&["keys", "connection"], keys.connection.is_some(), KeySource::Url),
             (&["keys", "algorithm"], keys.algorithm.is_some(), KeySource::Kms),
             (&["keys", "rotateEvery"], keys.rotate_every.is_some(), KeySource::Kms),
             (&["keys", "publishAhead"], keys.publish_ahead.is_some(), KeySource::Kms),
             (&["keys", "issuer"], keys.issuer.is_some(), KeySource::External),
+            (&["keys", "singleTenant"], keys.single_tenant, KeySource::External),
             (&["mint"], !mint.is_empty(), KeySource::Kms),
         ];
         for (field, is_set, source) in fields {
@@ -138,14 +140,30 @@ impl Rules<'_> {
         };
         let field = ["identities", name, field];
         let subject = identity.subject();
-        let shared = self.manifest.keys.issuer.as_deref().and_then(SharedIssuer::at);
+        let keys = &self.manifest.keys;
+        let tenancy = Tenancy::of(keys.issuer.as_deref().unwrap_or_default(), keys.single_tenant);
         if let Some((message, hint)) = mistake {
             self.error(&field, message, hint);
-        } else if let Some(shared) = shared.filter(|shared| !shared.confines("sub", &subject)) {
-            let message = format!("{} would trust strangers on {}", quoted(&subject), shared.name);
-            self.error(&field, message, shared.hint());
+        } else if !tenancy.confines("sub", &subject) {
+            let (effect, hint) = tenancy.objection("keys.singleTenant");
+            self.error(&field, format!("{} {effect}", quoted(&subject)), hint);
         } else if subject == "*" || subject.starts_with("system:serviceaccount:*") {
             self.warn(&field, "it trusts tokens from every namespace", "name the workload's own");
+        }
+    }
+
+    fn rename(&mut self, name: &Name, identity: &Identity) {
+        let Some(former) = &identity.renamed_from else { return };
+        let (field, identities) =
+            (["identities", name.as_str(), "renamedFrom"], &self.manifest.identities);
+        let mut earlier = identities.range::<Name, _>(..name);
+        if identities.contains_key(former) {
+            let hint = "give the name that it had before; to use that name anew, first apply the rename, and then remove this line";
+            self.error(&field, format!("{former} is still in the manifest"), hint);
+        } else if let Some((other, _)) =
+            earlier.find(|(_, other)| other.renamed_from.as_ref() == Some(former))
+        {
+            self.error(&field, format!("{other} is renamed from {former} too"), "keep one");
         }
     }
 
@@ -161,13 +179,12 @@ impl Rules<'_> {
             self.error(&field("from"), message, "name another issuer");
         }
 
+        let tenancy = Tenancy::of(&rule.from, rule.single_tenant);
         if rule.when.is_empty() {
             self.error(&field("when"), "it has no condition", "add one, such as `sub: <pattern>`");
-        } else if let Some(shared) = SharedIssuer::at(&rule.from)
-            && !rule.when.iter().any(|(claim, pattern)| shared.confines(claim, pattern))
-        {
-            let message = format!("it would trust strangers on {}", shared.name);
-            self.error(&field("when"), message, shared.hint());
+        } else if !rule.when.iter().any(|(claim, pattern)| tenancy.confines(claim, pattern)) {
+            let (effect, hint) = tenancy.objection("singleTenant");
+            self.error(&field("when"), format!("it {effect}"), hint);
         }
         for (claim, pattern) in &rule.when {
             if claim.is_empty() || pattern.is_empty() {

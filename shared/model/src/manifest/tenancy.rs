@@ -6,7 +6,7 @@
 use url::Url;
 
 pub(super) struct SharedIssuer {
-    pub name: &'static str,
+    name: &'static str,
     hosts: &'static [&'static str],
     /// Whether an issuer with a path on these hosts belongs to one customer.
     path_is_private: bool,
@@ -77,26 +77,65 @@ const SHARED: &[SharedIssuer] = &[
     },
 ];
 
-impl SharedIssuer {
-    pub(super) fn at(issuer: &str) -> Option<&'static Self> {
-        let url = Url::parse(issuer).ok()?;
-        let host = url.host_str()?.trim_end_matches('.');
-        let has_path = !url.path().trim_matches('/').is_empty();
-        let shared = SHARED.iter().find(|shared| shared.hosts.contains(&host))?;
-        if shared.path_is_private && has_path { None } else { Some(shared) }
-    }
+/// Whom an issuer signs for.
+pub(super) enum Tenancy {
+    Shared(&'static SharedIssuer),
+    Single,
+    /// It may be shared.
+    Unknown,
+}
 
-    /// Whether all tokens whose `claim` matches `pattern` belong to one customer.
-    pub(super) fn confines(&self, claim: &str, pattern: &str) -> bool {
-        match claim.strip_prefix('/').unwrap_or(claim) {
-            "sub" => self.subjects.iter().any(|form| names_owner(form, pattern)),
-            claim => self.claims.contains(&claim) && names_owner("<owner>/", pattern),
+impl Tenancy {
+    /// `is_single` is what the manifest says, which counts unless keywell knows better.
+    pub(super) fn of(issuer: &str, is_single: bool) -> Self {
+        // A name is one of the stack's own issuers.
+        let Ok(url) = Url::parse(issuer) else { return Self::Single };
+        let host = url.host_str().unwrap_or_default().trim_end_matches('.');
+        let has_path = !url.path().trim_matches('/').is_empty();
+        match SHARED.iter().find(|shared| shared.hosts.contains(&host)) {
+            Some(shared) if shared.path_is_private && has_path => Self::Single,
+            Some(shared) => Self::Shared(shared),
+            None if is_single => Self::Single,
+            None => Self::Unknown,
         }
     }
 
-    pub(super) fn hint(&self) -> String {
-        let forms = self.subjects.join("`, `");
-        format!("begin the subject with your own name in full, before any `*`: `{forms}`")
+    /// Whether all tokens whose `claim` matches `pattern` belong to one customer, as far as can be told.
+    pub(super) fn confines(&self, claim: &str, pattern: &str) -> bool {
+        let is_literal = |count| {
+            let fields = pattern.split([':', '/', '|']).filter(|field| !field.is_empty());
+            fields.take(count).all(|field| !field.contains('*'))
+        };
+        match (self, claim.strip_prefix('/').unwrap_or(claim)) {
+            (Self::Single, _) => true,
+            (Self::Shared(shared), "sub") => {
+                shared.subjects.iter().any(|form| names_owner(form, pattern))
+            }
+            (Self::Shared(shared), claim) => {
+                shared.claims.contains(&claim) && names_owner("<owner>/", pattern)
+            }
+            (Self::Unknown, "sub") => is_literal(2),
+            // Every customer's token may have these.
+            (Self::Unknown, "iss" | "aud") => false,
+            (Self::Unknown, _) => is_literal(1),
+        }
+    }
+
+    /// What a pattern that is not confined does, and a hint. `field` is where `singleTenant` goes.
+    pub(super) fn objection(&self, field: &str) -> (String, String) {
+        let Self::Shared(shared) = self else {
+            return (
+                "names no owner, so it would trust strangers if others use that issuer".to_owned(),
+                format!(
+                    "write the subject's first two fields with no `*`, as in `account:acme:*`; if the issuer signs only for you, set `{field}: true`"
+                ),
+            );
+        };
+        let forms = shared.subjects.join("`, `");
+        (
+            format!("would trust strangers on {}", shared.name),
+            format!("begin the subject with your own name in full, before any `*`: `{forms}`"),
+        )
     }
 }
 
@@ -125,8 +164,11 @@ mod tests {
             ("https://App.Terraform.io./", "organization:acme:*", "organization:*:project:web:*"),
             ("https://gitlab.com:443", "project_path:acme/*", "*"),
             ("https://accounts.google.com", "1078", "1078*"),
+            ("https://scalr.io", "account:acme:*", "account:acme*"),
+            ("https://scalr.io", "org/acme/*", "*"),
+            ("https://ci.example", "spiffe://acme.example/*", "spiffe://*"),
         ] {
-            let shared = SharedIssuer::at(issuer).unwrap();
+            let shared = Tenancy::of(issuer, false);
             assert!(shared.confines("sub", confined), "{confined}");
             assert!(!shared.confines("sub", open), "{open}");
         }
@@ -134,7 +176,7 @@ mod tests {
 
     #[test]
     fn another_claim_may_name_the_owner() {
-        let github = SharedIssuer::at(GITHUB).unwrap();
+        let github = Tenancy::of(GITHUB, false);
         assert!(github.confines("repository_owner", "acme"));
         assert!(github.confines("/repository", "acme/*"));
         assert!(!github.confines("repository_owner", "acme*"));
@@ -143,8 +185,10 @@ mod tests {
 
     #[test]
     fn an_issuer_of_one_customer_is_not_shared() {
-        for issuer in [&format!("{GITHUB}/acme"), "https://gitlab.acme.example"] {
-            assert!(SharedIssuer::at(issuer).is_none(), "{issuer}");
-        }
+        let takes_all =
+            |issuer: &str, is_single| Tenancy::of(issuer, is_single).confines("sub", "*");
+        assert!(takes_all(&format!("{GITHUB}/acme"), false));
+        assert!(takes_all("https://gitlab.acme.example", true));
+        assert!(!takes_all(GITHUB, true));
     }
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Claim, Record, Revocation, Versioned};
+use super::{Claim, Lineage, Record, Revocation, Versioned};
 use crate::hash::short_hash;
 use crate::keys::discovery::DISCOVERY_PATH;
 use crate::keys::{Fingerprint, PublicKey};
@@ -29,6 +29,14 @@ pub struct Keyring {
     /// The last manifest that was accepted.
     pub manifest: Option<Manifest>,
     pub warnings: Vec<String>,
+    /// An earlier release read `manifest`, in a way that matters, so its upload is read again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub rereads_manifest: bool,
+    /// The version of the `confirm` that names `manifest`, if one does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub confirmation: Option<String>,
+    #[serde(default, skip_serializing_if = "Lineage::is_empty")]
+    pub lineage: Lineage,
     pub url: Option<String>,
     /// `None` for an external issuer.
     pub site: Option<Site>,
@@ -39,6 +47,9 @@ pub struct Keyring {
     pub scanned: BTreeMap<String, String>,
     /// The keys to publish. No two have the same `kid`.
     pub keys: Vec<Key>,
+    /// The latest keys to have left in the ordinary way, oldest first. One may yet turn out leaked.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub retired: Vec<Fingerprint>,
     pub revoked: BTreeMap<Fingerprint, Revocation>,
     /// Why the last attempt to fetch or create a key failed.
     pub key_problem: Option<Problem>,
@@ -65,6 +76,13 @@ impl Versioned for Keyring {
                 key.sources.insert(IMPORTED.to_owned());
             }
         }
+        // Format 1 filled in what an `adopt` left out, and took any pattern for an outside issuer.
+        self.rereads_manifest |= self.format == 1
+            && self.manifest().is_some_and(|manifest| {
+                manifest.keys.issuer.is_some()
+                    || manifest.mint.values().any(|rule| rule.from.contains(':'))
+                    || manifest.grants().any(|(_, grant)| grant.adopt.is_some())
+            });
         self.format = Self::FORMAT;
     }
 }
@@ -86,12 +104,16 @@ impl Keyring {
             lifecycle: Lifecycle::Active,
             manifest: None,
             warnings: Vec::new(),
+            rereads_manifest: false,
+            confirmation: None,
+            lineage: Lineage::default(),
             url: None,
             site: None,
             pinned: false,
             inputs: BTreeMap::new(),
             scanned: BTreeMap::new(),
             keys: Vec::new(),
+            retired: Vec::new(),
             revoked: BTreeMap::new(),
             key_problem: None,
             kms: KmsLedger::default(),
@@ -165,6 +187,18 @@ impl Keyring {
     /// Where the documents lie, once there has been a key to put there.
     pub fn pinned_site(&self) -> Option<&Site> {
         if self.pinned { self.site.as_ref() } else { None }
+    }
+
+    /// Notes the keys that `earlier` has, and that have left since without being revoked.
+    pub fn note_retired(&mut self, earlier: &Self) {
+        let gone = earlier.public_keys().filter(|key| !self.has_key(key));
+        let gone = Vec::from_iter(gone.map(|key| key.fingerprint().clone()));
+        self.retired.extend(gone);
+        self.retired.retain(|retired| {
+            !self.revoked.contains_key(retired)
+                && self.keys.iter().all(|key| key.public.fingerprint() != retired)
+        });
+        self.retired.drain(..self.retired.len().saturating_sub(Self::MAX_KEYS));
     }
 
     pub fn has_key(&self, public: &PublicKey) -> bool {

@@ -4,6 +4,7 @@
 
 mod claim;
 mod keyring;
+mod lineage;
 mod marker;
 mod published;
 mod registered;
@@ -17,12 +18,14 @@ pub use self::claim::Claim;
 pub use self::keyring::{
     Caching, IMPORTED, InputRecord, Key, Keyring, KmsLedger, Lifecycle, Phase, SIGNER_CACHE, Site,
 };
+pub use self::lineage::Lineage;
 pub use self::marker::{Marker, Ownership};
-pub use self::published::{Published, Sighting};
-pub use self::registered::{Purpose, Registered, Resource, Resources};
+pub use self::published::{Leak, Published, Sighting};
+pub use self::registered::{Doubt, Purpose, Registered, Resource, Resources, Secret};
 pub use self::revocation::Revocation;
 pub use self::status::{
-    Condition, ConditionType, InputStatus, KeyState, KeyStatus, Outputs, Repair, Status,
+    Condition, ConditionType, InputStatus, KeyState, KeyStatus, Leftover, Outputs, Repair,
+    Restriction, Status,
 };
 use crate::{Name, Problem, Reason, Result};
 

@@ -24,6 +24,9 @@ pub struct Published {
     /// When a key last left the key set. A verifier that fetched it earlier may still have that key.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key_left_at: Option<Timestamp>,
+    /// The last revocation of a key that was served, once the URL no longer serves it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub leak: Option<Leak>,
     /// In a teardown: the documents are gone.
     pub withdrawn: bool,
     pub repairs: Vec<Repair>,
@@ -49,6 +52,7 @@ impl Published {
         Self {
             format: Self::FORMAT,
             key_left_at: keyring.last_revoked_at(),
+            leak: None,
             keyring,
             problem: None,
             was_served: true,
@@ -58,11 +62,31 @@ impl Published {
         }
     }
 
+    /// What parties issued before this moment may be in the hands of whoever has a revoked key.
+    /// It moves on once, when no verifier that honours `cacheFor` has the key any more.
+    pub fn cutoff(&self, now: Timestamp) -> Option<Timestamp> {
+        match self.leak {
+            Some(leak) if leak.lapses_at <= now => Some(leak.lapses_at),
+            Some(leak) => Some(leak.left_at),
+            None => self.keyring.last_leak(),
+        }
+    }
+
     /// Since when `key` has been served.
     pub fn seen_at(&self, key: &PublicKey) -> Option<Timestamp> {
         let sighting = self.sightings.get(key.kid())?;
         (&sighting.fingerprint == key.fingerprint()).then_some(sighting.at)
     }
+}
+
+/// These times are stored, so that no later change of `cacheFor` ends sessions once more.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Leak {
+    pub revoked_at: Timestamp,
+    pub left_at: Timestamp,
+    /// When verifiers' caches have let go of the key.
+    pub lapses_at: Timestamp,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

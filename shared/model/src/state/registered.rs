@@ -5,15 +5,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Claim, Ownership, Record, Repair, Versioned};
+use super::{Claim, Leftover, Ownership, Record, Repair, Versioned};
 use crate::{Name, Problem};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Registered {
     pub format: u32,
     /// The `uid` and `generation` of the keyring that was last worked through.
     pub uid: String,
     pub generation: u64,
+    /// Its `confirmation`, which counts only once.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub confirmation: Option<String>,
+    /// Its URL, which a tombstone no longer has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub url: Option<String>,
     /// A connection is entered before anything is made there, and stays until all of it is gone.
     pub connections: BTreeMap<Name, Resources>,
     /// Parameters are entered before they are written, too.
@@ -23,17 +30,17 @@ pub struct Registered {
     /// In a teardown: all trust and all parameters are gone.
     pub cleared: bool,
     pub repairs: Vec<Repair>,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub left_behind: BTreeSet<Leftover>,
 }
 
 impl Versioned for Registered {
     const FORMAT: u32 = 2;
 
     fn upgrade(&mut self) {
-        // Format 1's roles lack their guard, and adding it undoes nobody's change.
-        if self.format == 1
-            && let Some(roles) = self.connections.get_mut("aws")
-        {
-            roles.settled = None;
+        // Format 1's roles lack their guard and their limits, and adding those undoes nobody's change.
+        if self.format == 1 {
+            self.connections.values_mut().for_each(|resources| resources.settled = None);
         }
         self.format = Self::FORMAT;
     }
@@ -49,11 +56,47 @@ pub struct Resources {
     /// The party that the connection led to. `None` until it has been reached.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub party: Option<Name>,
+    /// Which of that party's servers or accounts, in the party's own terms.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub server: Option<String>,
     pub identities: BTreeMap<Name, Resource>,
+    /// Objects that have a successor in `identities`, and are yet to go.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub outgoing: Vec<(Name, Resource)>,
     /// What the identities have in common, such as a provider or a mount.
     pub shared: Option<Resource>,
     /// A hash of the manifest that was last reached in full. Further changes for it undo drift.
     pub settled: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub doubt: Option<Doubt>,
+    /// The last version of `abandon/<connection>` that was seen. It excuses no later change of server.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub abandonment: Option<String>,
+}
+
+impl Resources {
+    /// The objects of all identities, outgoing ones included.
+    pub fn objects(&self) -> impl Iterator<Item = (&Name, &Resource)> {
+        let outgoing = self.outgoing.iter().map(|(identity, resource)| (identity, resource));
+        self.identities.iter().chain(outgoing)
+    }
+
+    pub fn with_id(&self, id: &str) -> Option<(&Name, &Resource)> {
+        self.objects().find(|(_, resource)| resource.id == id)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.objects().next().is_none() && self.shared.is_none()
+    }
+}
+
+/// A create that was not seen to succeed may still land, so its connection stays in view.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Doubt {
+    /// No run has succeeded there since. With a time in it, a lasting failure would be written anew.
+    Open,
+    Until(Timestamp),
 }
 
 /// Whose output a parameter holds. Both are `None` for one of the issuer's own.
@@ -61,12 +104,33 @@ pub struct Resources {
 pub struct Purpose {
     pub identity: Option<Name>,
     pub connection: Option<Name>,
+    /// Set for a secret, except by format 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub secret: Option<Secret>,
 }
 
 impl Purpose {
     pub fn of(identity: &Name, connection: &Name) -> Self {
-        Self { identity: Some(identity.clone()), connection: Some(connection.clone()) }
+        Self {
+            identity: Some(identity.clone()),
+            connection: Some(connection.clone()),
+            secret: None,
+        }
     }
+
+    /// The identity and the connection, if it is an identity's output.
+    pub fn grant(&self) -> Option<(&Name, &Name)> {
+        self.identity.as_ref().zip(self.connection.as_ref())
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Secret {
+    /// The parameter may yet turn out to hold someone else's.
+    Awaited,
+    /// It can hold none but the identity's.
+    Held,
 }
 
 /// One object at a party.
@@ -79,15 +143,38 @@ pub struct Resource {
     pub ownership: Ownership,
     /// By field.
     pub outputs: BTreeMap<String, String>,
+    /// The settings that keywell answers for, in the party's words. Of a restriction, that tells
+    /// whether keywell may lift it. They are entered before they are made.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub own: BTreeSet<String>,
+    /// What others have restricted, and keywell leaves so.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub restrictions: BTreeSet<String>,
     /// For a party that caches keys for good: keys that had left by then have been seen to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub keys_as_of: Option<Timestamp>,
+    /// When keywell last ended what the party had issued through the object.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ended_at: Option<Timestamp>,
 }
 
 impl Resource {
     /// `outputs` is a struct of strings, whose fields are the party's outputs.
     pub fn new(id: &str, ownership: Ownership, outputs: impl Serialize) -> Self {
-        let outputs = serde_json::from_value(serde_json::json!(outputs)).unwrap_or_default();
-        Self { id: id.to_owned(), ownership, outputs, keys_as_of: None }
+        Self {
+            id: id.to_owned(),
+            ownership,
+            outputs: serde_json::from_value(serde_json::json!(outputs)).unwrap_or_default(),
+            own: BTreeSet::new(),
+            restrictions: BTreeSet::new(),
+            keys_as_of: None,
+            ended_at: None,
+        }
+    }
+
+    /// Enters the settings of `planned`, while it is not known whether they were made.
+    pub fn intend(&mut self, planned: Option<&Self>) {
+        let planned = planned.filter(|planned| planned.id == self.id);
+        self.own.extend(planned.into_iter().flat_map(|planned| planned.own.iter().cloned()));
     }
 }

@@ -13,6 +13,15 @@ pub struct Revocation {
     pub at: Timestamp,
     /// Unknown for a key that was revoked before it was ever seen.
     pub kid: Option<String>,
+    /// Whether verifiers may have taken the key, so that what they issued has to be ended.
+    #[serde(default, rename = "wasServed", skip_serializing_if = "std::ops::Not::not")]
+    pub was_served: bool,
+}
+
+impl Revocation {
+    pub fn new(at: Timestamp) -> Self {
+        Self { at, kid: None, was_served: false }
+    }
 }
 
 impl Keyring {
@@ -30,7 +39,7 @@ impl Keyring {
     }
 
     pub fn revoke(&mut self, keys: impl IntoIterator<Item = Fingerprint>, at: Timestamp) {
-        self.take_revocations(keys.into_iter().map(|key| (key, Revocation { at, kid: None })));
+        self.take_revocations(keys.into_iter().map(|key| (key, Revocation::new(at))));
     }
 
     /// Adds revocations, and drops their keys.
@@ -38,8 +47,10 @@ impl Keyring {
         &mut self,
         revocations: impl IntoIterator<Item = (Fingerprint, Revocation)>,
     ) {
-        for (fingerprint, Revocation { at, kid }) in revocations {
-            let known = self.revoked.entry(fingerprint).or_insert(Revocation { at, kid: None });
+        for (fingerprint, Revocation { at, kid, was_served }) in revocations {
+            let has_retired = self.retired.contains(&fingerprint);
+            let known = self.revoked.entry(fingerprint).or_insert(Revocation::new(at));
+            known.was_served |= was_served || has_retired;
             known.at = known.at.min(at);
             known.kid = known.kid.take().or(kid);
         }
@@ -48,6 +59,7 @@ impl Keyring {
                 return true;
             };
             revocation.kid = Some(key.public.kid().to_owned());
+            revocation.was_served = true;
             self.kms.spent.extend(key.kms_arn.clone());
             self.kms.signer_lost |= key.phase == Phase::Current && key.kms_arn.is_some();
             false
@@ -61,6 +73,12 @@ impl Keyring {
 
     pub fn last_revoked_at(&self) -> Option<Timestamp> {
         self.revoked.values().map(|revocation| revocation.at).max()
+    }
+
+    /// When a key that was served was last revoked.
+    pub fn last_leak(&self) -> Option<Timestamp> {
+        let served = self.revoked.values().filter(|revocation| revocation.was_served);
+        served.map(|revocation| revocation.at).max()
     }
 
     pub fn latest_revocations(&self, count: usize) -> BTreeSet<Fingerprint> {
@@ -90,6 +108,23 @@ mod tests {
             let newest = Keyring::newest(None, Some(recovery), Some(stored)).unwrap();
             assert_eq!(newest.generation, 9);
             assert_eq!(Vec::from_iter(newest.public_keys()), [&kept]);
+        }
+    }
+
+    #[test]
+    fn only_a_key_that_the_issuer_has_or_had_is_a_leak() {
+        let now = Timestamp::UNIX_EPOCH;
+        let [current, retired, unseen] = [(); 3].map(|()| TestKey::ec().public());
+        let mut earlier = Keyring::new(Name::literal("home"), "uid".to_owned());
+        earlier.keys =
+            [&current, &retired].map(|it| Key::new(it.clone(), Phase::Current, now)).into();
+        let mut keyring = Keyring { keys: earlier.keys[..1].to_vec(), ..earlier.clone() };
+        keyring.note_retired(&earlier);
+
+        for (key, leak) in [(current, Some(now)), (retired, Some(now)), (unseen, None)] {
+            let mut keyring = keyring.clone();
+            keyring.revoke([key.fingerprint().clone()], now);
+            assert_eq!(keyring.last_leak(), leak);
         }
     }
 }

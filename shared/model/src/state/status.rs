@@ -1,11 +1,11 @@
 //! `status/<issuer>.json`: the one object that is meant for users and their tools.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Lifecycle, Record, Versioned};
+use super::{Leak, Lifecycle, Record, Versioned};
 use crate::change::Change;
 use crate::keys::{Algorithm, Fingerprint};
 use crate::manifest::KeySource;
@@ -29,6 +29,15 @@ pub struct Status {
     /// By path under `input/<issuer>/`.
     pub inputs: BTreeMap<String, InputStatus>,
     pub keys: Vec<KeyStatus>,
+    /// The latest keys to have left without being revoked.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub retired_keys: Vec<Fingerprint>,
+    /// The last revocation that ends what was issued.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub leak: Option<Leak>,
+    /// The `from` of each mint rule.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub mints_from: BTreeSet<String>,
     /// Each identity's pattern for `sub`.
     #[serde(default)]
     pub subjects: BTreeMap<Name, String>,
@@ -47,6 +56,10 @@ pub struct Status {
     /// The latest changes that undid someone else's, oldest first.
     #[serde(default)]
     pub repairs: Vec<Repair>,
+    #[serde(default)]
+    pub restrictions: Vec<Restriction>,
+    #[serde(default)]
+    pub left_behind: BTreeSet<Leftover>,
 }
 
 impl Status {
@@ -127,6 +140,23 @@ pub enum ConditionType {
     KeysReady,
     Published,
     Registered,
+}
+
+/// A limit that someone else has put on an object, and that keywell leaves there.
+#[serde_with::skip_serializing_none]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Restriction {
+    pub connection: Name,
+    /// `None` for what the identities share.
+    pub identity: Option<Name>,
+    pub restriction: String,
+}
+
+/// An object that trusted the issuer when keywell let go of it.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Leftover {
+    pub connection: Name,
+    pub object: String,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

@@ -12,5 +12,7 @@ pub(crate) use self::claims::Claims;
 pub(crate) use self::control::{Control, Stored};
 pub(crate) use self::kms::{KeyRequest, KeyStore, Kms};
 pub(crate) use self::lease::Lease;
-pub(crate) use self::parameters::{Labels, ParameterReader, Parameters, Values};
+pub(crate) use self::parameters::{
+    Labels, NAME_IS_FREE_AFTER, ParameterReader, ParameterStore, Parameters, Values,
+};
 pub(crate) use self::secrets::Secrets;

@@ -23,6 +23,8 @@ use crate::io::Environment;
 use crate::io::http::Repeat;
 use crate::io::sdk::{self, SdkResult, unbuildable};
 
+/// SSM asks for 30 seconds between deleting a parameter and creating one of that name.
+pub(crate) const NAME_IS_FREE_AFTER: Duration = Duration::from_secs(35);
 /// SSM takes about three writes a second by default.
 const WRITE_GAP: Duration = Duration::from_millis(350);
 
@@ -30,6 +32,21 @@ const WRITE_GAP: Duration = Duration::from_millis(350);
 #[async_trait(?Send)]
 pub(crate) trait ParameterReader {
     async fn values_under(&self, path: &str) -> Result<BTreeMap<String, String>>;
+}
+
+/// What `register` does with outputs: in SSM, or in tests in a stand-in.
+#[async_trait(?Send)]
+pub(crate) trait ParameterStore: ParameterReader {
+    /// The values of those that exist. A SecureString comes back encrypted.
+    async fn values(&self, names: &[String]) -> Result<BTreeMap<String, String>>;
+
+    async fn marker(&self, name: &str) -> Result<Option<String>>;
+
+    /// With a marker, creates the parameter; without, overwrites it. Returns `false` if a create
+    /// met the issuer's own parameter: its first attempt, or one that SSM did not show yet.
+    async fn put(&self, name: &str, value: &str, marker: Option<&str>) -> Result<bool>;
+
+    async fn delete(&self, name: &str) -> Result<()>;
 }
 
 pub(crate) struct Parameters {
@@ -57,16 +74,18 @@ pub(crate) struct Revision {
     pub is_exposed: bool,
 }
 
-/// What a parameter is created with.
-#[derive(Debug, Clone)]
+/// What is written beside a value.
+#[derive(Debug, Clone, Default)]
 pub(crate) struct Labels {
-    pub tags: BTreeMap<String, String>,
+    /// With these the parameter is created, and without them overwritten: SSM cannot do both.
+    pub tags: Option<BTreeMap<String, String>>,
     pub description: Option<String>,
 }
 
 impl Labels {
-    pub(crate) fn marker(marker: &str) -> Self {
-        Self { tags: [(MARKER_TAG.to_owned(), marker.to_owned())].into(), description: None }
+    pub(crate) fn marker(marker: Option<&str>) -> Self {
+        let tags = marker.map(|marker| [(MARKER_TAG.to_owned(), marker.to_owned())].into());
+        Self { tags, description: None }
     }
 }
 
@@ -108,21 +127,6 @@ impl Parameters {
         Ok(history)
     }
 
-    /// The values of those that exist. A SecureString comes back encrypted.
-    pub(crate) async fn values(&self, names: &[String]) -> Result<BTreeMap<String, String>> {
-        let mut values = BTreeMap::new();
-        for names in names.chunks(10) {
-            let request = self.client().get_parameters().set_names(Some(names.to_vec()));
-            let reply = Box::pin(request.send()).await.or_cannot("read parameters")?;
-            values.extend(reply.parameters.into_iter().flatten().filter_map(name_and_value));
-        }
-        Ok(values)
-    }
-
-    pub(crate) async fn marker(&self, name: &str) -> Result<Option<String>> {
-        Ok(self.tags(name).await?.remove(MARKER_TAG))
-    }
-
     pub(super) async fn tags(&self, name: &str) -> Result<BTreeMap<String, String>> {
         let request = self.client().list_tags_for_resource().resource_id(name);
         let reply = Box::pin(request.resource_type(ResourceTypeForTagging::Parameter).send()).await;
@@ -131,30 +135,13 @@ impl Parameters {
         Ok(tags.map(|tag| (tag.key, tag.value)).collect())
     }
 
-    /// With a marker, creates the parameter; without, overwrites it. Returns `false` if a create
-    /// met the issuer's own parameter: its first attempt, or one that SSM did not show yet.
-    pub(crate) async fn put(&self, name: &str, value: &str, marker: Option<&str>) -> Result<bool> {
-        let write = async |labels| {
-            let request = self.put_request(name, value, labels)?.r#type(ParameterType::String);
-            self.send(request, name, Repeat::Safe).await
-        };
-        if write(marker.map(Labels::marker)).await? {
-            return Ok(true);
-        }
-        // A tag can lag too, so a missing one proves nothing, and the next run looks again.
-        if self.marker(name).await?.as_deref() != marker {
-            return Err(appeared(name));
-        }
-        write(None).await.map(|_| false)
-    }
-
-    /// With labels, creates the parameter; without, overwrites it. With no key, SSM uses its own.
+    /// With no key, SSM uses its own.
     pub(crate) async fn put_secret(
         &self,
         name: &str,
         value: &SecretString,
         key: Option<&str>,
-        labels: Option<Labels>,
+        labels: Labels,
     ) -> Result<()> {
         let value = value.expose_secret();
         let request = (self.put_request(name, value, labels)?.r#type(ParameterType::SecureString))
@@ -171,27 +158,20 @@ impl Parameters {
         }
     }
 
-    /// SSM cannot tag and overwrite at once.
     fn put_request(
         &self,
         name: &str,
         value: &str,
-        labels: Option<Labels>,
+        Labels { tags, description }: Labels,
     ) -> Result<PutParameterFluentBuilder> {
         let request = self.client().put_parameter().name(name).value(value);
-        let Some(Labels { tags, description }) = labels else {
+        let request = request.set_description(description);
+        let Some(tags) = tags else {
             return Ok(request.overwrite(true));
         };
-        tags.into_iter().try_fold(request.set_description(description), |request, (key, value)| {
+        tags.into_iter().try_fold(request, |request, (key, value)| {
             Ok(request.tags(Tag::builder().key(key).value(value).build().map_err(unbuildable)?))
         })
-    }
-
-    pub(crate) async fn delete(&self, name: &str) -> Result<()> {
-        let request = self.client().delete_parameter().name(name);
-        let attempt = || request.clone().customize().config_override(without_retries()).send();
-        let reply = self.paced(attempt, Repeat::Safe).await;
-        reply.unless(&["ParameterNotFound"], format!("delete {name}")).map(drop)
     }
 
     /// `false` if the parameter to create exists.
@@ -243,6 +223,45 @@ impl ParameterReader for Parameters {
             values.extend(page.parameters.into_iter().flatten().filter_map(name_and_value));
         }
         Ok(values)
+    }
+}
+
+#[async_trait(?Send)]
+impl ParameterStore for Parameters {
+    async fn values(&self, names: &[String]) -> Result<BTreeMap<String, String>> {
+        let mut values = BTreeMap::new();
+        for names in names.chunks(10) {
+            let request = self.client().get_parameters().set_names(Some(names.to_vec()));
+            let reply = Box::pin(request.send()).await.or_cannot("read parameters")?;
+            values.extend(reply.parameters.into_iter().flatten().filter_map(name_and_value));
+        }
+        Ok(values)
+    }
+
+    async fn marker(&self, name: &str) -> Result<Option<String>> {
+        Ok(self.tags(name).await?.remove(MARKER_TAG))
+    }
+
+    async fn put(&self, name: &str, value: &str, marker: Option<&str>) -> Result<bool> {
+        let write = async |labels| {
+            let request = self.put_request(name, value, labels)?.r#type(ParameterType::String);
+            self.send(request, name, Repeat::Safe).await
+        };
+        if write(Labels::marker(marker)).await? {
+            return Ok(true);
+        }
+        // A tag can lag too, so a missing one proves nothing, and the next run looks again.
+        if self.marker(name).await?.as_deref() != marker {
+            return Err(appeared(name));
+        }
+        write(Labels::default()).await.map(|_| false)
+    }
+
+    async fn delete(&self, name: &str) -> Result<()> {
+        let request = self.client().delete_parameter().name(name);
+        let attempt = || request.clone().customize().config_override(without_retries()).send();
+        let reply = self.paced(attempt, Repeat::Safe).await;
+        reply.unless(&["ParameterNotFound"], format!("delete {name}")).map(drop)
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use aws_sdk_kms::types::KeySpec;
 use backon::{ExponentialBuilder, Retryable};
-use jiff::{SignedDuration, Timestamp};
+use jiff::Timestamp;
 use keywell_model::stack::{PARAMETER_CONTEXT, SECRETS_TAG, Stack};
 use keywell_model::{Problem, Reason, Result};
 use secrecy::{ExposeSecret, SecretString};
@@ -14,18 +14,19 @@ use serde_json::json;
 use tokio::time::sleep;
 
 use super::parameters::Revision;
-use super::{KeyRequest, KeyStore, Kms, Labels, ParameterReader, Parameters, Values};
+use super::{
+    KeyRequest, KeyStore, Kms, Labels, NAME_IS_FREE_AFTER, ParameterReader, ParameterStore,
+    Parameters, Values,
+};
 use crate::io::Environment;
 use crate::io::cache::{Cache, Freshness};
 use crate::io::connection::holds_secret;
 
 /// Ends the name of the copy that stands in while a parameter is made anew.
 const MOVING: &str = ".moving";
-/// SSM asks for 30 seconds between deleting a parameter and creating one of that name.
-const MOVE_TAKES: SignedDuration = SignedDuration::from_secs(35);
 
 pub(crate) struct Secrets {
-    pub parameters: Parameters,
+    pub parameters: Rc<Parameters>,
     env: Rc<Environment>,
     kms: Kms,
     key: Cache<String>,
@@ -33,7 +34,7 @@ pub(crate) struct Secrets {
 
 impl Secrets {
     pub(crate) fn new(env: &Rc<Environment>) -> Self {
-        let parameters = Parameters::new(env);
+        let parameters = Rc::new(Parameters::new(env));
         Self { parameters, env: Rc::clone(env), kms: Kms::new(env), key: Cache::default() }
     }
 
@@ -84,9 +85,9 @@ impl Secrets {
             _ => return Ok(false),
         };
         let copy = format!("{name}{MOVING}");
-        match self.write(&copy, latest, Some(self.labels(name, latest).await?)).await {
+        match self.write(&copy, latest, self.labels(name, latest).await?).await {
             Err(problem) if problem.reason == Reason::Conflict => {
-                self.write(&copy, latest, None).await
+                self.write(&copy, latest, Labels::default()).await
             }
             outcome => outcome,
         }?;
@@ -105,14 +106,14 @@ impl Secrets {
             let Some(kept) = self.parameters.history(&copy, Values::Decrypted).await?.pop() else {
                 return Ok(());
             };
-            match Duration::try_from(MOVE_TAKES - Timestamp::now().duration_since(kept.written_at))
-            {
+            let free_at = kept.written_at.checked_add(NAME_IS_FREE_AFTER).unwrap_or(Timestamp::MAX);
+            match Duration::try_from(free_at.duration_since(Timestamp::now())) {
                 Ok(rest) => sleep(rest).await,
                 Err(_) => break kept,
             }
         };
         if self.parameters.history(name, Values::Encrypted).await?.is_empty() {
-            self.write(name, &kept, Some(self.labels(&copy, &kept).await?)).await?;
+            self.write(name, &kept, self.labels(&copy, &kept).await?).await?;
             tracing::info!(name, "moved under the stack's key");
         }
         self.parameters.delete(&copy).await
@@ -121,10 +122,10 @@ impl Secrets {
     async fn labels(&self, name: &str, revision: &Revision) -> Result<Labels> {
         let mut tags = self.parameters.tags(name).await?;
         tags.retain(|tag, _| !tag.starts_with("aws:"));
-        Ok(Labels { tags, description: revision.description.clone() })
+        Ok(Labels { tags: Some(tags), description: revision.description.clone() })
     }
 
-    async fn write(&self, name: &str, revision: &Revision, labels: Option<Labels>) -> Result<()> {
+    async fn write(&self, name: &str, revision: &Revision, labels: Labels) -> Result<()> {
         let value = &revision.value;
         let key = if holds_secret(value.expose_secret()) { Some(self.key().await?) } else { None };
         self.parameters.put_secret(name, value, key.as_deref().map(String::as_str), labels).await

@@ -11,10 +11,12 @@ use keywell_model::stack::{PARAMETER_CONTEXT, SECRETS_TAG, STACK_TAG, Stack};
 use serde_json::{Value, json};
 use url::Url;
 
+/// Begins the `Sid` of each statement, which tells it from one that someone has added.
+pub(super) const SID: &str = "Keywell";
 const CHANGE_DNS: &str = "route53:ChangeResourceRecordSets";
 
 /// `own_secrets` are the names of the parameters that the role may decrypt.
-pub(super) fn policy(stack: &Stack, issuer_url: &str, own_secrets: &[String]) -> Policy {
+pub(super) fn policy(stack: &Stack, issuer_url: &str, own_secrets: &BTreeSet<String>) -> Policy {
     let is_tagged = |tag| json!({"StringLike": {format!("aws:ResourceTag/{tag}"): "*"}});
     let mut others_secrets = is_tagged(SECRETS_TAG);
     if !own_secrets.is_empty() {
@@ -33,7 +35,11 @@ pub(super) fn policy(stack: &Stack, issuer_url: &str, own_secrets: &[String]) ->
         json!({"Effect": "Deny", "Action": ["s3:Put*", "s3:Delete*"], "Resource": documents}),
         json!({"Effect": "Deny", "Action": "ssm:*", "Resource": stack.connection_arns()}),
     ];
-    Policy::of(statements.into_iter().chain(dns(&[&stack.base_url, issuer_url])))
+    let statements = statements.into_iter().chain(dns(&[&stack.base_url, issuer_url]));
+    Policy::of(statements.zip(1..).map(|(mut statement, number)| {
+        statement["Sid"] = format!("{SID}{number}").into();
+        statement
+    }))
 }
 
 /// Whoever can change a host's records, or delegate a zone above it, can become the issuer.
@@ -66,7 +72,8 @@ mod tests {
 
     #[test]
     fn dns_is_guarded_for_the_host_and_the_zones_above_it() {
-        let guard = policy(&Stack::example(), "https://ID.eu.example.com:8443/home", &[]);
+        let guard =
+            policy(&Stack::example(), "https://ID.eu.example.com:8443/home", &BTreeSet::new());
         let names = guard.condition_values("RecordNames");
         let hosts = ["id.eu.example.com", "*.id.eu.example.com", "id.example", "*.id.example"];
         assert_eq!(names, [&hosts[..], &["eu.example.com", "example.com"]].concat());

@@ -15,7 +15,7 @@ use keywell_model::iam::Policy;
 use keywell_model::stack::MARKER_TAG;
 use keywell_model::{Problem, Reason, Result};
 
-use super::plan::Provider;
+use super::provider::Provider;
 use super::role::{Edit, Role};
 use crate::io::sdk::{self, SdkResult, unbuildable};
 
@@ -31,8 +31,8 @@ pub(super) struct Iam {
     has_new_provider: Cell<bool>,
 }
 
-/// Role names by the ARN of a provider that they trust.
-pub(super) type Trusting = BTreeMap<String, BTreeSet<String>>;
+/// Trust policies by the ARN of a provider that they name, and by their role's name.
+pub(super) type Trusting = BTreeMap<String, BTreeMap<String, Policy>>;
 
 impl Iam {
     pub(super) fn new(sdk: &SdkConfig) -> Self {
@@ -83,6 +83,20 @@ impl Iam {
         Ok(())
     }
 
+    pub(super) async fn remove_audiences(
+        &self,
+        arn: &str,
+        audiences: &BTreeSet<String>,
+    ) -> Result<()> {
+        for audience in audiences {
+            let request =
+                self.client.remove_client_id_from_open_id_connect_provider().client_id(audience);
+            let reply = Box::pin(request.open_id_connect_provider_arn(arn).send()).await;
+            reply.unless(ABSENT, "remove an audience from the OIDC provider")?;
+        }
+        Ok(())
+    }
+
     pub(super) async fn mark_provider(&self, arn: &str, marker: &str) -> Result<()> {
         let request = self.client.tag_open_id_connect_provider().open_id_connect_provider_arn(arn);
         let reply = Box::pin(request.tags(tag(marker)?).send()).await;
@@ -103,7 +117,10 @@ impl Iam {
             for role in page.or_cannot("list roles")?.roles {
                 let trust = decode(role.assume_role_policy_document());
                 for provider in trust.statements().flat_map(|it| it.principals("Federated")) {
-                    trusting.entry(provider).or_default().insert(role.role_name.clone());
+                    trusting
+                        .entry(provider)
+                        .or_default()
+                        .insert(role.role_name.clone(), trust.clone());
                 }
             }
         }
@@ -124,7 +141,7 @@ impl Iam {
                 .unwrap_or_default(),
             name: role.role_name,
             id: role.role_id,
-            arn: role.arn,
+            created_at: Timestamp::from_second(role.create_date.secs()).unwrap_or_default(),
             path: role.path,
             ..Role::default()
         };
@@ -136,6 +153,17 @@ impl Iam {
             (role.attached, role.inline) = policies;
         }
         Ok(Some(role))
+    }
+
+    /// What a managed policy says. Nothing, if there is none.
+    pub(super) async fn document(&self, arn: &str) -> Result<Policy> {
+        let action = &format!("read the policy {arn}");
+        let reply = Box::pin(self.client.get_policy().policy_arn(arn).send()).await;
+        let version = reply.unless(ABSENT, action)?.and_then(|it| it.policy?.default_version_id);
+        let Some(version) = version else { return Ok(Policy::default()) };
+        let request = self.client.get_policy_version().policy_arn(arn).version_id(version);
+        let reply = Box::pin(request.send()).await.or_cannot(action)?;
+        Ok(decode(reply.policy_version().and_then(|version| version.document())))
     }
 
     async fn get_role(&self, name: &str) -> Result<Option<aws_sdk_iam::types::Role>> {
@@ -276,6 +304,11 @@ impl Iam {
             Edit::Detach(arn) => {
                 let request = iam.detach_role_policy().role_name(role).policy_arn(arn);
                 request.send().await.unless(ABSENT, action).map(drop)
+            }
+            Edit::Disarm(arn, name, denies) => {
+                Box::pin(self.edit_once(role, &Edit::PutInline(name.clone(), denies.clone())))
+                    .await?;
+                Box::pin(self.edit_once(role, &Edit::Detach(arn.clone()))).await
             }
             Edit::PutInline(name, policy) => {
                 let request = iam.put_role_policy().role_name(role).policy_name(name);

@@ -1,40 +1,49 @@
 //! AWS IAM: one OIDC provider for the issuer, and one role for each identity.
 
+mod desired;
 mod guard;
 mod iam;
+#[cfg(test)]
+pub(super) mod memory;
 mod plan;
 mod policy;
+mod provider;
 mod role;
 mod rules;
 mod settings;
 mod sts;
 #[cfg(test)]
 mod tests;
+mod trust;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use keywell_model::Result;
 use keywell_model::event::Access;
 use keywell_model::state::{Keyring, Lifecycle, Published, Record, Resource};
+use keywell_model::{Name, Result};
 use serde::de::IgnoredAny;
 
 use self::iam::{Iam, Trusting};
-use self::plan::{Account, RELEASED, Users, Write};
+use self::plan::Write;
+use self::provider::{Account, RELEASED, Users};
 use self::role::Role;
-use self::settings::ROLE_ARN;
 pub use self::settings::{AwsOutputs, AwsSettings, DEFAULT_AUDIENCE};
+use self::trust::Principal;
 use crate::io::Environment;
 use crate::io::cache::Cache;
 use crate::party::contract::{
-    Caller, Found, OVERLAP, Observed, Party, Query, Scope, Services, Verdict,
+    Caller, Desired, Found, OVERLAP, Observed, Party, Planner, Query, Services, Verdict,
 };
 
 pub(crate) struct Aws {
     env: Rc<Environment>,
     iam: Iam,
     workload_roles: Cache<Trusting>,
+    all_roles: Cache<Trusting>,
+    /// The URL of each of the stack's issuers, and the audiences that it asks for.
+    issuers: Cache<BTreeMap<Name, (String, BTreeSet<String>)>>,
 }
 
 impl Party for Aws {
@@ -43,22 +52,22 @@ impl Party for Aws {
 
     async fn connect(services: &Services, _: IgnoredAny) -> Result<(Self, Access)> {
         let env = Rc::clone(&services.cloud()?.env);
-        Ok((
-            Self { iam: Iam::new(&env.sdk), env, workload_roles: Cache::default() },
-            Access::default(),
-        ))
+        let (workload_roles, all_roles, issuers) = Default::default();
+        let iam = Iam::new(&env.sdk);
+        Ok((Self { env, iam, workload_roles, all_roles, issuers }, Access::default()))
+    }
+
+    fn server(&self) -> Option<String> {
+        None
     }
 
     async fn observe(&self, query: &Query<'_, Self>) -> Result<Observed<Self>> {
         let scope = query.scope;
-        let arn = policy::provider_arn(scope.stack, scope.url);
+        let arn = Principal::new(scope.stack, scope.url).arn;
         let (provider, roles) = tokio::join!(self.iam.provider(&arn), self.roles(query, &arn));
         let roles = roles?;
-        let is_spare = provider.iter().flatten().any(|provider| provider.is_spare(scope));
-        // If the documents go too, no one can use the provider, and it must not outlive them.
-        let url_ends = scope.manifest.is_none() && scope.owns_url;
-        let users = if is_spare && !url_ends {
-            Box::pin(self.users(scope, &arn, &roles)).await
+        let users = if provider.iter().flatten().any(|it| it.depends_on_users(scope)) {
+            Box::pin(self.users(query, &arn, &roles)).await
         } else {
             Ok(Users::default())
         };
@@ -71,15 +80,18 @@ impl Party for Aws {
         match write {
             Write::CreateProvider { url, audiences } => {
                 if !iam.create_provider(url, audiences, &stack.marker()).await? {
-                    iam.add_audiences(&policy::provider_arn(stack, url), audiences).await?;
+                    iam.add_audiences(&Principal::new(stack, url).arn, audiences).await?;
                 }
             }
             Write::AddAudiences { arn, audiences } => iam.add_audiences(arn, audiences).await?,
+            Write::RemoveAudiences { arn, audiences } => {
+                iam.remove_audiences(arn, audiences).await?
+            }
             Write::ReleaseProvider { arn } => iam.mark_provider(arn, RELEASED).await?,
             Write::DeleteProvider { arn } => iam.delete_provider(arn).await?,
-            Write::CreateRole { role, ownership, audience } => {
+            Write::CreateRole(role, planned) => {
                 let id = iam.create_role(role).await?;
-                return Ok(Some(Resource { id, ..role.resource(*ownership, audience) }));
+                return Ok(Some(Resource { id, ..planned.clone() }));
             }
             Write::DeleteRole(role) => iam.delete_role(role).await?,
             Write::Edit(role, edit) => iam.edit(role, edit).await?,
@@ -100,17 +112,33 @@ impl Aws {
     async fn roles(&self, query: &Query<'_, Self>, provider: &str) -> Result<Roles> {
         let &Query { scope, desired, freshness } = query;
         let path = &role::workload_path(scope.stack);
-        let recorded = BTreeMap::from_iter(scope.recorded.identities.values().filter_map(|it| {
-            Some((role::address(settings::name_in(it.outputs.get(ROLE_ARN)?)), &it.id))
+        let recorded = BTreeMap::from_iter(scope.recorded.objects().filter_map(|(_, role)| {
+            Some((role::address(settings::recorded_name(role)?), &role.id))
         }));
         let listed = self.workload_roles.get(freshness, self.iam.roles_by_provider(path)).await?;
+        let best = |desired| settings::role_names(scope, desired).into_iter().take(1);
         let names = (recorded.keys().cloned())
-            .chain(listed.get(provider).into_iter().flatten().cloned())
-            .chain(desired.iter().map(|desired| settings::role_name(scope, desired)));
+            .chain(listed.get(provider).into_iter().flat_map(BTreeMap::keys).cloned())
+            .chain(desired.iter().flat_map(best));
         let names: BTreeMap<_, _> = names.map(|name| (role::address(&name), name)).collect();
+
+        let owners = scope.owners();
+        let identity_of = |role: &Role| {
+            let (address, owner) = (role::address(&role.name), owners.of(&role.id, &role.marker));
+            let by_name =
+                desired.iter().find(|it| Self::stated_address(it).as_ref() == Some(&address));
+            by_name
+                .or_else(|| desired.iter().find(|it| owner.iter().any(|o| o.identity == it.name)))
+        };
         let read = async |(address, name): (String, String)| {
             let found = match self.iam.role(&name, path).await {
-                Ok(role) => role.map(Role::found),
+                Ok(Some(mut role)) => {
+                    if let Some(desired) = identity_of(&role) {
+                        self.read_documents(&mut role, desired).await;
+                    }
+                    Some(role.found())
+                }
+                Ok(None) => None,
                 Err(problem) => Some(Found {
                     address: address.clone(),
                     id: recorded.get(&address).map(ToString::to_string).unwrap_or_default(),
@@ -124,24 +152,54 @@ impl Aws {
         Ok(stream::iter(names).map(read).buffered(OVERLAP).collect().await)
     }
 
-    async fn users(&self, scope: &Scope<'_>, provider: &str, known: &Roles) -> Result<Users> {
-        let control = &self.env.control;
-        let asks_for_it = |keyring: &Keyring| {
-            keyring.lifecycle == Lifecycle::Active
-                && keyring.url.as_deref() == Some(scope.url)
-                && keyring.manifest().is_some_and(|it| !settings::audiences(it).is_empty())
-        };
-        let mut others = control.issuers(Published::PREFIX).await?;
-        others.remove(scope.issuer);
-        let has_issuer = stream::iter(others)
-            .map(async |issuer| control.read::<Published>(&issuer).await)
-            .buffer_unordered(4 * OVERLAP)
-            .try_any(async |record| record.is_some_and(|record| asks_for_it(&record.value.keyring)))
-            .await?;
-        let listed = self.iam.roles_by_provider("/").await?.remove(provider).unwrap_or_default();
-        let mut roles: BTreeSet<_> = listed.iter().map(|name| role::address(name)).collect();
+    async fn read_documents(&self, role: &mut Role, desired: &Desired<Self>) {
+        let stated = desired.grant.settings.policies.as_ref();
+        let attached =
+            role.attached.iter().filter(|&arn| stated.is_none_or(|it| !it.contains(arn)));
+        let boundary = Some(&role.boundary)
+            .filter(|&arn| !arn.is_empty() && *arn != self.env.stack.role_boundary_arn);
+        for arn in attached.chain(boundary) {
+            role.documents.insert(arn.clone(), Box::pin(self.iam.document(arn)).await);
+        }
+    }
+
+    async fn users(&self, query: &Query<'_, Self>, provider: &str, known: &Roles) -> Result<Users> {
+        let &Query { scope, freshness, .. } = query;
+        let issuers = self.issuers.get(freshness, self.read_issuers()).await?;
+        let others =
+            issuers.iter().filter(|(name, (url, _))| *name != scope.issuer && url == scope.url);
+        let audiences = others.flat_map(|(_, (_, audiences))| audiences.clone()).collect();
+        let listed = self.all_roles.get(freshness, self.iam.roles_by_provider("/")).await?;
+        let listed = listed.get(provider).into_iter().flatten();
+        let mut roles: BTreeMap<_, _> =
+            listed.map(|(name, trust)| (role::address(name), trust.clone())).collect();
         // IAM lists a deleted role for a while yet.
-        roles.retain(|address| !matches!(known.get(address), Some(None)));
-        Ok(Users { has_issuer, roles })
+        roles.retain(|address, _| !matches!(known.get(address), Some(None)));
+        Ok(Users { audiences, roles })
+    }
+
+    /// An issuer with no usable copy of its keyring is left out. Its roles speak for it.
+    async fn read_issuers(&self) -> Result<BTreeMap<Name, (String, BTreeSet<String>)>> {
+        let control = &self.env.control;
+        let read = async |issuer: Name| {
+            let keyring = match control.read::<Published>(&issuer).await {
+                Ok(record) => record.map(|record| record.value.keyring),
+                Err(problem) if problem.reason.is_transient() => return Err(problem),
+                Err(_) => control.recovery_copy(&issuer).await.ok().flatten(),
+            };
+            let wish = |keyring: Keyring| {
+                let audiences = settings::audiences(keyring.manifest()?);
+                (keyring.lifecycle == Lifecycle::Active)
+                    .then_some((issuer, (keyring.url?, audiences)))
+            };
+            Ok(keyring.and_then(wish))
+        };
+        let issuers = stream::iter(control.issuers(Published::PREFIX).await?);
+        issuers
+            .map(read)
+            .buffer_unordered(4 * OVERLAP)
+            .try_filter_map(async |it| Ok(it))
+            .try_collect()
+            .await
     }
 }

@@ -2,60 +2,43 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use jiff::Timestamp;
 use keywell_model::change::{Action, Change};
-use keywell_model::iam::Policy;
-use keywell_model::stack::Stack;
-use keywell_model::stack::layout::PROVIDER_ARN;
-use keywell_model::state::{Claim, Ownership, Resource};
-use keywell_model::text::join;
-use keywell_model::{Problem, Reason, Result};
+use keywell_model::state::{Claim, Resource};
+use keywell_model::{Name, Problem, Reason, Result};
 
-use super::policy::{self, GUARD_POLICY, SECRETS_POLICY, STATED_POLICY};
+use super::desired::Target;
+use super::policy::{self, SESSIONS_POLICY};
+use super::provider::{self, Account};
 use super::role::{self, Edit, Role, Trust};
 use super::settings::{self, MAX_INLINE_POLICY};
-use super::{Aws, guard};
+use super::{Aws, trust};
 use crate::party::contract::{
-    Desired, Disposal, ObjectPlan, Pair, Pairing, Planner, Removal, Scope, Step,
+    Desired, Disposal, ObjectPlan, Pair, Pairing, Planner, Removal, Scope, Step, Writes,
 };
-
-/// The marker of a provider that its maker has left to other users. The last stack to go deletes it.
-pub(super) const RELEASED: &str = "keywell-released";
-
-pub(crate) struct Account {
-    pub(super) provider: Result<Option<Provider>>,
-    /// Read only if [`Provider::is_spare`], and the URL stays.
-    pub(super) users: Result<Users>,
-}
-
-pub(super) struct Provider {
-    pub audiences: BTreeSet<String>,
-    pub marker: String,
-}
-
-/// Who else needs a provider.
-#[derive(Debug, Clone, Default)]
-pub(super) struct Users {
-    /// Whether another issuer of this stack asks for it.
-    pub has_issuer: bool,
-    /// The addresses of the account's roles that trust it, less those known to be gone.
-    pub roles: BTreeSet<String>,
-}
-
-impl Provider {
-    /// Whether it is keywell's, and the issuer no longer needs it.
-    pub(super) fn is_spare(&self, scope: &Scope<'_>) -> bool {
-        (self.marker == scope.stack.marker() || self.marker == RELEASED)
-            && audiences(scope).is_empty()
-    }
-}
 
 #[derive(Debug)]
 pub(crate) enum Write {
-    CreateProvider { url: String, audiences: BTreeSet<String> },
-    AddAudiences { arn: String, audiences: BTreeSet<String> },
-    ReleaseProvider { arn: String },
-    DeleteProvider { arn: String },
-    CreateRole { role: Box<Role>, ownership: Ownership, audience: String },
+    CreateProvider {
+        url: String,
+        audiences: BTreeSet<String>,
+    },
+    AddAudiences {
+        arn: String,
+        audiences: BTreeSet<String>,
+    },
+    RemoveAudiences {
+        arn: String,
+        audiences: BTreeSet<String>,
+    },
+    ReleaseProvider {
+        arn: String,
+    },
+    DeleteProvider {
+        arn: String,
+    },
+    /// The resource is complete but for the ID.
+    CreateRole(Box<Role>, Resource),
     DeleteRole(Box<Role>),
     Edit(String, Edit),
 }
@@ -65,146 +48,84 @@ impl Planner for Aws {
     type Object = Role;
     type Write = Write;
 
-    fn address(scope: &Scope<'_>, desired: &Desired<Aws>) -> Option<String> {
-        Some(role::address(&settings::role_name(scope, desired)))
+    fn stated_address(desired: &Desired<Aws>) -> Option<String> {
+        settings::stated_role_name(&desired.grant).map(role::address)
+    }
+
+    fn homes(scope: &Scope<'_>, desired: &Desired<Aws>) -> Vec<String> {
+        settings::role_names(scope, desired).iter().map(|name| role::address(name)).collect()
     }
 
     fn plan_shared(plan: &mut ObjectPlan<Write>, pairing: &Pairing<'_, Self>) -> Result<()> {
-        let (scope, account) = (pairing.scope, pairing.shared);
-        let current = account.provider.as_ref().map_err(Clone::clone)?;
-        let audiences = audiences(scope);
-        if audiences.is_empty() {
-            return Ok(());
-        }
-        let arn = policy::provider_arn(scope.stack, scope.url);
-        plan.resource =
-            Some(Resource::new(&arn, Ownership::Owned, BTreeMap::from([(PROVIDER_ARN, &arn)])));
-        match current {
-            None => {
-                let change =
-                    provider_change(Action::Create, scope).set("audiences", join(&audiences));
-                let url = scope.url.to_owned();
-                plan.steps.push(Step::widening(change, Write::CreateProvider { url, audiences }));
-            }
-            // Others may rely on its audiences, so none is ever removed.
-            Some(Provider { audiences: present, .. }) if !audiences.is_subset(present) => {
-                let change = provider_change(Action::Update, scope);
-                let change = change.field("audiences", join(present), join(present | &audiences));
-                let audiences = &audiences - present;
-                plan.steps.push(Step::widening(change, Write::AddAudiences { arn, audiences }));
-            }
-            Some(_) => {}
-        }
-        Ok(())
+        provider::plan(plan, pairing)
     }
 
     fn plan_object(plan: &mut ObjectPlan<Write>, pair: &Pair<'_, Self>) -> Result<()> {
-        let scope = pair.scope;
-        let Desired { subject, grant, .. } = pair.desired;
-        let audience = grant.settings.audience();
-        let trust = |subject: &str| policy::trust(scope.stack, scope.url, subject, audience);
-        let (name, path) =
-            (settings::role_name(scope, pair.desired), role::workload_path(scope.stack));
-        let current = pair.current.map(|(_, role)| role);
-        if current.is_some_and(|role| role.path != path) {
-            return Err(out_of_reach(&name, scope.stack));
-        }
-        let desired = Role {
-            name: name.clone(),
-            id: String::new(),
-            arn: scope.stack.iam_arn(&format!("role{path}{name}")),
-            path,
-            marker: pair.marker.clone(),
-            boundary: scope.stack.role_boundary_arn.clone(),
-            trust: trust(subject),
-            attached: grant.settings.policies.clone(),
-            inline: inline_policies(scope, pair.desired),
-        };
-        plan.claims.push(Claim::new("role name", role::address(&name)));
-        plan.resource = Some(current.unwrap_or(&desired).resource(pair.ownership, audience));
+        let (subject, blank) = (&pair.desired.subject, Role::default());
+        let target = Target::new(pair, pair.current.unwrap_or(&blank))?;
+        let Target { role: desired, resource, disarmed, problem, .. } = &target;
+        let edit = |edit| Write::Edit(desired.name.clone(), edit);
+        plan.claims.push(Claim::new("role name", &pair.address));
+        plan.resource = Some(resource.clone());
 
-        let Some(current) = current else {
-            check_size(&desired)?;
-            let change = Change::new(Action::Create, role::describe(&name));
+        let Some(current) = pair.current else {
+            check_size(desired)?;
+            let change = Change::new(Action::Create, role::describe(&desired.name));
+            let audience = pair.desired.grant.settings.audience();
             let change = change.set("subject", subject).set("audience", audience);
             let bare =
                 Role { attached: BTreeSet::new(), inline: BTreeMap::new(), ..desired.clone() };
-            let edits = bare.edits(&desired, Trust::Widens);
-            let (role, ownership) = (Box::new(bare), pair.ownership);
-            let create = Write::CreateRole { role, ownership, audience: audience.to_owned() };
-            plan.steps.push(Step::widening(change, create));
+            let edits = bare.edits(desired, disarmed, Trust::Widens);
+            plan.steps
+                .push(Step::widening(change, Write::CreateRole(Box::new(bare), resource.clone())));
             // None of these can run unless the role is made, so they wait with it.
-            for step in edits {
-                plan.steps.push(Step::widening(step.change, Write::Edit(name.clone(), step.write)));
-            }
+            plan.steps
+                .extend(edits.into_iter().map(|it| Step::widening(it.change, edit(it.write))));
             return Ok(());
         };
-        let is_covered = policy::trust_covers(&current.trust, trust, subject);
-        for step in current.edits(&desired, if is_covered { Trust::Narrows } else { Trust::Widens })
-        {
-            plan.steps.push(step.map(&|edit| Write::Edit(current.name.clone(), edit)));
-        }
-        check_size(&desired)
+        let is_covered = current.trust == desired.trust
+            || trust::covers(&current.trust, |subject| target.trust(subject), subject);
+        let trust = if is_covered { Trust::Narrows } else { Trust::Widens };
+        plan.steps
+            .extend(current.edits(desired, disarmed, trust).into_iter().map(|it| it.map(&edit)));
+        Problem::fail_on_any(problem.clone()).and(check_size(desired))
     }
 
-    fn remove(_: &Scope<'_>, removal: &Removal<'_, Self>) -> (Change, Write) {
+    fn remove(_: &Scope<'_>, removal: &Removal<'_, Self>) -> Writes<Self> {
         let role = removal.object;
         let change = |action| Change::new(action, role::describe(&role.name));
         match removal.disposal {
-            Disposal::Delete => (change(Action::Delete), Write::DeleteRole(Box::new(role.clone()))),
-            Disposal::Release => {
-                (change(Action::Release), Write::Edit(role.name.clone(), Edit::Unmark))
+            Disposal::Delete => {
+                vec![(change(Action::Delete), Write::DeleteRole(Box::new(role.clone())))]
             }
+            Disposal::Release if removal.is_marked => {
+                vec![(change(Action::Release), Write::Edit(role.name.clone(), Edit::Unmark))]
+            }
+            Disposal::Release => Vec::new(),
         }
     }
 
-    /// Since this is planned again once the issuer's roles are gone, of two issuers that leave at once
-    /// at least one finds itself alone.
+    fn end_issued(_: &Scope<'_>, _: &Name, role: &Role, cutoff: Timestamp) -> Writes<Self> {
+        let present = role.inline_policy(SESSIONS_POLICY);
+        if role.created_at > cutoff || policy::ends_sessions(&present, cutoff) {
+            return Vec::new();
+        }
+        let change =
+            Change::new(Action::Delete, format!("sessions of {}", role::describe(&role.name)));
+        let edit = Edit::PutInline(SESSIONS_POLICY.to_owned(), policy::sessions(cutoff));
+        vec![(change.note("workloads must assume it again"), Write::Edit(role.name.clone(), edit))]
+    }
+
     fn remove_shared(pairing: &Pairing<'_, Self>) -> Option<ObjectPlan<Write>> {
-        let (scope, account) = (pairing.scope, pairing.shared);
-        let provider =
-            account.provider.iter().flatten().find(|provider| provider.is_spare(scope))?;
-        let arn = policy::provider_arn(scope.stack, scope.url);
-        Some(ObjectPlan::with(|plan| {
-            let Users { has_issuer, mut roles } = account.users.clone()?;
-            for removal in pairing.removals.iter().filter(|it| it.disposal == Disposal::Delete) {
-                roles.remove(removal.address);
-            }
-            if has_issuer {
-                return Ok(());
-            }
-            if roles.is_empty() {
-                let change = provider_change(Action::Delete, scope);
-                plan.steps.push(Step::narrowing(change, Write::DeleteProvider { arn }));
-            } else if provider.marker != RELEASED {
-                let change =
-                    provider_change(Action::Release, scope).note("other roles still use it");
-                plan.steps.push(Step::narrowing(change, Write::ReleaseProvider { arn }));
-            }
-            Ok(())
-        }))
+        provider::clean_up(pairing)
     }
 }
 
-fn audiences(scope: &Scope<'_>) -> BTreeSet<String> {
-    scope.manifest.map(settings::audiences).unwrap_or_default()
-}
-
-fn inline_policies(scope: &Scope<'_>, desired: &Desired<Aws>) -> BTreeMap<String, Policy> {
-    let guard = guard::policy(scope.stack, scope.url, &desired.secrets);
-    let mut policies = BTreeMap::from([(GUARD_POLICY.to_owned(), guard)]);
-    if let Some(stated) = &desired.grant.settings.inline_policy {
-        policies.insert(STATED_POLICY.to_owned(), policy::inline(stated));
-    }
-    if !desired.secrets.is_empty() {
-        let read = policy::read_parameters(scope.stack, &desired.secrets);
-        policies.insert(SECRETS_POLICY.to_owned(), read);
-    }
-    policies
-}
-
+/// Room is kept for ending the role's sessions.
 fn check_size(role: &Role) -> Result<()> {
-    let size: usize = role.inline.values().map(|policy| policy.to_string().len()).sum();
+    let mut inline = role.inline.clone();
+    inline.insert(SESSIONS_POLICY.to_owned(), policy::sessions(Timestamp::UNIX_EPOCH));
+    let size: usize = inline.values().map(|policy| policy.to_string().len()).sum();
     if size <= MAX_INLINE_POLICY {
         return Ok(());
     }
@@ -215,17 +136,4 @@ fn check_size(role: &Role) -> Result<()> {
         ),
         "move statements from `inlinePolicy` to a managed policy",
     ))
-}
-
-fn out_of_reach(name: &str, stack: &Stack) -> Problem {
-    let (role, path) = (role::describe(name), role::workload_path(stack));
-    Problem::new(
-        Reason::Foreign,
-        format!("{role} lies outside {path}, where keywell has no rights"),
-        "leave the role where it is managed now, and ask only for the provider with `aws: {}` at the top",
-    )
-}
-
-fn provider_change(action: Action, scope: &Scope<'_>) -> Change {
-    Change::new(action, format!("IAM OIDC provider {}", scope.url))
 }

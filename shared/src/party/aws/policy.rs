@@ -1,7 +1,9 @@
-//! The policies that keywell writes for a workload's role.
+//! The inline policies that keywell writes for a workload's role.
 
-use keywell_model::iam::Policy;
-use keywell_model::pattern;
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use keywell_model::iam::{Policy, Statement};
 use keywell_model::stack::{PARAMETER_CONTEXT, Stack};
 use serde_json::{Map, Value, json};
 
@@ -9,40 +11,51 @@ use serde_json::{Map, Value, json};
 pub(super) const STATED_POLICY: &str = "keywell";
 pub(super) const SECRETS_POLICY: &str = "keywell-secrets";
 pub(super) const GUARD_POLICY: &str = "keywell-guard";
+pub(super) const SESSIONS_POLICY: &str = "keywell-sessions";
+const ISSUE_TIME: &str = "aws:TokenIssueTime";
 
-/// IAM's name for an issuer, in its provider's ARN and in condition keys.
-fn provider_name(url: &str) -> &str {
-    url.strip_prefix("https://").unwrap_or(url)
+/// Denies all to the sessions that began before `cutoff`.
+pub(super) fn sessions(cutoff: Timestamp) -> Policy {
+    let condition = json!({"DateLessThan": {ISSUE_TIME: format!("{cutoff:.3}")}});
+    Policy::of([json!({"Effect": "Deny", "Action": "*", "Resource": "*", "Condition": condition})])
 }
 
-pub(super) fn provider_arn(stack: &Stack, url: &str) -> String {
-    stack.iam_arn(&format!("oidc-provider/{}", provider_name(url)))
+/// Whether `policy` is [`sessions`] for this cutoff or a later one.
+pub(super) fn ends_sessions(policy: &Policy, cutoff: Timestamp) -> bool {
+    let dates = policy.condition_values(ISSUE_TIME);
+    let mut dates = dates.iter().filter_map(|date| date.parse::<Timestamp>().ok());
+    dates.any(|date| {
+        date.as_millisecond() >= cutoff.as_millisecond() && sessions(date).includes(policy)
+    })
 }
 
-pub(super) fn trust(stack: &Stack, url: &str, subject: &str, audience: &str) -> Policy {
-    let key = |claim| format!("{}:{claim}", provider_name(url));
-    let mut condition = json!({"StringEquals": {key("aud"): literal(audience)}});
-    if subject.contains('*') {
-        condition["StringLike"] = json!({key("sub"): literal(subject).replace('?', "${?}")});
-    } else {
-        condition["StringEquals"][key("sub")] = literal(subject).into();
+/// As much of `desired` as adds nothing to `current`.
+pub(super) fn common(current: &Policy, desired: &Policy) -> Policy {
+    let kept = desired.statements().filter(|&it| !it.allows() || current.has(it));
+    with_denies(&desired.clone().with(kept.map(|it| it.0.clone())), current.denies())
+}
+
+/// `policy`, and those of `denies` that it lacks.
+pub(super) fn with_denies<'a>(
+    policy: &Policy,
+    denies: impl IntoIterator<Item = Statement<'a>>,
+) -> Policy {
+    let mut all =
+        if policy.statements().next().is_some() { policy.clone() } else { Policy::of([]) };
+    for deny in denies {
+        let mut copy = deny.0.clone();
+        // IAM takes no two statements with one ID.
+        if deny.sid().is_some_and(|sid| all.statements().any(|it| it.sid() == Some(sid)))
+            && let Some(members) = copy.as_object_mut()
+        {
+            members.remove("Sid");
+        }
+        if !all.has(deny) && !all.has(Statement(&copy)) {
+            let statements = Vec::from_iter(all.statements().map(|it| it.0.clone()).chain([copy]));
+            all = all.with(statements);
+        }
     }
-    Policy::of([json!({
-        "Effect": "Allow",
-        "Principal": {"Federated": provider_arn(stack, url)},
-        "Action": "sts:AssumeRoleWithWebIdentity",
-        "Condition": condition,
-    })])
-}
-
-/// Whether `current` already trusts every token that a role for `subject` would.
-pub(super) fn trust_covers(
-    current: &Policy,
-    trust: impl Fn(&str) -> Policy,
-    subject: &str,
-) -> bool {
-    let subjects = current.condition_values(":sub");
-    subjects.iter().any(|old| pattern::covers(old, subject) && current.includes(&trust(old)))
+    all
 }
 
 pub(super) fn inline(document: &Map<String, Value>) -> Policy {
@@ -52,7 +65,7 @@ pub(super) fn inline(document: &Map<String, Value>) -> Policy {
     Policy::from(document)
 }
 
-pub(super) fn read_parameters(stack: &Stack, names: &[String]) -> Policy {
+pub(super) fn read_parameters(stack: &Stack, names: &BTreeSet<String>) -> Policy {
     let arns = Vec::from_iter(names.iter().map(|name| stack.parameter_arn(name)));
     Policy::of([
         json!({"Effect": "Allow", "Action": ["ssm:GetParameter", "ssm:GetParameters"], "Resource": arns}),
@@ -62,37 +75,4 @@ pub(super) fn read_parameters(stack: &Stack, names: &[String]) -> Policy {
             "Condition": {"StringEquals": {PARAMETER_CONTEXT: arns}},
         }),
     ])
-}
-
-/// Keeps `${…}` in a user's text from being read as a policy variable.
-fn literal(text: &str) -> String {
-    text.replace("${", "${$}{")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn trusting(subject: &str) -> Policy {
-        trust(&Stack::example(), "https://id.example/home", subject, "sts")
-    }
-
-    #[test]
-    fn only_a_wildcard_brings_string_like() {
-        assert!(!trusting("a:b").to_string().contains("StringLike"));
-        assert!(
-            trusting("a:*").to_string().contains(r#""StringLike":{"id.example/home:sub":"a:*"}"#)
-        );
-    }
-
-    #[test]
-    fn a_subject_stays_text() {
-        assert!(trusting("a?${aws:userid}*").to_string().contains("a${?}${$}{aws:userid}*"));
-    }
-
-    #[test]
-    fn a_tighter_pattern_is_covered() {
-        assert!(trust_covers(&trusting("a:*"), trusting, "a:b"));
-        assert!(!trust_covers(&trusting("a:b"), trusting, "a:*"));
-    }
 }

@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use jiff::Timestamp;
+use keywell_model::Result;
 use keywell_model::change::{Action, Change};
 use keywell_model::iam::Policy;
 use keywell_model::stack::Stack;
-use keywell_model::state::{Ownership, Resource};
 
-use super::policy::GUARD_POLICY;
-use super::settings::AwsOutputs;
+use super::policy::{self, GUARD_POLICY};
 use crate::party::contract::{Found, Step};
 
 #[derive(Debug, Clone, Default)]
@@ -16,7 +16,7 @@ pub(crate) struct Role {
     pub(super) name: String,
     /// Unlike the name, this is new each time a role is created.
     pub(super) id: String,
-    pub(super) arn: String,
+    pub(super) created_at: Timestamp,
     pub(super) path: String,
     pub(super) marker: String,
     pub(super) boundary: String,
@@ -24,6 +24,8 @@ pub(crate) struct Role {
     /// These two are read only under the workload path.
     pub(super) attached: BTreeSet<String>,
     pub(super) inline: BTreeMap<String, Policy>,
+    /// By ARN: what those managed policies say that it has and is not meant to, a boundary included.
+    pub(super) documents: BTreeMap<String, Result<Policy>>,
 }
 
 #[derive(Debug)]
@@ -34,6 +36,8 @@ pub(crate) enum Edit {
     Trust(Policy),
     Attach(String),
     Detach(String),
+    /// Detaches a policy once its Denies are in the inline policy of this name.
+    Disarm(String, String, Policy),
     PutInline(String, Policy),
     DeleteInline(String),
 }
@@ -56,54 +60,72 @@ impl Role {
         }
     }
 
-    pub(super) fn resource(&self, ownership: Ownership, audience: &str) -> Resource {
-        let outputs = AwsOutputs { role_arn: self.arn.clone(), audience: audience.to_owned() };
-        Resource::new(&self.id, ownership, outputs)
+    /// Empty if it is not known.
+    pub(super) fn document(&self, arn: &str) -> Policy {
+        self.documents.get(arn).into_iter().flatten().next().cloned().unwrap_or_default()
     }
 
     /// Rights are taken away before trust changes, and given only after it: at no moment does a
-    /// subject have rights that neither the old nor the new role gives it.
-    pub(super) fn edits(&self, desired: &Self, trust: Trust) -> Vec<Step<Edit>> {
+    /// subject have rights that neither the old nor the new role gives it. Lifting a Deny gives.
+    pub(super) fn edits(
+        &self,
+        desired: &Self,
+        disarmed: &BTreeMap<String, String>,
+        trust: Trust,
+    ) -> Vec<Step<Edit>> {
         let narrow = |edit| Step::narrowing(self.describe_edit(&edit), edit);
         let widen = |edit| Step::widening(self.describe_edit(&edit), edit);
-        let put =
-            |(name, policy): (&String, &Policy)| Edit::PutInline(name.clone(), policy.clone());
-        // The guard must never be missing, as it would be while a wider policy waits.
-        let (narrower, wider): (Vec<_>, Vec<_>) = (desired.inline.iter())
-            .filter(|(name, new)| self.inline_policy(name) != **new)
-            .partition(|(name, new)| {
-                *name == GUARD_POLICY || self.inline_policy(name).includes(new)
-            });
-
-        let mut steps = Vec::new();
+        let (mut before, mut after) = (Vec::new(), Vec::new());
         if self.boundary != desired.boundary {
-            steps.push(narrow(Edit::Boundary(desired.boundary.clone())));
+            before.push(narrow(Edit::Boundary(desired.boundary.clone())));
         }
         if self.marker != desired.marker {
-            steps.push(narrow(Edit::Mark(desired.marker.clone())));
+            before.push(narrow(Edit::Mark(desired.marker.clone())));
         }
+        let mut names = BTreeSet::from_iter(self.inline.keys().chain(desired.inline.keys()));
         for arn in &self.attached - &desired.attached {
-            steps.push(narrow(Edit::Detach(arn)));
-        }
-        for name in self.inline.keys().filter(|name| !desired.inline.contains_key(*name)) {
-            steps.push(narrow(Edit::DeleteInline(name.clone())));
-        }
-        steps.extend(narrower.into_iter().map(put).map(narrow));
-        match trust {
-            _ if self.trust == desired.trust => {}
-            Trust::Narrows => steps.push(narrow(Edit::Trust(desired.trust.clone()))),
-            Trust::Widens => {
-                for &(name, _) in wider.iter().filter(|(name, _)| self.inline.contains_key(*name)) {
-                    steps.push(widen(Edit::DeleteInline(name.clone())));
-                }
-                steps.push(widen(Edit::Trust(desired.trust.clone())));
+            if let Some(name) = disarmed.get(&arn) {
+                names.remove(name);
+                before.push(narrow(Edit::Disarm(arn, name.clone(), desired.inline_policy(name))));
+            } else if self.document(&arn).only_denies() {
+                after.push(widen(Edit::Detach(arn)));
+            } else {
+                before.push(narrow(Edit::Detach(arn)));
             }
         }
-        steps.extend(wider.into_iter().map(put).map(widen));
-        for arn in &desired.attached - &self.attached {
-            steps.push(widen(Edit::Attach(arn)));
+        for name in names {
+            let (old, new) = (self.inline_policy(name), desired.inline_policy(name));
+            let put = |policy: &Policy| match policy.statements().next() {
+                Some(_) => Edit::PutInline(name.clone(), policy.clone()),
+                None => Edit::DeleteInline(name.clone()),
+            };
+            let common = policy::common(&old, &new);
+            if old == new {
+                continue;
+            } else if name == GUARD_POLICY || common == new {
+                // The guard must never be missing, as it would be while a wider policy waits.
+                before.push(narrow(put(&new)));
+            } else if trust == Trust::Widens && common != old && self.inline.contains_key(name) {
+                before.push(widen(put(&common)));
+                after.push(widen(put(&new)));
+            } else {
+                // A policy that is yet to be made waits whole.
+                let common = if self.inline.contains_key(name) { &common } else { &old };
+                after.push(Step::replacing(
+                    self.describe_edit(&put(&new)),
+                    [&old, common, &new],
+                    put,
+                ));
+            }
         }
-        steps
+        after.extend((&desired.attached - &self.attached).into_iter().map(Edit::Attach).map(widen));
+        match trust {
+            _ if self.trust == desired.trust => {}
+            Trust::Narrows => before.push(narrow(Edit::Trust(desired.trust.clone()))),
+            Trust::Widens => before.push(widen(Edit::Trust(desired.trust.clone()))),
+        }
+        before.append(&mut after);
+        before
     }
 
     fn describe_edit(&self, edit: &Edit) -> Change {
@@ -116,6 +138,9 @@ impl Role {
             Edit::Trust(policy) => change.field("trust policy", &self.trust, policy),
             Edit::Attach(arn) => change.set("policy", arn),
             Edit::Detach(arn) => change.unset("policy", arn),
+            Edit::Disarm(arn, name, denies) => {
+                change.unset("policy", arn).set(&inline(name), denies)
+            }
             Edit::PutInline(name, new) => {
                 change.field(&inline(name), self.inline_policy(name), new)
             }
@@ -123,7 +148,7 @@ impl Role {
         }
     }
 
-    fn inline_policy(&self, name: &str) -> Policy {
+    pub(super) fn inline_policy(&self, name: &str) -> Policy {
         self.inline.get(name).cloned().unwrap_or_default()
     }
 }

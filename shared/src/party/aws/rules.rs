@@ -16,7 +16,7 @@ use super::settings::{
 use crate::party::contract::{Info, Rules, text_flaw};
 
 /// About what keywell's own inline policies take of IAM's limit, at most.
-const OWN_POLICIES: usize = 2_800;
+const OWN_POLICIES: usize = 3_100;
 /// IAM's limit on the client IDs of one provider.
 const MAX_AUDIENCES: usize = 100;
 /// IAM's quota, unless the account has had it raised.
@@ -25,6 +25,7 @@ const USUAL_MANAGED_POLICIES: usize = 10;
 impl Rules for Aws {
     const INFO: Info = Info {
         shared_outputs: &[PROVIDER_ARN],
+        reads_secrets: true,
         is_built_in: true,
         ..Info::federated("An IAM role.", &[ROLE_ARN, "audience"])
     };
@@ -38,12 +39,12 @@ impl Rules for Aws {
             let hint = "remove it: roles are made in the stack's account";
             flaws.push(Flaw::error(&["connection"], "aws takes no connection", hint));
         }
-        for arn in policies.iter().filter(|arn| !is_policy_arn(arn)) {
+        for arn in policies.iter().flatten().filter(|arn| !is_policy_arn(arn)) {
             let hint =
                 "write it as arn:aws:iam::aws:policy/NAME, or with your account's ID for `aws`";
             flaws.push(Flaw::error(&["policies"], format!("`{arn}` is not a policy's ARN"), hint));
         }
-        if policies.len() > USUAL_MANAGED_POLICIES {
+        if policies.iter().flatten().count() > USUAL_MANAGED_POLICIES {
             let message = format!("IAM's default quota is {USUAL_MANAGED_POLICIES} for a role");
             flaws.push(Flaw::warning(&["policies"], message, "merge some, or have it raised"));
         }

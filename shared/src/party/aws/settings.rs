@@ -5,12 +5,13 @@ use std::collections::BTreeSet;
 use keywell_model::Name;
 use keywell_model::hash::shorten;
 use keywell_model::manifest::{Grant, Manifest};
+use keywell_model::state::{Ownership, Resource};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::Aws;
-use crate::party::contract::{Desired, Scope};
+use crate::party::contract::{Desired, Scope, names_for};
 
 pub const DEFAULT_AUDIENCE: &str = "sts.amazonaws.com";
 /// The name of both blocks, and of the connection to the stack's own account.
@@ -26,8 +27,7 @@ pub(super) const MAX_INLINE_POLICY: usize = 10_240;
 #[schemars(rename = "Aws")]
 pub struct AwsSettings {
     /// ARNs of managed policies to attach.
-    #[serde(default)]
-    pub policies: BTreeSet<String>,
+    pub policies: Option<BTreeSet<String>>,
     /// An IAM policy document.
     pub inline_policy: Option<Map<String, Value>>,
     /// Default: the stack's, the issuer's and the identity's names, joined by hyphens.
@@ -81,14 +81,22 @@ pub(super) fn audiences(manifest: &Manifest) -> BTreeSet<String> {
     all
 }
 
-pub(super) fn role_name(scope: &Scope<'_>, desired: &Desired<Aws>) -> String {
-    match stated_role_name(&desired.grant) {
-        Some(stated) => stated.to_owned(),
-        None => {
-            let name = format!("{}-{}-{}", scope.stack.name, scope.issuer, desired.name);
-            shorten(&name, MAX_ROLE_NAME)
-        }
+/// What a new role may be called, best first. One that was deleted comes back under its name, which
+/// a rename did not change.
+pub(super) fn role_names(scope: &Scope<'_>, desired: &Desired<Aws>) -> Vec<String> {
+    if let Some(stated) = stated_role_name(&desired.grant) {
+        return vec![stated.to_owned()];
     }
+    let recorded = scope.recorded.identities.get(&desired.name);
+    let recorded = recorded.filter(|recorded| recorded.ownership != Ownership::Adopted);
+    let usual = names_for(&desired.name).map(|name| {
+        shorten(&format!("{}-{}-{name}", scope.stack.name, scope.issuer), MAX_ROLE_NAME)
+    });
+    recorded.and_then(recorded_name).map(str::to_owned).into_iter().chain(usual).collect()
+}
+
+pub(super) fn recorded_name(role: &Resource) -> Option<&str> {
+    Some(name_in(role.outputs.get(ROLE_ARN)?))
 }
 
 /// `adopt` takes a name or an ARN.
@@ -96,6 +104,6 @@ pub(super) fn stated_role_name(grant: &Grant<AwsSettings>) -> Option<&str> {
     grant.adopt.as_deref().map(name_in).or(grant.settings.role_name.as_deref())
 }
 
-pub(super) fn name_in(arn: &str) -> &str {
+fn name_in(arn: &str) -> &str {
     arn.rsplit('/').next().unwrap_or(arn)
 }

@@ -1,12 +1,16 @@
+use jiff::Timestamp;
+use keywell_model::iam::Policy;
 use keywell_model::state::Ownership;
 use keywell_model::{Problem, Reason};
 use serde_json::{Value, json};
 
-use super::plan::Provider;
+use super::memory::Iam;
+use super::provider::Provider;
 use super::role::Edit;
 use super::*;
 use crate::party::contract::Plan;
-use crate::party::contract::testing::{Scene, changes};
+use crate::party::contract::testing::{Scene, URL, changes};
+use crate::party::memory::Server;
 
 const NAME: &str = "keywell-home-app";
 const DELETE_ROLE: &str = "- delete IAM role keywell-home-app";
@@ -34,18 +38,26 @@ fn plan(scene: &Scene, role: Role) -> Plan<Write> {
 
 /// The role that comes of carrying out `scene`'s plan from nothing.
 fn made(scene: &Scene) -> Role {
-    let mut made = Role::default();
-    for step in scene.plan::<Aws>(account(scene), []).steps() {
-        match &step.write {
-            Write::CreateRole { role, .. } => made = Role { id: "ID".into(), ..*role.clone() },
-            Write::Edit(_, Edit::Attach(arn)) => drop(made.attached.insert(arn.clone())),
-            Write::Edit(_, Edit::PutInline(name, policy)) => {
-                made.inline.insert(name.clone(), policy.clone());
-            }
-            other => panic!("{other:?}"),
-        }
+    after(scene, None)
+}
+
+/// The role once `scene`'s plan for it has been carried out.
+fn after(scene: &Scene, role: Option<Role>) -> Role {
+    let mut iam = Iam::default();
+    iam.roles.extend(role.clone().map(|role| (role.name.clone(), role)));
+    let mut plan = scene.plan::<Aws>(account(scene), role.map(Role::found));
+    for step in plan.identities.remove("app").unwrap().steps {
+        iam.apply(step.write);
     }
-    made
+    iam.roles.pop_first().unwrap().1
+}
+
+fn policy(statements: Value) -> Policy {
+    Policy::of(statements.as_array().cloned().unwrap())
+}
+
+fn statement(effect: &str, action: &str) -> Value {
+    json!({"Effect": effect, "Action": action, "Resource": "*"})
 }
 
 /// The changes, without the role's name.
@@ -93,7 +105,7 @@ fn a_tighter_subject_and_fewer_statements_do_not_wait() {
 }
 
 #[test]
-fn an_audience_is_added_and_none_is_removed() {
+fn an_audience_is_added_beside_those_of_others() {
     let scene = scene("a", json!({"audience": "other"}));
     let plan = scene.plan::<Aws>(account(&scene), []);
     let write = &plan.shared.steps[0].write;
@@ -123,20 +135,13 @@ fn keywells_own_inline_policies_count_towards_the_limit() {
 }
 
 #[test]
-fn a_renamed_role_goes_only_after_its_successor_is_whole() {
-    let old = made(&scene("a", json!({})));
-    let steps = changes(&plan(&scene("a", json!({"roleName": "new"})), old));
-    assert_eq!(steps.first().unwrap(), "+ create IAM role new");
-    assert_eq!(steps.last().unwrap(), "+ delete IAM role keywell-home-app");
-}
-
-#[test]
 fn the_provider_goes_with_its_last_user() {
     let role = made(&scene("a", json!({})));
     let scene = Scene::new("aws", json!({}));
-    let leaving = |has_issuer, roles: &[&str]| {
-        let roles = roles.iter().map(ToString::to_string).collect();
-        let account = Account { users: Ok(Users { has_issuer, roles }), ..account(&scene) };
+    let leaving = |has_issuer: bool, roles: &[&str]| {
+        let roles = roles.iter().map(|name| (name.to_string(), role.trust.clone())).collect();
+        let audiences = has_issuer.then(|| DEFAULT_AUDIENCE.to_owned()).into_iter().collect();
+        let account = Account { users: Ok(Users { audiences, roles }), ..account(&scene) };
         changes(&scene.plan::<Aws>(account, [role.clone().found()]))
     };
     let release = "- release IAM OIDC provider https://id.example/home";
@@ -157,7 +162,93 @@ fn a_provider_stays_if_it_is_anothers_or_its_users_are_unknown() {
     ] {
         assert_eq!(changes(&scene.plan::<Aws>(account, [role.clone().found()])), [DELETE_ROLE]);
     }
-    scene.record("app", "ID", Ownership::Owned);
+    scene.record("app", "AROA1", Ownership::Owned);
     let unreadable = Found { object: Err(down), ..role.found() };
     assert_eq!(changes(&scene.plan::<Aws>(account(&scene), [unreadable])), [""; 0]);
+}
+
+#[test]
+fn a_repair_takes_the_allows_and_leaves_the_denies() {
+    let scene = scene("a", json!({}));
+    let (allow, deny) = (statement("Allow", "*"), statement("Deny", "s3:*"));
+    let (mixed, denying) = (policy(json!([allow, deny])), policy(json!([deny])));
+    let mut role = made(&scene);
+    let guard = role.inline["keywell-guard"].clone();
+    role.inline =
+        ["keywell", "keywell-guard", "theirs"].map(|it| (it.to_owned(), mixed.clone())).into();
+    let documents =
+        [("allows", policy(json!([allow]))), ("denies", denying.clone()), ("mixed", mixed)];
+    role.documents = documents.map(|(arn, document)| (arn.to_owned(), Ok(document))).into();
+    role.attached = role.documents.keys().cloned().collect();
+
+    let mut repaired = after(&scene, Some(role));
+    assert_eq!(changes(&plan(&scene, repaired.clone())), [""; 0]);
+    assert!(repaired.attached.iter().eq(["denies"]));
+    let guarded = repaired.inline.remove("keywell-guard").unwrap();
+    assert!(
+        guard.statements().chain(denying.statements()).all(|it| guarded.has(it))
+            && guarded.only_denies()
+    );
+    assert_eq!(Vec::from_iter(repaired.inline.into_values()), vec![denying; 3]);
+}
+
+#[test]
+fn lifting_keywells_own_deny_widens() {
+    let denying = scene("a", json!({"inlinePolicy": {"Statement": statement("Deny", "s3:*")}}));
+    let (role, mut plain) = (made(&denying), scene("a", json!({})));
+    plain.record_planned(&plan(&denying, role.clone()));
+    assert_eq!(edits(&plan(&plain, role)), ["+ (inline policy keywell)"]);
+}
+
+#[test]
+fn an_adopted_role_keeps_the_callers_that_it_came_with_and_gains_none() {
+    let mut scene = scene("a", json!({"adopt": "theirs"}));
+    let service = |name| json!({"Effect": "Allow", "Principal": {"Service": name}, "Action": "sts:AssumeRole"});
+    let mut own = Principal::new(scene.scope().stack, URL).statement("a", &["ci".to_owned()]);
+    own["Condition"]["IpAddress"] = json!({"aws:SourceIp": "192.0.2.0/24"});
+    let theirs = Role {
+        name: "theirs".into(),
+        path: role::workload_path(scene.scope().stack),
+        trust: policy(json!([own, service("ec2")])),
+        attached: ["arn".to_owned()].into(),
+        inline: [("old".to_owned(), policy(json!([statement("Allow", "s3:*")])))].into(),
+        ..Role::default()
+    };
+    let adopted = after(&scene, Some(theirs.clone()));
+    assert_eq!((&adopted.trust, &adopted.attached), (&theirs.trust, &theirs.attached));
+    assert_eq!(adopted.inline["old"], theirs.inline["old"]);
+
+    scene.record_planned(&plan(&scene, theirs.clone()));
+    let widened =
+        Role { trust: policy(json!([own, service("ec2"), service("lambda")])), ..adopted };
+    assert_eq!(after(&scene, Some(widened)).trust, theirs.trust);
+}
+
+#[test]
+fn sessions_are_denied_once_for_each_cutoff_and_never_allowed_again() {
+    let mut scene = scene("a", json!({}));
+    let mut role = made(&scene);
+    for (second, steps) in [(Some(20), 1), (Some(20), 0), (Some(10), 0), (None, 0), (Some(30), 1)] {
+        scene.cutoff = second.map(|second| Timestamp::new(second, 123_456).unwrap());
+        assert_eq!(plan(&scene, role.clone()).steps().count(), steps, "{second:?}");
+        role = after(&scene, Some(role));
+    }
+}
+
+#[test]
+fn an_audience_that_keywell_added_goes_unless_a_role_could_use_it() {
+    let mut scene = scene("a", json!({}));
+    let own = ["old".to_owned()].into();
+    scene.recorded.shared = Some(Resource { own, ..Resource::new("", Ownership::Owned, ()) });
+    let removed = |used: &str| {
+        let audiences = [DEFAULT_AUDIENCE, "old", "theirs"].map(str::to_owned).into();
+        let trust = Principal::new(scene.scope().stack, URL).statement("b", &[used.to_owned()]);
+        let roles = [("theirs".to_owned(), Policy::of([trust]))].into();
+        let provider = Ok(Some(Provider { audiences, marker: String::new() }));
+        let account = Account { provider, users: Ok(Users { roles, ..Users::default() }) };
+        let steps = scene.plan::<Aws>(account, []).cleanup.unwrap().steps;
+        Vec::from_iter(steps.into_iter().filter_map(|step| step.change.fields[0].from.clone()))
+    };
+    assert_eq!(removed("theirs"), ["old"]);
+    assert_eq!(removed("old"), [""; 0]);
 }

@@ -1,15 +1,15 @@
 //! What one issuer wants at one connection.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use keywell_model::keys::Fingerprint;
 use keywell_model::manifest::{Grant, Manifest};
 use keywell_model::stack::Stack;
-use keywell_model::state::{Resources, Revocation};
+use keywell_model::state::{Lineage, Resources, Revocation};
 use keywell_model::{Name, Problem, Reason, Result};
 
-use super::{Info, Rules};
+use super::Rules;
 
 /// One issuer at one connection.
 pub(crate) struct Scope<'a> {
@@ -24,12 +24,42 @@ pub(crate) struct Scope<'a> {
     pub manifest: Option<&'a Manifest>,
     /// In a teardown: the last manifest, whose `deletionPolicy` may not have reached the party.
     pub last_manifest: Option<&'a Manifest>,
+    pub lineage: &'a Lineage,
+    /// For the identities that have a secret output.
+    pub custody: &'a BTreeMap<Name, Custody>,
     /// Whether keywell, rather than someone else, answers for the documents at `url`.
     pub owns_url: bool,
     pub recorded: &'a Resources,
     pub key_removal: Option<KeyRemoval>,
     pub revoked: &'a BTreeMap<Fingerprint, Revocation>,
+    /// What was issued until then is to be ended, since a key has leaked.
+    pub cutoff: Option<Timestamp>,
     pub now: Timestamp,
+}
+
+/// Where one identity's secrets lie, at whichever party.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct Custody {
+    /// The parameters that its workload may read, since they can hold no one else's secret.
+    pub readable: BTreeSet<String>,
+    /// The parameters that it is to have, each with the identity whose secret is still there.
+    pub occupied: BTreeMap<String, Name>,
+    /// When the sessions that could read its secrets were last ended.
+    pub exposed_until: Option<Timestamp>,
+}
+
+impl Custody {
+    /// Fails while a secret must not be put there.
+    pub(crate) fn check_vacant(&self, parameter: &str) -> Result<()> {
+        let Some(holder) = self.occupied.get(parameter) else { return Ok(()) };
+        Err(Problem::new(
+            Reason::Pending,
+            format!("the parameter {parameter} still holds the secret of {holder}"),
+            format!(
+                "keywell deletes it once {holder} cannot read it; if keywell did not make it, delete it yourself"
+            ),
+        ))
+    }
 }
 
 /// When a key last left the issuer's URL.
@@ -46,27 +76,11 @@ pub(crate) struct Desired<P: Rules> {
     /// The pattern for a token's `sub`.
     pub subject: String,
     pub grant: Grant<P::Settings>,
-    /// The SSM names of the identity's secret outputs, at whichever party.
-    pub secrets: Vec<String>,
+    pub custody: Custody,
 }
 
 /// The identities that the manifest wants at a connection to `party`, by name.
-pub(crate) fn desired<P: Rules>(
-    scope: &Scope<'_>,
-    party: &Name,
-    info: fn(&Name) -> Info,
-) -> Result<Vec<Desired<P>>> {
-    let Resources { party: recorded, identities, shared, .. } = scope.recorded;
-    // Another party would show none of what is recorded, which would so seem to be gone.
-    if let Some(recorded) = recorded.as_ref().filter(|&recorded| recorded != party)
-        && (!identities.is_empty() || shared.is_some())
-    {
-        return Err(Problem::new(
-            Reason::InvalidConnection,
-            format!("the connection is to {party}, and the issuer still has objects at {recorded}"),
-            format!("point it at {recorded} again, and give {party} a connection of its own"),
-        ));
-    }
+pub(crate) fn desired<P: Rules>(scope: &Scope<'_>, party: &Name) -> Result<Vec<Desired<P>>> {
     let mut all = Vec::new();
     for (name, identity) in scope.manifest.iter().flat_map(|manifest| &manifest.identities) {
         let Some(grant) = identity.grants.at(scope.connection) else { continue };
@@ -80,38 +94,12 @@ pub(crate) fn desired<P: Rules>(
                 "name another connection in the manifest",
             ));
         }
-        let secrets = identity.grants.iter().filter_map(|grant| {
-            let field = info(&grant.party).secret_output?;
-            Some(grant.parameter(&scope.stack.name, scope.issuer, name, field))
-        });
         all.push(Desired {
             name: name.clone(),
             subject: identity.subject(),
             grant: grant.parse()?,
-            secrets: secrets.collect(),
+            custody: scope.custody.get(name).cloned().unwrap_or_default(),
         });
     }
     Ok(all)
-}
-
-#[cfg(test)]
-mod tests {
-    use keywell_model::state::Ownership;
-    use serde_json::json;
-
-    use super::*;
-    use crate::party::contract::testing::Scene;
-    use crate::party::vault::Vault;
-
-    #[test]
-    fn a_connection_changes_its_party_only_when_nothing_is_left_there() {
-        let mut scene = Scene::new("vault", json!({}));
-        scene.recorded.party = Some(Name::literal("tailscale"));
-        let refusal = |scene: &Scene| {
-            desired::<Vault>(&scene.scope(), &Name::literal("vault"), |_| Info::default()).err()
-        };
-        assert_eq!(refusal(&scene), None);
-        scene.record("app", "id", Ownership::Owned);
-        assert_eq!(refusal(&scene).unwrap().reason, Reason::InvalidConnection);
-    }
 }

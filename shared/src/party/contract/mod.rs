@@ -2,27 +2,33 @@
 
 mod desired;
 mod exchange;
+mod owner;
 mod ownership;
 mod plan;
 pub(super) mod rest;
+mod server;
 mod services;
 mod steps;
 #[cfg(test)]
 pub(super) mod testing;
 
-use keywell_model::Result;
+use jiff::Timestamp;
 use keywell_model::change::Change;
 use keywell_model::event::Access;
 use keywell_model::manifest::{Flaw, Grant, Manifest};
 use keywell_model::state::Resource;
+use keywell_model::{Name, Result};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(crate) use self::desired::{Desired, KeyRemoval, Scope, desired};
+pub(crate) use self::desired::{Custody, Desired, KeyRemoval, Scope, desired};
 pub use self::exchange::{Caller, ClaimRule, Verdict};
-pub(crate) use self::ownership::{Disposal, Found, Pair, Pairing, Removal, foreign};
-pub(crate) use self::plan::plan;
+pub(crate) use self::ownership::{
+    Disposal, Found, Pair, Pairing, Removal, elusive, foreign, names_for,
+};
+pub(crate) use self::plan::{cutoff, plan};
+pub(crate) use self::server::{check_party, check_server};
 pub(crate) use self::services::{Cloud, Services};
 pub(crate) use self::steps::{Effect, ObjectPlan, Plan, Step};
 use crate::io::cache::Freshness;
@@ -66,10 +72,19 @@ pub(crate) trait Planner: Rules {
     /// One write, in so much detail that [`Party::apply`] has no choice left.
     type Write: 'static;
 
-    /// Where an identity's object has to be. `None` where the party chooses IDs, and so only the
-    /// marker and the record tell.
-    fn address(_: &Scope<'_>, desired: &Desired<Self>) -> Option<String> {
+    /// Where the manifest says that an identity's object is. Otherwise the marker and the record tell.
+    fn stated_address(desired: &Desired<Self>) -> Option<String> {
         desired.grant.adopt.clone()
+    }
+
+    /// Where a new object may go, best first. Empty where the party chooses IDs.
+    fn homes(_: &Scope<'_>, _: &Desired<Self>) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Whether this shows that the server is the one that holds the recorded objects.
+    fn recognises(scope: &Scope<'_>, observed: &Observed<Self>) -> bool {
+        observed.found.iter().any(|found| scope.recorded.with_id(&found.id).is_some())
     }
 
     /// Plans what the identities have in common.
@@ -81,15 +96,37 @@ pub(crate) trait Planner: Rules {
     /// the steps are applied, planning again gives none.
     fn plan_object(plan: &mut ObjectPlan<Self::Write>, pair: &Pair<'_, Self>) -> Result<()>;
 
-    /// Deletes one object, or takes its marker off.
-    fn remove(scope: &Scope<'_>, removal: &Removal<'_, Self>) -> (Change, Self::Write);
+    /// Deletes one object, or takes its marker and keywell's secrets off it.
+    fn remove(scope: &Scope<'_>, removal: &Removal<'_, Self>) -> Writes<Self>;
 
-    /// `None` unless keywell has a shared object that the issuer no longer needs. If objects go
-    /// first, this is planned again from what is observed after that.
+    /// Ends the sessions and tokens that one object has given out until `cutoff`, as far as the
+    /// party lets that be done. Once the writes are applied, planning again gives none.
+    fn end_issued(
+        scope: &Scope<'_>,
+        identity: &Name,
+        object: &Self::Object,
+        cutoff: Timestamp,
+    ) -> Writes<Self>;
+
+    /// The same where only the shared object can. [`Resource::ended_at`] says when it last did.
+    fn end_shared(_: &Pairing<'_, Self>, _cutoff: Timestamp) -> Writes<Self> {
+        Vec::new()
+    }
+
+    /// What else ends a revoked key's use of an object that is yet to go.
+    fn secure(_: &Pairing<'_, Self>, _: &Removal<'_, Self>) -> Writes<Self> {
+        Vec::new()
+    }
+
+    /// `None` unless keywell has a shared object, or a part of one, that the issuer no longer
+    /// needs. Its resource replaces that of [`plan_shared`](Self::plan_shared). If objects change first, this is planned again from what is observed after that.
     fn remove_shared(_: &Pairing<'_, Self>) -> Option<ObjectPlan<Self::Write>> {
         None
     }
 }
+
+/// Writes whose effect on trust goes without saying.
+pub(crate) type Writes<P> = Vec<(Change, <P as Planner>::Write)>;
 
 /// A service that is told to trust an issuer's tokens. A value is a logged-in client that serves
 /// one run.
@@ -102,12 +139,17 @@ pub(crate) trait Party: Planner {
     /// Logs in, and so checks the credential.
     async fn connect(io: &Services, connection: Self::Connection) -> Result<(Self, Access)>;
 
+    /// Text that differs from one of the party's servers or accounts to the next. It may also
+    /// change with the credential or the address: [`Planner::recognises`] then decides. `None`
+    /// where a connection cannot be pointed elsewhere.
+    fn server(&self) -> Option<String>;
+
     /// Reads, and never writes. It must find every object that is at a desired address, recorded,
     /// or marked as the issuer's, and must not call absent what it could not see.
     async fn observe(&self, query: &Query<'_, Self>) -> Result<Observed<Self>>;
 
     /// Returns the resource if the write created the object. A create is never repeated blindly;
-    /// deleting what is already gone succeeds.
+    /// a delete succeeds only if the object is known to be gone.
     async fn apply(&self, write: &Self::Write) -> Result<Option<Resource>>;
 
     /// Trades the caller's token as a workload would, and drops what it gets.
@@ -123,6 +165,8 @@ pub struct Info {
     pub outputs: &'static [&'static str],
     /// The one of those, if any, that the party stores itself and that no record may hold.
     pub secret_output: Option<&'static str>,
+    /// Whether an identity's object here is how its workload reads its secret outputs.
+    pub reads_secrets: bool,
     /// The fields that the issuer as a whole gets in SSM.
     pub shared_outputs: &'static [&'static str],
     /// Whether the party verifies the issuer's tokens.
@@ -142,6 +186,7 @@ impl Info {
             description,
             outputs,
             secret_output,
+            reads_secrets: false,
             shared_outputs,
             federates: true,
             is_built_in: false,

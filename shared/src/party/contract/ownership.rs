@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use keywell_model::manifest::{DeletionPolicy, Grant};
-use keywell_model::state::{Marker, Ownership};
+use keywell_model::state::{Marker, Ownership, Resource};
 use keywell_model::{Name, Problem, Reason, Result};
 
+use super::owner::{Owner, asked_ownership};
 use super::{Desired, Observed, Planner, Scope};
 
 /// An object at a party, whoever made it.
@@ -26,12 +26,13 @@ pub(crate) struct Found<O> {
 pub(crate) struct Pairing<'a, P: Planner> {
     pub scope: &'a Scope<'a>,
     pub shared: &'a P::Shared,
-    pub desired: &'a [Desired<P>],
     /// For each desired identity: its object, or why it can have none.
     pub pairs: BTreeMap<&'a Name, Result<Pair<'a, P>>>,
     pub removals: Vec<Removal<'a, P>>,
     /// Objects that are not desired and could not be read, each with its identity if that is known.
     pub unreadable: Vec<(Option<Name>, &'a Problem)>,
+    /// The addresses of the desired identities' objects, present or to come.
+    pub in_use: BTreeSet<String>,
     /// The addresses of all that was found and is not deleted, foreign objects included.
     pub staying: BTreeSet<&'a str>,
 }
@@ -41,21 +42,48 @@ pub(crate) struct Pair<'a, P: Planner> {
     pub scope: &'a Scope<'a>,
     pub shared: &'a P::Shared,
     pub desired: &'a Desired<P>,
-    /// Its address and itself. `None` if it is to be created.
-    pub current: Option<(&'a str, &'a P::Object)>,
+    /// Where the object is, or is to be made. Empty for a new one whose ID the party chooses.
+    pub address: String,
+    /// `None` if it is to be created.
+    pub current: Option<&'a P::Object>,
+    /// What the record has of `current`.
+    pub recorded: Option<&'a Resource>,
     pub ownership: Ownership,
     /// What the object is to carry.
     pub marker: String,
 }
 
+impl<P: Planner> Pair<'_, P> {
+    /// What a field of the manifest comes to, if it is stated or else adopted.
+    pub(crate) fn setting<T: Clone>(
+        &self,
+        stated: Option<&T>,
+        field: impl Fn(&P::Object) -> &T,
+    ) -> Option<T> {
+        stated.or(self.adopted().map(field)).cloned()
+    }
+
+    /// The object, if it was adopted. It keeps whatever the manifest does not state.
+    pub(crate) fn adopted(&self) -> Option<&P::Object> {
+        self.current.filter(|_| self.ownership == Ownership::Adopted)
+    }
+
+    /// Whether keywell [answers for](Resource::own) a setting. It lifts no other restriction.
+    pub(crate) fn has_set(&self, setting: &str) -> bool {
+        self.recorded.is_some_and(|recorded| recorded.own.contains(setting))
+    }
+}
+
 /// An object of keywell's that no identity has a use for.
 pub(crate) struct Removal<'a, P: Planner> {
     pub identity: Name,
-    pub address: &'a str,
+    pub found: &'a Found<P::Object>,
     pub object: &'a P::Object,
     pub disposal: Disposal,
-    /// Whether the identity is moving to another object, which has to be in service first.
-    pub awaits_successor: bool,
+    /// Whether it carries the issuer's marker.
+    pub is_marked: bool,
+    /// A create whose reply was lost leaves a second object, which was never in service.
+    pub is_duplicate: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -65,36 +93,26 @@ pub(crate) enum Disposal {
     Release,
 }
 
+/// What was found, with its owner unless it is foreign.
+type Attributed<'a, O> = (&'a Found<O>, Option<Owner>);
+
 /// Pairs what is desired with what was found.
 pub(crate) fn pair<'a, P: Planner>(
     scope: &'a Scope<'a>,
     desired: &'a [Desired<P>],
     Observed { shared, found }: &'a Observed<P>,
 ) -> Pairing<'a, P> {
-    let addresses: BTreeMap<&Name, Option<String>> =
-        desired.iter().map(|desired| (&desired.name, P::address(scope, desired))).collect();
-    let named: BTreeSet<&String> = addresses.values().flatten().collect();
     let owners = scope.owners();
     let objects = Vec::from_iter(found.iter().map(|it| (it, owners.of(&it.id, &it.marker))));
-
-    let (mut pairs, mut in_use) = (BTreeMap::new(), BTreeSet::new());
-    for desired in desired {
-        let name = &desired.name;
-        let object = match &addresses[name] {
-            Some(address) if in_use.contains(address) => {
-                pairs.insert(name, Err(named_twice(address)));
-                continue;
-            }
-            Some(address) => objects.iter().find(|(found, _)| found.address == *address),
-            // Of duplicates, the recorded one stays: its ID is what workloads are set up with.
-            None => (objects.iter())
-                .filter(|(found, _)| !named.contains(&found.address))
-                .filter(|(_, owner)| owner.as_ref().is_some_and(|owner| owner.identity == *name))
-                .min_by_key(|(found, _)| !scope.records(name, &found.id)),
-        };
-        in_use.extend(addresses[name].clone().or(object.map(|(found, _)| found.address.clone())));
-        pairs.insert(name, take(scope, shared, desired, object));
-    }
+    let addresses = place(scope, desired, &objects);
+    let in_use: BTreeSet<String> = addresses.values().flatten().cloned().collect();
+    let pairs = BTreeMap::from_iter(desired.iter().map(|desired| {
+        let pair = addresses[&desired.name].clone().and_then(|address| {
+            let object = objects.iter().find(|(found, _)| found.address == address);
+            take(scope, shared, desired, address, object)
+        });
+        (&desired.name, pair)
+    }));
 
     let (mut removals, mut unreadable) = (Vec::new(), Vec::new());
     let mut staying: BTreeSet<_> = found.iter().map(|found| found.address.as_str()).collect();
@@ -106,24 +124,74 @@ pub(crate) fn pair<'a, P: Planner>(
                 continue;
             }
         };
-        let Some(Owner { identity, ownership }) = owner else { continue };
-        // A create whose reply was lost leaves a second object, which nobody has heard of.
-        let is_duplicate = matches!(addresses.get(&identity), Some(None))
+        let Some(Owner { identity, ownership, is_inherited }) = owner else { continue };
+        let chooses_ids = |pair: &Pair<'_, P>| P::homes(scope, pair.desired).is_empty();
+        let has_twin = pairs
+            .get(&identity)
+            .into_iter()
+            .flatten()
+            .any(|pair| pair.ownership != Ownership::Adopted && chooses_ids(pair));
+        let is_duplicate = has_twin
+            && !is_inherited
             && ownership != Ownership::Adopted
-            && !scope.records(&identity, &found.id);
+            && scope.recorded.with_id(&found.id).is_none();
         let disposal = if ownership == Ownership::Owned || is_duplicate {
             staying.remove(found.address.as_str());
             Disposal::Delete
-        } else if found.marker.starts_with(&scope.marker) {
-            Disposal::Release
         } else {
-            continue;
+            Disposal::Release
         };
-        let awaits_successor = addresses.contains_key(&identity) && !is_duplicate;
-        let address = &found.address;
-        removals.push(Removal { identity, address, object, disposal, awaits_successor });
+        let is_marked = found.marker.starts_with(&scope.marker);
+        removals.push(Removal { identity, found, object, disposal, is_marked, is_duplicate });
     }
-    Pairing { scope, shared, desired, pairs, removals, unreadable, staying }
+    Pairing { scope, shared, pairs, removals, unreadable, in_use, staying }
+}
+
+/// Each identity's address: the one it states, else its object's, else the first of its homes that
+/// is free. An object passes to another identity only from one that has no use for any.
+fn place<'a, P: Planner>(
+    scope: &Scope<'_>,
+    desired: &'a [Desired<P>],
+    objects: &[Attributed<'_, P::Object>],
+) -> BTreeMap<&'a Name, Result<String>> {
+    let (mut addresses, mut taken) = (BTreeMap::new(), BTreeSet::new());
+    let names = BTreeSet::from_iter(desired.iter().map(|desired| &desired.name));
+    for desired in desired {
+        let Some(address) = P::stated_address(desired) else { continue };
+        let there = objects.iter().find(|(found, _)| found.address == address);
+        let holder = there.and_then(|(found, owner)| Some((found, &owner.as_ref()?.identity)));
+        let verdict = match holder {
+            Some((found, holder)) if *holder != desired.name && names.contains(holder) => {
+                Err(in_service(&found.title, holder))
+            }
+            _ if taken.insert(address.clone()) => Ok(address),
+            _ => Err(in_use(&address)),
+        };
+        addresses.insert(&desired.name, verdict);
+    }
+    for Desired { name, .. } in desired {
+        let own = objects.iter().filter(|(found, _)| !taken.contains(&found.address));
+        let own = own.filter_map(|(found, owner)| Some((found, owner.as_ref()?)));
+        // Of several, the recorded one stays: its ID is what workloads are set up with.
+        let recorded = scope.recorded.identities.get(name).map(|resource| &resource.id);
+        let best = (own.filter(|(_, owner)| owner.identity == *name))
+            .min_by_key(|(found, owner)| (Some(&found.id) != recorded, owner.is_inherited));
+        if let Some((found, _)) = best.filter(|_| !addresses.contains_key(name)) {
+            taken.insert(found.address.clone());
+            addresses.insert(name, Ok(found.address.clone()));
+        }
+    }
+    for desired in desired {
+        addresses.entry(&desired.name).or_insert_with(|| {
+            let homes = P::homes(scope, desired);
+            match (homes.iter().find(|&home| taken.insert(home.clone())), homes.first()) {
+                (Some(free), _) => Ok(free.clone()),
+                (None, Some(first)) => Err(in_use(first)),
+                (None, None) => Ok(String::new()),
+            }
+        });
+    }
+    addresses
 }
 
 /// Whether `desired` may have the object or a new one, and on what terms.
@@ -131,11 +199,14 @@ fn take<'a, P: Planner>(
     scope: &'a Scope<'a>,
     shared: &'a P::Shared,
     desired: &'a Desired<P>,
-    object: Option<&(&'a Found<P::Object>, Option<Owner>)>,
+    address: String,
+    object: Option<&Attributed<'a, P::Object>>,
 ) -> Result<Pair<'a, P>> {
+    let recorded = object.and_then(|(found, _)| scope.recorded.with_id(&found.id));
+    let recorded = recorded.map(|(_, resource)| resource);
     let pair = |current, ownership| {
         let marker = Marker::new(&desired.name, ownership).text(&scope.marker);
-        Ok(Pair { scope, shared, desired, current, ownership, marker })
+        Ok(Pair { scope, shared, desired, address, current, recorded, ownership, marker })
     };
     let asked = asked_ownership(&desired.grant);
     let Some(&(found, ref owner)) = object else {
@@ -144,7 +215,7 @@ fn take<'a, P: Planner>(
             None => pair(None, asked),
         };
     };
-    let current = Some((found.address.as_str(), found.object.as_ref().map_err(Clone::clone)?));
+    let current = Some(found.object.as_ref().map_err(Clone::clone)?);
     match owner {
         Some(owner) if owner.ownership == Ownership::Adopted => pair(current, Ownership::Adopted),
         Some(_) => pair(current, asked),
@@ -154,69 +225,16 @@ fn take<'a, P: Planner>(
     }
 }
 
-fn asked_ownership<S>(grant: &Grant<S>) -> Ownership {
-    match (&grant.adopt, grant.deletion_policy) {
-        (Some(_), _) => Ownership::Adopted,
-        (None, DeletionPolicy::Retain) => Ownership::Retained,
-        (None, DeletionPolicy::Delete) => Ownership::Owned,
-    }
+/// The names that a new object of this identity may get. The second is for when a renamed identity
+/// has the first.
+pub(crate) fn names_for(identity: &Name) -> [String; 2] {
+    [identity.to_string(), format!("{identity}-2")]
 }
 
-/// The identity that an object serves, and on what terms.
-struct Owner {
-    identity: Name,
-    ownership: Ownership,
-}
-
-/// Tells an object's owner, by the record and by its marker.
-struct Owners<'a> {
-    scope: &'a Scope<'a>,
-    /// Identities by their label in a marker, which shortens a long name.
-    labelled: BTreeMap<Name, &'a Name>,
-}
-
-impl Owners<'_> {
-    /// `None` for a foreign object.
-    fn of(&self, id: &str, marker: &str) -> Option<Owner> {
-        let scope = self.scope;
-        let recorded = scope.recorded.identities.iter().find(|(_, resource)| resource.id == id);
-        let (identity, mut ownership) = match Marker::parse(&scope.marker, marker) {
-            Some(Marker { label, ownership }) => {
-                (self.labelled.get(&label).map_or(label, |&name| name.clone()), ownership)
-            }
-            // Another issuer's marker outweighs a record, which may be a restored one.
-            None if Marker::is_anyones(marker) => return None,
-            None => recorded.map(|(name, resource)| (name.clone(), resource.ownership))?,
-        };
-        // Where the three disagree on whether to keep the object, it is kept.
-        if let Some((_, resource)) = recorded {
-            ownership = ownership.max(resource.ownership);
-        }
-        let last = scope.last_manifest.and_then(|manifest| manifest.identities.get(&identity));
-        if let Some(grant) = last.and_then(|last| last.grants.at(scope.connection)) {
-            ownership = ownership.max(asked_ownership(grant));
-        }
-        Some(Owner { identity, ownership })
-    }
-}
-
-impl Scope<'_> {
-    /// Whether an object is worth reading in full: it is recorded, or marked as the issuer's.
-    pub(crate) fn may_own(&self, id: &str, marker: &str) -> bool {
-        marker.starts_with(&self.marker)
-            || self.recorded.identities.values().any(|resource| resource.id == id)
-    }
-
-    fn records(&self, identity: &Name, id: &str) -> bool {
-        self.recorded.identities.get(identity).is_some_and(|resource| resource.id == id)
-    }
-
-    fn owners(&self) -> Owners<'_> {
-        let manifests = self.last_manifest.iter().chain(&self.manifest);
-        let names = manifests.flat_map(|manifest| manifest.identities.keys());
-        let names = self.recorded.identities.keys().chain(names);
-        Owners { scope: self, labelled: names.map(|name| (Marker::label(name), name)).collect() }
-    }
+/// For an object that a list shows and a read does not. It is not known to be gone.
+pub(crate) fn elusive(object: &str) -> Problem {
+    let message = format!("{object} is listed, and yet reading it answers 404");
+    Problem::new(Reason::Unavailable, message, "the next run looks again")
 }
 
 pub(crate) fn foreign(object: &str) -> Problem {
@@ -243,7 +261,12 @@ fn nothing_to_adopt(id: &str) -> Problem {
     )
 }
 
-fn named_twice(address: &str) -> Problem {
+fn in_service(object: &str, identity: &Name) -> Problem {
+    let hint = format!("name another, or first take this party's block from {identity}");
+    Problem::new(Reason::Claimed, format!("{object} serves the identity {identity}"), hint)
+}
+
+fn in_use(address: &str) -> Problem {
     let message = format!("two identities name the same object, {address}");
     Problem::new(Reason::Claimed, message, "give each its own")
 }

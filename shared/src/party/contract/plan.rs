@@ -1,7 +1,12 @@
 //! A party's plan, put together from the pairing and from what the party says of each object.
 
+use jiff::Timestamp;
+use keywell_model::Name;
+use keywell_model::change::Change;
+
 use super::ownership::pair;
-use super::{Desired, ObjectPlan, Observed, Plan, Planner, Scope, Step};
+use super::steps::Departure;
+use super::{Desired, Disposal, ObjectPlan, Observed, Plan, Planner, Scope, Step};
 
 /// Pure.
 pub(crate) fn plan<P: Planner>(
@@ -15,19 +20,46 @@ pub(crate) fn plan<P: Planner>(
         cleanup: P::remove_shared(&pairing),
         ..Plan::default()
     };
+    if let Some(cutoff) = scope.cutoff {
+        plan.shared.steps.extend(endings(P::end_shared(&pairing, cutoff)));
+    }
+    let end = |identity: &Name, object| {
+        let cutoff = cutoff::<P>(scope, identity);
+        endings(cutoff.map(|at| P::end_issued(scope, identity, object, at)).unwrap_or_default())
+    };
     for (&name, pair) in &pairing.pairs {
-        let object =
+        let mut object =
             ObjectPlan::with(|plan| P::plan_object(plan, pair.as_ref().map_err(Clone::clone)?));
+        // An object whose adoption is refused is not keywell's to touch.
+        if let Ok(pair) = pair
+            && let Some(current) = pair.current
+            && (pair.recorded.is_some() || object.resource.is_some())
+        {
+            object.steps.extend(end(name, current));
+        }
         plan.identities.insert(name.clone(), object);
     }
+    let in_use = observed.found.iter().filter(|found| pairing.in_use.contains(&found.address));
+    plan.managed = in_use.map(|found| found.title.clone()).collect();
+
     for removal in &pairing.removals {
-        let (change, write) = P::remove(scope, removal);
-        let step = if removal.awaits_successor {
-            Step::after_successor(change, write)
-        } else {
-            Step::narrowing(change, write)
-        };
-        plan.identities.entry(removal.identity.clone()).or_default().steps.push(step);
+        let writes = P::remove(scope, removal).into_iter();
+        let steps = Vec::from_iter(writes.map(|(change, write)| Step::narrowing(change, write)));
+        let object = plan.identities.entry(removal.identity.clone()).or_default();
+        if removal.is_duplicate {
+            object.steps.extend(steps);
+            continue;
+        }
+        let mut meanwhile = endings(P::secure(&pairing, removal));
+        meanwhile.extend(end(&removal.identity, removal.object));
+        let trusts_on = removal.disposal == Disposal::Release && P::INFO.federates;
+        plan.departures.push(Departure {
+            identity: removal.identity.clone(),
+            id: removal.found.id.clone(),
+            steps,
+            leftover: trusts_on.then(|| removal.found.title.clone()),
+            meanwhile,
+        });
     }
     // What is not known to be gone stays recorded, and nothing that depends on its going runs.
     for (identity, problem) in pairing.unreadable {
@@ -38,4 +70,15 @@ pub(crate) fn plan<P: Planner>(
         object.problem = Some(problem.clone());
     }
     plan
+}
+
+/// What an identity got until then is to be ended. A secret that replaced a leaked one is leaked
+/// too, if a session that was yet to be ended could read it.
+pub(crate) fn cutoff<P: Planner>(scope: &Scope<'_>, identity: &Name) -> Option<Timestamp> {
+    let custody = scope.custody.get(identity).filter(|_| P::INFO.secret_output.is_some());
+    scope.cutoff.max(custody.and_then(|custody| custody.exposed_until))
+}
+
+fn endings<W>(writes: Vec<(Change, W)>) -> Vec<Step<W>> {
+    writes.into_iter().map(|(change, write)| Step::ending(change, write)).collect()
 }

@@ -1,11 +1,16 @@
 //! A JSON API with a bearer token, as most parties have.
 
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBuilder};
 use keywell_model::event::Access;
+use keywell_model::json::one_or_many;
 use keywell_model::text::{join, one_line};
 use keywell_model::{Problem, Reason, Result};
 use secrecy::{ExposeSecret, SecretString};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::time::sleep;
 
 use crate::io::http::{
     Http, Method, Repeat, Reply, RequestBuilder, StatusCode, check_private_channel,
@@ -17,6 +22,8 @@ pub(crate) struct Rest {
     ca_pem: Option<String>,
     token: Option<SecretString>,
     header: Option<(&'static str, String)>,
+    /// Whether a 412 says only that the server is behind its leader, and has done nothing.
+    pub may_lag: bool,
     /// Everything secret that was sent, in case the server echoes it in an error.
     secrets: Vec<SecretString>,
 }
@@ -32,6 +39,7 @@ impl Rest {
             ca_pem: ca_pem.map(str::to_owned),
             token: None,
             header: None,
+            may_lag: false,
             secrets: Vec::new(),
         })
     }
@@ -93,11 +101,14 @@ impl Rest {
         self.send(self.request(Method::GET, path), Repeat::Safe, action).await?.json()
     }
 
-    /// Deletes an object that was just seen, so a 404 means that it is gone.
+    /// Deletes an object that was just seen. A 404 does not prove that it is gone.
     pub(crate) async fn delete(&self, path: &str, action: &str) -> Result<()> {
         let request = self.request(Method::DELETE, path);
         match self.send_unchecked(request, Repeat::Safe, action).await? {
-            reply if reply.status == StatusCode::NOT_FOUND => Ok(()),
+            reply if reply.status == StatusCode::NOT_FOUND => {
+                let message = format!("cannot {action}: {}", reply.status);
+                Err(Problem::new(Reason::Unavailable, message, "the next run sees if it is gone"))
+            }
             reply => self.check(reply, action).map(drop),
         }
     }
@@ -109,8 +120,16 @@ impl Rest {
         repeat: Repeat,
         action: &str,
     ) -> Result<Reply> {
-        let reply = self.http.send(request, repeat).await;
-        reply.map_err(|problem| problem.about(format_args!("cannot {action}")))
+        let cannot = |problem: Problem| problem.about(format_args!("cannot {action}"));
+        let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(250));
+        for delay in backoff.with_max_times(3).build() {
+            let Some(attempt) = request.try_clone().filter(|_| self.may_lag) else { break };
+            match self.http.send(attempt, repeat).await.map_err(cannot)? {
+                reply if reply.status == StatusCode::PRECONDITION_FAILED => sleep(delay).await,
+                reply => return Ok(reply),
+            }
+        }
+        self.http.send(request, repeat).await.map_err(cannot)
     }
 
     fn check(&self, reply: Reply, action: &str) -> Result<Reply> {
@@ -134,8 +153,10 @@ impl Rest {
     fn explanation(&self, reply: &Reply) -> String {
         let text = match reply.json::<Value>() {
             Ok(json) => {
-                let errors = json["errors"].as_array().into_iter().flatten();
-                join(errors.chain([&json["message"]]).filter_map(Value::as_str))
+                let errors = one_or_many(&json["errors"]).iter().chain([&json["message"]]);
+                let details = one_or_many(&json["data"]).iter();
+                let details = details.flat_map(|each| one_or_many(&each["errors"]));
+                join(errors.chain(details).filter_map(Value::as_str))
             }
             Err(_) => String::from_utf8_lossy(&reply.body).into_owned(),
         };

@@ -1,8 +1,8 @@
 //! Plans as values, and which of their steps may run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use keywell_model::change::Change;
+use keywell_model::change::{Action, Change};
 use keywell_model::state::{Claim, Resource};
 use keywell_model::{Name, Problem, Result};
 
@@ -14,6 +14,26 @@ pub(crate) struct Plan<W> {
     pub identities: BTreeMap<Name, ObjectPlan<W>>,
     /// For a shared object that is no longer needed. Comes last, and only if all else succeeded.
     pub cleanup: Option<ObjectPlan<W>>,
+    /// None of these has a step under `identities` until it has been [judged](Self::judge).
+    pub departures: Vec<Departure<W>>,
+    /// The IDs of those that were judged to stay for now.
+    pub held: BTreeSet<String>,
+    /// The titles of the objects that identities have.
+    pub managed: BTreeSet<String>,
+    /// The party that this is for, and which of its servers.
+    pub party: Option<Name>,
+    pub server: Option<String>,
+}
+
+/// An object that may be in service, and that the manifest no longer wants.
+pub(crate) struct Departure<W> {
+    pub identity: Name,
+    pub id: String,
+    pub steps: Vec<Step<W>>,
+    /// Its title, if it will stay and go on trusting the issuer.
+    pub leftover: Option<String>,
+    /// What it needs for as long as it may not go.
+    pub meanwhile: Vec<Step<W>>,
 }
 
 /// The steps for one object. After one fails, only those that do not widen trust go on.
@@ -25,6 +45,10 @@ pub(crate) struct ObjectPlan<W> {
     pub claims: Vec<Claim>,
     /// Counts as a failed step before the first.
     pub problem: Option<Problem>,
+    /// Is reported, and holds up no step.
+    pub notice: Option<Problem>,
+    /// The titles of what goes on trusting the issuer once keywell has let go of it.
+    pub leftovers: Vec<String>,
 }
 
 pub(crate) struct Step<W> {
@@ -41,6 +65,8 @@ pub(crate) enum Effect<W> {
     Narrows,
     /// Is due with time, and so no sign of drift.
     Upkeep,
+    /// Ends what was issued. If it fails, all else goes on as if it had not.
+    Ends,
 }
 
 impl<W> Plan<W> {
@@ -65,19 +91,48 @@ impl<W> Plan<W> {
         }
     }
 
+    /// Lets each departure go ahead, unless its identity's must wait.
+    pub(crate) fn judge(&mut self, must_wait: impl Fn(&Name) -> bool) {
+        for Departure { identity, id, steps, leftover, meanwhile } in self.departures.drain(..) {
+            let must_wait = must_wait(&identity);
+            let object = self.identities.entry(identity).or_default();
+            if !must_wait {
+                object.steps.extend(steps);
+                object.leftovers.extend(leftover);
+                continue;
+            }
+            object.steps.extend(meanwhile);
+            self.held.insert(id);
+            self.cleanup = None;
+        }
+    }
+
     pub(crate) fn map<V>(self, convert: &impl Fn(W) -> V) -> Plan<V> {
-        let identities = self.identities.into_iter();
+        let Self { shared, identities, cleanup, departures, held, managed, party, server } = self;
+        let identities = identities.into_iter().map(|(name, object)| (name, object.map(convert)));
+        let departures = departures.into_iter().map(|departure| {
+            let Departure { identity, id, steps, leftover, meanwhile } = departure;
+            let [steps, meanwhile] = [steps, meanwhile].map(|steps| map_all(steps, convert));
+            Departure { identity, id, steps, leftover, meanwhile }
+        });
         Plan {
-            shared: self.shared.map(convert),
-            identities: identities.map(|(name, object)| (name, object.map(convert))).collect(),
-            cleanup: self.cleanup.map(|object| object.map(convert)),
+            shared: shared.map(convert),
+            identities: identities.collect(),
+            cleanup: cleanup.map(|object| object.map(convert)),
+            departures: departures.collect(),
+            held,
+            managed,
+            party,
+            server,
         }
     }
 }
 
 impl<W> Default for Plan<W> {
     fn default() -> Self {
-        Self { shared: ObjectPlan::default(), identities: BTreeMap::new(), cleanup: None }
+        let (shared, identities, cleanup, departures, held, managed, party, server) =
+            Default::default();
+        Self { shared, identities, cleanup, departures, held, managed, party, server }
     }
 }
 
@@ -105,15 +160,15 @@ impl<W> ObjectPlan<W> {
     }
 
     fn map<V>(self, convert: &impl Fn(W) -> V) -> ObjectPlan<V> {
-        let Self { steps, resource, claims, problem } = self;
-        let steps = steps.into_iter().map(|step| step.map(convert)).collect();
-        ObjectPlan { steps, resource, claims, problem }
+        let Self { steps, resource, claims, problem, notice, leftovers } = self;
+        ObjectPlan { steps: map_all(steps, convert), resource, claims, problem, notice, leftovers }
     }
 }
 
 impl<W> Default for ObjectPlan<W> {
     fn default() -> Self {
-        Self { steps: Vec::new(), resource: None, claims: Vec::new(), problem: None }
+        let (steps, resource, claims, problem, notice, leftovers) = Default::default();
+        Self { steps, resource, claims, problem, notice, leftovers }
     }
 }
 
@@ -122,17 +177,16 @@ impl<W> Step<W> {
         Self { change, effect: Effect::Widens { narrowing: None }, write }
     }
 
-    /// A removal that follows the steps for the object's successor, and waits or stops as they do.
-    pub(crate) fn after_successor(change: Change, write: W) -> Self {
-        Self::widening(change, write)
-    }
-
     pub(crate) fn narrowing(change: Change, write: W) -> Self {
         Self { change, effect: Effect::Narrows, write }
     }
 
     pub(crate) fn upkeep(change: Change, write: W) -> Self {
         Self { change, effect: Effect::Upkeep, write }
+    }
+
+    pub(super) fn ending(change: Change, write: W) -> Self {
+        Self { change, effect: Effect::Ends, write }
     }
 
     pub(crate) fn narrowing_part(change: Change, write: W) -> Self {
@@ -157,20 +211,33 @@ impl<W> Step<W> {
         matches!(self.effect, Effect::Widens { .. })
     }
 
+    pub(crate) fn creates(&self) -> bool {
+        self.widens() && self.change.action == Action::Create
+    }
+
+    /// Whether it is due although the object is as the manifest says.
+    pub(crate) fn is_routine(&self) -> bool {
+        matches!(self.effect, Effect::Upkeep | Effect::Ends)
+    }
+
     pub(crate) fn map<V>(self, convert: &impl Fn(W) -> V) -> Step<V> {
         let effect = match self.effect {
             Effect::Widens { narrowing } => Effect::Widens { narrowing: narrowing.map(convert) },
             Effect::Narrows => Effect::Narrows,
             Effect::Upkeep => Effect::Upkeep,
+            Effect::Ends => Effect::Ends,
         };
         Step { change: self.change, effect, write: convert(self.write) }
     }
 }
 
+fn map_all<W, V>(steps: Vec<Step<W>>, convert: &impl Fn(W) -> V) -> Vec<Step<V>> {
+    steps.into_iter().map(|step| step.map(convert)).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use keywell_model::Reason;
-    use keywell_model::change::Action;
 
     use super::*;
 

@@ -6,10 +6,10 @@ use jiff::Timestamp;
 use keywell_model::Name;
 use keywell_model::manifest::Manifest;
 use keywell_model::stack::Stack;
-use keywell_model::state::{Marker, Ownership, Resource, Resources};
+use keywell_model::state::{Lineage, Marker, Ownership, Resource, Resources};
 use serde_json::{Value, json};
 
-use super::{Desired, Effect, Found, Info, KeyRemoval, Observed, Plan, Planner, Rules, Scope};
+use super::{Desired, Effect, Found, KeyRemoval, Observed, Plan, Planner, Rules, Scope};
 
 pub(crate) const URL: &str = "https://id.example/home";
 
@@ -18,6 +18,8 @@ pub(crate) struct Scene {
     connection: Name,
     pub manifest: Manifest,
     pub is_teardown: bool,
+    pub lineage: Lineage,
+    pub cutoff: Option<Timestamp>,
     pub owns_url: bool,
     pub recorded: Resources,
     pub key_removal: Option<KeyRemoval>,
@@ -27,10 +29,13 @@ pub(crate) struct Scene {
 impl Scene {
     pub(crate) fn new(party: &'static str, identities: Value) -> Self {
         let manifest = json!({"version": 1, "name": "home", "identities": identities});
+        let manifest = serde_json::from_value(manifest).unwrap();
         Self {
+            lineage: Lineage::default().under(&manifest, BTreeMap::new()),
+            cutoff: None,
             stack: Stack::example(),
             connection: Name::literal(party),
-            manifest: serde_json::from_value(manifest).unwrap(),
+            manifest,
             is_teardown: false,
             owns_url: true,
             recorded: Resources::default(),
@@ -42,6 +47,12 @@ impl Scene {
     pub(crate) fn record(&mut self, identity: &'static str, id: &str, ownership: Ownership) {
         let resource = Resource::new(id, ownership, ());
         self.recorded.identities.insert(Name::literal(identity), resource);
+    }
+
+    /// Records what a plan for `app` would.
+    pub(crate) fn record_planned<W>(&mut self, plan: &Plan<W>) {
+        let resource = plan.identities["app"].resource.clone().unwrap();
+        self.recorded.identities.insert(Name::literal("app"), resource);
     }
 
     pub(crate) fn marker(&self, identity: &'static str, ownership: Ownership) -> String {
@@ -57,6 +68,9 @@ impl Scene {
             marker: self.stack.connection_marker(&self.manifest.name, &self.connection),
             manifest: (!self.is_teardown).then_some(&self.manifest),
             last_manifest: self.is_teardown.then_some(&self.manifest),
+            lineage: &self.lineage,
+            custody: const { &BTreeMap::new() },
+            cutoff: self.cutoff,
             owns_url: self.owns_url,
             recorded: &self.recorded,
             key_removal: self.key_removal,
@@ -66,10 +80,10 @@ impl Scene {
     }
 
     pub(crate) fn desired<P: Rules>(&self) -> Vec<Desired<P>> {
-        super::desired(&self.scope(), &self.connection, |_| Info::default()).unwrap()
+        super::desired(&self.scope(), &self.connection).unwrap()
     }
 
-    /// With only the steps that may run.
+    /// With only the steps that may run, and no removal waiting.
     pub(crate) fn plan<P: Planner>(
         &self,
         shared: P::Shared,
@@ -78,16 +92,19 @@ impl Scene {
         let observed = Observed::<P> { shared, found: found.into_iter().collect() };
         let mut plan = super::plan(&self.scope(), &self.desired(), &observed);
         plan.admit(None);
+        plan.judge(|_| false);
         plan
     }
 }
 
-/// Each step's change, after `+` if it widens trust, `-` if it does not, and `~` for upkeep.
+/// Each step's change, after `+` if it widens trust, `-` if it does not, `~` for upkeep,
+/// and `!` if it ends what was issued.
 pub(crate) fn changes<W>(plan: &Plan<W>) -> Vec<String> {
     let sign = |effect: &Effect<W>| match effect {
         Effect::Widens { .. } => '+',
         Effect::Narrows => '-',
         Effect::Upkeep => '~',
+        Effect::Ends => '!',
     };
     plan.steps().map(|step| format!("{} {}", sign(&step.effect), step.change)).collect()
 }

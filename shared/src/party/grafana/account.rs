@@ -13,6 +13,8 @@ pub(crate) struct Account {
     pub(super) name: String,
     #[serde(default, skip_serializing)]
     pub(super) login: String,
+    #[serde(default, skip_serializing)]
+    pub(super) org_id: u64,
     pub(super) role: GrafanaRole,
     pub(super) is_disabled: bool,
     /// Read by a call of their own.
@@ -21,11 +23,26 @@ pub(crate) struct Account {
 }
 
 impl Account {
+    /// One that is yet to be made.
+    pub(super) fn new(name: String, role: GrafanaRole, is_disabled: bool) -> Self {
+        Self { id: 0, name, login: String::new(), org_id: 0, role, is_disabled, tokens: Vec::new() }
+    }
+
     /// What the record holds of an account. Its number alone would match a stranger's in a rebuilt
     /// Grafana; its login outlasts a rename.
     pub(super) fn proof(&self) -> String {
         format!("{} {}", self.id, self.login)
     }
+
+    /// Whether Grafana would refuse a new account of this name. A login outlasts a rename.
+    pub(super) fn takes_name(&self, name: &str) -> bool {
+        self.login.ends_with(&name.replace(' ', "-"))
+    }
+}
+
+/// The number in a [proof](Account::proof).
+pub(super) fn id_in(proof: &str) -> Option<u64> {
+    proof.split(' ').next()?.parse().ok()
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize)]

@@ -2,7 +2,8 @@
 //!
 //! A token's name says when it was issued, and which version of its SSM parameter it is to become.
 //! Comparing that with the parameter tells a stored token from one that a crash left unstored,
-//! with no record and without reading the secret.
+//! with no record and without reading the secret. The parameter's description names its token, since
+//! the versions of a parameter that is made anew start over.
 
 use jiff::Timestamp;
 use keywell_model::Period;
@@ -16,8 +17,10 @@ use crate::party::contract::{Desired, Scope};
 const SSM_LAG: Period = Period::from_secs(10 * 60);
 
 /// The parameter's latest version, as SSM showed it.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub(crate) struct StoredToken {
+    /// What its description calls the token.
+    pub name: Option<String>,
     pub version: i64,
     pub written_at: Timestamp,
     /// Whether anyone who may read SSM can read it.
@@ -51,11 +54,14 @@ pub(super) struct Rotation<'a> {
     pub scope: &'a Scope<'a>,
     pub identity: &'a Desired<Grafana>,
     pub stored: Option<&'a StoredToken>,
+    /// Tokens from until then are being deleted.
+    pub cutoff: Option<Timestamp>,
 }
 
 /// One of keywell's tokens, with what its name says.
 struct Issued<'a> {
     token: &'a Token,
+    identity: &'a str,
     version: i64,
     at: Timestamp,
 }
@@ -65,12 +71,17 @@ impl Rotation<'_> {
         let now = self.scope.now;
         let every = self.identity.grant.settings.rotate_every;
         let half = Period::from_secs(every.as_secs() / 2);
-        let ours = Vec::from_iter(tokens.iter().filter_map(|token| self.issued(token)));
+        let ours = tokens.iter().filter_map(|token| issued(self.scope, token));
+        let (ours, ended): (Vec<_>, Vec<_>) =
+            ours.partition(|issued| Some(issued.at) > self.cutoff);
+        let is_named =
+            |token: &Token| self.stored.is_some_and(|s| s.name.as_ref() == Some(&token.name));
         let is_for_stored =
             |issued: &Issued<'_>| self.stored.is_some_and(|s| s.version == issued.version);
         let is_later = |issued: &Issued<'_>| self.stored.is_none_or(|s| s.written_at < issued.at);
         let candidates = ours.iter().filter(|issued| is_for_stored(issued) && !is_later(issued));
-        let current = candidates.map(|issued| issued.token).max_by_key(|token| token.id);
+        let current =
+            candidates.map(|issued| issued.token).max_by_key(|token| (is_named(token), token.id));
         let current = current.filter(|token| token.is_revoked != Some(true));
         let age_reaches = |period: Period| {
             current.is_some_and(|token| token.created.is_none_or(|at| period.after(at) <= now))
@@ -83,8 +94,10 @@ impl Rotation<'_> {
             let may_be_stored =
                 is_later(issued) && !is_for_stored(issued) && now < SSM_LAG.after(issued.at);
             // One that has been used was stored, in a parameter that has since been deleted.
-            let is_unstored =
-                issued.token.last_used_at.is_none() && (is_later(issued) || is_for_stored(issued));
+            // So was one from before a rename.
+            let is_unstored = issued.token.last_used_at.is_none()
+                && issued.identity == self.identity.name.as_str()
+                && (is_later(issued) || is_for_stored(issued));
             if may_be_stored {
                 continue;
             }
@@ -95,7 +108,7 @@ impl Rotation<'_> {
             }
         }
         let Some(current) = current else {
-            chores.push(Chore::Restore);
+            chores.push(if ended.is_empty() { Chore::Restore } else { Chore::Renew });
             return chores;
         };
         // The second test matters once `rotateEvery` has been raised past the token's own life.
@@ -104,12 +117,14 @@ impl Rotation<'_> {
             || self.stored.is_some_and(|stored| stored.is_exposed)
         {
             chores.push(Chore::Renew);
+        } else if !is_named(current) {
+            chores.push(Chore::Restore);
         }
         chores
     }
 
     pub(super) fn new_token(&self) -> NewToken {
-        let Self { scope, identity, stored } = self;
+        let Self { scope, identity, stored, .. } = self;
         let every = identity.grant.settings.rotate_every.as_secs();
         let clears_history = stored.is_some_and(|stored| stored.is_exposed && stored.is_ours);
         let version = match stored {
@@ -126,17 +141,28 @@ impl Rotation<'_> {
             clears_history,
         }
     }
+}
 
-    /// `None` for a token that someone else made.
-    fn issued<'t>(&self, token: &'t Token) -> Option<Issued<'t>> {
-        match Vec::from_iter(token.name.split(' '))[..] {
-            [marker, _, version, at] if marker == self.scope.marker => Some(Issued {
-                token,
-                version: version.strip_prefix('v')?.parse().ok()?,
-                at: Timestamp::from_millisecond(at.parse().ok()?).ok()?,
-            }),
-            _ => None,
-        }
+/// The IDs of the tokens that keywell made until `cutoff`.
+pub(super) fn issued_until(
+    scope: &Scope<'_>,
+    tokens: &[Token],
+    cutoff: Timestamp,
+) -> impl Iterator<Item = u64> {
+    let ours = tokens.iter().filter_map(|token| issued(scope, token));
+    ours.filter(move |issued| issued.at <= cutoff).map(|issued| issued.token.id)
+}
+
+/// `None` for a token that someone else made.
+fn issued<'t>(scope: &Scope<'_>, token: &'t Token) -> Option<Issued<'t>> {
+    match Vec::from_iter(token.name.split(' '))[..] {
+        [marker, identity, version, at] if marker == scope.marker => Some(Issued {
+            token,
+            identity,
+            version: version.strip_prefix('v')?.parse().ok()?,
+            at: Timestamp::from_millisecond(at.parse().ok()?).ok()?,
+        }),
+        _ => None,
     }
 }
 
@@ -163,12 +189,18 @@ mod tests {
         let mut tokens: Vec<_> = (1..).zip(made).map(token).collect();
         tokens.push(Token { name: "a person's".to_owned(), ..token((99, &(1, 0))) });
         let stored = parameter.map(|(version, at)| StoredToken {
+            name: Some(token((0, &(version, at))).name),
             version,
             written_at: Timestamp::from_second(at).unwrap(),
             is_exposed: false,
             is_ours: true,
         });
-        let rotation = Rotation { scope, identity: &scene.desired()[0], stored: stored.as_ref() };
+        let rotation = Rotation {
+            scope,
+            identity: &scene.desired()[0],
+            stored: stored.as_ref(),
+            cutoff: None,
+        };
         let words = |chore| match chore {
             Chore::DeleteOld(id) | Chore::DeleteUnstored(id) => format!("delete {id}"),
             Chore::Renew | Chore::Restore => "create".to_owned(),
@@ -189,6 +221,11 @@ mod tests {
         assert_eq!(changes(1, None, &[(1, 0)]), ["create"]);
         assert_eq!(changes(101, Some((1, 0)), &[(1, 0), (2, 100)]), ["create"]);
         assert_eq!(changes(700, Some((1, 0)), &[(1, 0), (2, 100)]), ["delete 2", "create"]);
+    }
+
+    #[test]
+    fn a_parameter_that_was_made_anew_gets_a_new_token() {
+        assert_eq!(changes(9, Some((1, 5)), &[(1, 0)]), ["create"]);
     }
 
     #[test]

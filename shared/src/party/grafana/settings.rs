@@ -12,13 +12,15 @@ use crate::party::contract::{Desired, Info, Rules, Scope};
 
 pub(super) const TOKEN: &str = "token";
 
+#[serde_with::skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 #[schemars(rename = "Grafana")]
 pub struct GrafanaSettings {
-    /// The service account's role in its organisation.
-    pub role: GrafanaRole,
-    /// How often the token is replaced. The old one works for half as long again.
+    /// The service account's role in its organisation. Default: Viewer.
+    pub role: Option<GrafanaRole>,
+    /// How often the token is replaced. The old one works for half as long again, and each is made
+    /// to last twice as long.
     pub rotate_every: Period,
     /// Keep the account, but refuse its tokens.
     pub disabled: bool,
@@ -26,11 +28,7 @@ pub struct GrafanaSettings {
 
 impl Default for GrafanaSettings {
     fn default() -> Self {
-        Self {
-            role: GrafanaRole::Viewer,
-            rotate_every: Period::from_secs(7 * 24 * 3600),
-            disabled: false,
-        }
+        Self { role: None, rotate_every: Period::from_secs(7 * 24 * 3600), disabled: false }
     }
 }
 

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use keywell_model::change::{Action, Change};
-use keywell_model::pattern;
-use keywell_model::state::{Ownership, Resource};
+use keywell_model::state::Resource;
 use keywell_model::text::join;
+use keywell_model::{Result, pattern};
 use serde::{Deserialize, Serialize};
 
 use super::settings::{TailscaleOutputs, needs_tags};
@@ -29,16 +29,29 @@ pub(crate) struct Federated {
     pub(super) custom_claim_rules: BTreeMap<String, String>,
 }
 
+pub(super) fn found(
+    id: String,
+    description: String,
+    object: Result<Federated>,
+) -> Found<Federated> {
+    Found { address: id.clone(), title: title(&id), id, marker: description, object }
+}
+
+pub(super) fn title(id: &str) -> String {
+    format!("Tailscale identity {id}")
+}
+
 impl Federated {
     pub(super) fn found(self, id: String) -> Found<Self> {
-        let marker = self.description.clone();
-        Found { address: id.clone(), title: id.clone(), id, marker, object: Ok(self) }
+        found(id, self.description.clone(), Ok(self))
     }
 
-    pub(super) fn resource(&self, id: &str, ownership: Ownership) -> Resource {
+    /// `planned` with this identity's ID and outputs.
+    pub(super) fn resource(&self, id: &str, planned: &Resource) -> Resource {
         let outputs =
             TailscaleOutputs { client_id: id.to_owned(), audience: self.audience.clone() };
-        Resource::new(id, ownership, outputs)
+        let Resource { id, outputs, .. } = Resource::new(id, planned.ownership, outputs);
+        Resource { id, outputs, ..planned.clone() }
     }
 
     /// As much of `desired` as adds no trust to `self`.

@@ -1,6 +1,8 @@
 //! Tailscale: one federated identity for each of the manifest's.
 
 mod identity;
+#[cfg(test)]
+pub(super) mod memory;
 mod plan;
 mod policy;
 mod settings;
@@ -27,7 +29,9 @@ pub use self::settings::{TailscaleConnection, TailscaleOutputs, TailscaleSetting
 use crate::io::cache::Cache;
 use crate::io::http::{Method, Repeat};
 use crate::party::contract::rest::{Rest, is_path_safe, nullable, required};
-use crate::party::contract::{Caller, Found, OVERLAP, Observed, Party, Query, Services, Verdict};
+use crate::party::contract::{
+    Caller, Found, OVERLAP, Observed, Party, Query, Services, Verdict, elusive,
+};
 
 const ROOT: &str = "/api/v2";
 const EXCHANGE: &str = "oauth/token-exchange";
@@ -39,13 +43,17 @@ const HUJSON: &str = "application/hujson";
 pub(crate) struct Tailscale {
     api: Rest,
     access: Access,
+    /// No call names the tailnet, but a credential belongs to one.
+    credential: String,
     may_edit_policy: bool,
-    /// Client IDs by description.
-    listing: Cache<BTreeSet<(String, String)>>,
+    listing: Cache<Listing>,
     tag_owners: Cache<TagOwners>,
     /// Keeps this run's own edits from racing each other.
     editing: Mutex<()>,
 }
+
+/// Each identity's description and client ID.
+type Listing = BTreeSet<(String, String)>;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -109,6 +117,7 @@ impl Party for Tailscale {
             Access { scopes: words(&token.scope), tags: words(&token.tags), ..api.access() };
         let tailscale = Self {
             access: access.clone(),
+            credential: format!("{id} at {}", access.url),
             api,
             may_edit_policy: connection.edit_policy,
             listing: Cache::default(),
@@ -116,6 +125,10 @@ impl Party for Tailscale {
             editing: Mutex::default(),
         };
         Ok((tailscale, access))
+    }
+
+    fn server(&self) -> Option<String> {
+        Some(self.credential.clone())
     }
 
     async fn observe(&self, query: &Query<'_, Self>) -> Result<Observed<Self>> {
@@ -138,9 +151,9 @@ impl Party for Tailscale {
             let marker = &scope.marker;
             let marked = listing.range((marker.clone(), String::new())..);
             let marked = marked.take_while(|(text, _)| text.starts_with(marker)).map(|(_, id)| id);
-            let recorded = scope.recorded.identities.values().map(|resource| &resource.id);
+            let recorded = scope.recorded.objects().map(|(_, resource)| &resource.id);
             let adopted = grants().filter_map(|grant| grant.adopt.as_ref());
-            self.identities(marked.chain(recorded).chain(adopted).collect()).await
+            self.identities(marked.chain(recorded).chain(adopted).collect(), &listing).await
         };
         let (identities, tag_owners) = tokio::join!(identities, tag_owners);
         let scopes = self.access.scopes.clone();
@@ -151,9 +164,9 @@ impl Party for Tailscale {
     async fn apply(&self, write: &Write) -> Result<Option<Resource>> {
         match write {
             Write::AddTagOwners(owners) => self.add_tag_owners(owners).await?,
-            Write::Create(identity, ownership) => {
+            Write::Create(identity, planned) => {
                 let created = self.write(None, identity).await?;
-                return Ok(Some(created.fields.resource(&created.id, *ownership)));
+                return Ok(Some(created.fields.resource(&created.id, planned)));
             }
             Write::Update(id, identity) => drop(self.write(Some(id), identity).await?),
             Write::Delete(id) => {
@@ -187,22 +200,34 @@ impl Party for Tailscale {
 }
 
 impl Tailscale {
-    async fn list(&self) -> Result<BTreeSet<(String, String)>> {
+    async fn list(&self) -> Result<Listing> {
         #[derive(Deserialize)]
-        struct Listing {
+        struct Keys {
             #[serde(default, deserialize_with = "nullable")]
             keys: Vec<Key>,
         }
-        let listing: Listing = self.api.get(&format!("{KEYS}?all=true"), "list identities").await?;
+        let listing: Keys = self.api.get(&format!("{KEYS}?all=true"), "list identities").await?;
         let identities = listing.keys.into_iter().filter(Key::is_live_identity);
         Ok(identities.map(|key| (key.fields.description, key.id)).collect())
     }
 
     /// The list is a reduced view, so each is read by itself.
-    async fn identities(&self, ids: BTreeSet<&String>) -> Result<Vec<Found<Federated>>> {
+    async fn identities(
+        &self,
+        ids: BTreeSet<&String>,
+        listing: &Listing,
+    ) -> Result<Vec<Found<Federated>>> {
+        let listed = |id: &String| {
+            let (description, _) = listing.iter().find(|(_, listed)| listed == id)?;
+            let unreadable = Err(elusive(&identity::title(id)));
+            Some(identity::found(id.clone(), description.clone(), unreadable))
+        };
         let read = async |id| {
             let key = self.api.find::<Key>(&format!("{KEYS}/{id}"), "read an identity").await?;
-            Ok::<_, Problem>(key.filter(Key::is_live_identity).map(|key| key.fields.found(key.id)))
+            Ok::<_, Problem>(match key {
+                Some(key) => key.is_live_identity().then(|| key.fields.found(key.id)),
+                None => listed(id),
+            })
         };
         let ids = ids.into_iter().filter(|id| is_path_safe(id));
         let found: Vec<_> = stream::iter(ids).map(read).buffered(OVERLAP).try_collect().await?;

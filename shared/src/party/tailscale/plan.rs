@@ -1,9 +1,11 @@
 //! What to write at Tailscale.
 
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use jiff::Timestamp;
 use keywell_model::change::{Action, Change};
-use keywell_model::state::{Claim, Ownership};
+use keywell_model::state::{Claim, Ownership, Resource};
 use keywell_model::text::join;
 use keywell_model::{Name, Problem, Reason, Result};
 
@@ -11,7 +13,7 @@ use super::Tailscale;
 use super::identity::Federated;
 use super::policy::{self, TagOwners};
 use super::settings::{AUDIENCE, has_scope};
-use crate::party::contract::{Disposal, ObjectPlan, Pair, Planner, Removal, Scope, Step};
+use crate::party::contract::{Disposal, ObjectPlan, Pair, Planner, Removal, Scope, Step, Writes};
 
 /// Tailscale's limit on a description.
 const MAX_DESCRIPTION: usize = 50;
@@ -27,7 +29,8 @@ pub(crate) struct Tailnet {
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Write {
     AddTagOwners(TagOwners),
-    Create(Federated, Ownership),
+    /// The resource is complete but for the ID and the outputs.
+    Create(Federated, Resource),
     Update(String, Federated),
     Delete(String),
 }
@@ -41,19 +44,21 @@ impl Planner for Tailscale {
         let tailnet = pair.shared;
         let object = describe(&pair.desired.name);
         let tag_owners = &pair.desired.grant.settings.tag_owners;
-        let desired = desired(pair);
-        let Some((id, current)) = pair.current else {
+        let id = &pair.address;
+        let mut resource = Resource::new(id, pair.ownership, ());
+        let desired = desired(pair, &mut resource);
+        let Some(current) = pair.current else {
             check_scopes(&desired, tailnet)?;
             add_tag_owners(plan, tag_owners, tailnet)?;
             let change = Federated::default().diff(&desired, Action::Create, object);
-            plan.steps.push(Step::widening(change, Write::Create(desired, pair.ownership)));
+            plan.steps.push(Step::widening(change, Write::Create(desired, resource)));
             return Ok(());
         };
 
         if pair.ownership == Ownership::Adopted {
             plan.claims.push(Claim::new("Tailscale identity", id));
         }
-        plan.resource = Some(desired.resource(id, pair.ownership));
+        plan.resource = Some(desired.resource(id, &resource));
         // A problem with the policy or the credential must not hold up an update that narrows.
         let policy = add_tag_owners(plan, tag_owners, tailnet);
         if *current == desired {
@@ -69,47 +74,63 @@ impl Planner for Tailscale {
         policy.and(check_scopes(&desired, tailnet))
     }
 
-    fn remove(_: &Scope<'_>, removal: &Removal<'_, Self>) -> (Change, Write) {
-        let (object, id) = (describe(&removal.identity), removal.address.to_owned());
+    fn remove(_: &Scope<'_>, removal: &Removal<'_, Self>) -> Writes<Self> {
+        let (object, id) = (describe(&removal.identity), removal.found.address.clone());
         match removal.disposal {
             Disposal::Delete => {
                 let change =
                     Change::new(Action::Delete, object).note(format!("{id} stops working"));
-                (change, Write::Delete(id))
+                vec![(change, Write::Delete(id))]
             }
-            Disposal::Release => {
+            Disposal::Release if removal.is_marked => {
                 let description = removal.identity.shortened(MAX_DESCRIPTION).to_string();
                 let unmarked = Federated { description, ..removal.object.clone() };
-                (Change::new(Action::Release, object), Write::Update(id, unmarked))
+                vec![(Change::new(Action::Release, object), Write::Update(id, unmarked))]
             }
+            Disposal::Release => Vec::new(),
         }
+    }
+
+    /// Only deleting the identity would end its access tokens, and they last an hour.
+    fn end_issued(_: &Scope<'_>, _: &Name, _: &Federated, _: Timestamp) -> Writes<Self> {
+        Vec::new()
     }
 }
 
-fn desired(pair: &Pair<'_, Tailscale>) -> Federated {
+/// Notes in `resource` whose each claim rule is.
+fn desired(pair: &Pair<'_, Tailscale>, resource: &mut Resource) -> Federated {
     let settings = &pair.desired.grant.settings;
     Federated {
         description: pair.marker.clone(),
         issuer: pair.scope.url.to_owned(),
         subject: pair.desired.subject.clone(),
         audience: settings.audience.clone().unwrap_or_else(|| audience_in_use(pair)),
-        scopes: settings.scopes.clone(),
-        tags: settings.tags.clone(),
-        custom_claim_rules: settings.claims.clone(),
+        scopes: pair.setting(settings.scopes.as_ref(), |it| &it.scopes).unwrap_or_default(),
+        tags: pair.setting(settings.tags.as_ref(), |it| &it.tags).unwrap_or_default(),
+        custom_claim_rules: claim_rules(pair, resource),
     }
+}
+
+fn claim_rules(pair: &Pair<'_, Tailscale>, resource: &mut Resource) -> BTreeMap<String, String> {
+    let setting = |claim: &String| format!("claim {claim}");
+    let is_own = |(claim, _): &(String, String)| pair.has_set(&setting(claim));
+    let present = pair.current.into_iter().flat_map(|it| it.custom_claim_rules.clone());
+    let (own, mut others): (BTreeMap<_, _>, BTreeMap<_, _>) = present.partition(is_own);
+    let stated = pair.desired.grant.settings.claims.clone();
+    let mut rules = stated.or(pair.adopted().map(|_| own)).unwrap_or_default();
+    others.retain(|claim, _| !rules.contains_key(claim));
+    resource.own.extend(rules.keys().map(setting));
+    resource
+        .restrictions
+        .extend(others.iter().map(|(claim, rule)| format!("claim rule {claim}={rule}")));
+    rules.append(&mut others);
+    rules
 }
 
 /// The one that workloads are set up with. Empty for a new identity: Tailscale then generates one.
 fn audience_in_use(pair: &Pair<'_, Tailscale>) -> String {
-    let Some((id, current)) = pair.current else {
-        return String::new();
-    };
-    let recorded = pair.scope.recorded.identities.get(&pair.desired.name);
-    let recorded = recorded.filter(|resource| resource.id == id);
-    recorded
-        .and_then(|resource| resource.outputs.get(AUDIENCE))
-        .unwrap_or(&current.audience)
-        .clone()
+    let recorded = pair.recorded.and_then(|resource| resource.outputs.get(AUDIENCE));
+    recorded.or(pair.current.map(|current| &current.audience)).cloned().unwrap_or_default()
 }
 
 fn add_tag_owners(

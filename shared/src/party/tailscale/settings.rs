@@ -14,24 +14,22 @@ use crate::party::contract::{ClaimRule, Info, Rules, text_flaw};
 
 pub(super) const AUDIENCE: &str = "audience";
 
+#[serde_with::skip_serializing_none]
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 #[schemars(rename = "Tailscale")]
 pub struct TailscaleSettings {
-    /// The API scopes that the workload gets.
-    pub scopes: BTreeSet<String>,
+    /// The API scopes that the workload gets. Required, except with `adopt`.
+    pub scopes: Option<BTreeSet<String>>,
     /// The tags that it may give to devices and keys.
-    #[serde(default)]
-    pub tags: BTreeSet<String>,
+    pub tags: Option<BTreeSet<String>>,
     /// Entries that must be in the tailnet policy's `tagOwners` first.
     #[serde(default)]
     pub tag_owners: BTreeMap<String, BTreeSet<String>>,
     /// The token's audience. Default: one that Tailscale generates.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub audience: Option<String>,
     /// Further claims that the token must have, each with a pattern.
-    #[serde(default)]
-    pub claims: BTreeMap<String, String>,
+    pub claims: Option<BTreeMap<String, String>>,
 }
 
 /// With no secret in it, `register` proves itself with its own AWS identity.
@@ -66,25 +64,29 @@ impl Rules for Tailscale {
     fn check(grant: &Grant<TailscaleSettings>) -> Vec<Flaw> {
         let TailscaleSettings { scopes, tags, tag_owners, audience, claims } = &grant.settings;
         let mut flaws = Vec::new();
-        if scopes.is_empty() {
+        let is_none = |field: &Option<BTreeSet<String>>| {
+            field.as_ref().map_or(grant.adopt.is_none(), BTreeSet::is_empty)
+        };
+        if is_none(scopes) {
             let hint = "the Kubernetes operator needs [auth_keys, devices:core, services]";
             flaws.push(Flaw::error(&["scopes"], "an identity needs at least one scope", hint));
         }
-        flaws.extend(scopes.iter().filter_map(|scope| text_flaw(&["scopes"], scope)));
-        if tags.is_empty()
-            && let Some(scope) = scopes.iter().find(|scope| needs_tags(scope))
+        flaws.extend(scopes.iter().flatten().filter_map(|scope| text_flaw(&["scopes"], scope)));
+        if is_none(tags)
+            && let Some(scope) = scopes.iter().flatten().find(|scope| needs_tags(scope))
         {
             let message = format!("the scope {scope} needs at least one tag");
             flaws.push(Flaw::error(&["scopes"], message, "add `tags`, such as [tag:k8s-operator]"));
         }
-        flaws.extend(tags.iter().filter_map(|tag| tag_flaw(&["tags"], tag)));
+        flaws.extend(tags.iter().flatten().filter_map(|tag| tag_flaw(&["tags"], tag)));
         for (tag, owners) in tag_owners {
             let path = ["tagOwners", tag];
             flaws.extend(tag_flaw(&path, tag));
             flaws.extend(owners.iter().filter_map(|owner| text_flaw(&path, owner)));
         }
         flaws.extend(audience.iter().filter_map(|audience| text_flaw(&["audience"], audience)));
-        for claim in claims.keys().filter(|claim| ["iss", "sub", "aud"].contains(&claim.as_str())) {
+        let claims = claims.iter().flat_map(BTreeMap::keys);
+        for claim in claims.filter(|claim| ["iss", "sub", "aud"].contains(&claim.as_str())) {
             let message = format!("Tailscale reserves the claim `{claim}`");
             flaws.push(Flaw::error(&["claims", claim], message, "use `subject` or `audience`"));
         }
@@ -96,7 +98,7 @@ impl Rules for Tailscale {
     }
 
     fn claim_rules(settings: &TailscaleSettings) -> Vec<ClaimRule> {
-        settings.claims.iter().map(|(name, pattern)| claim_rule(name, pattern)).collect()
+        settings.claims.iter().flatten().map(|(name, pattern)| claim_rule(name, pattern)).collect()
     }
 }
 

@@ -48,12 +48,33 @@ fn swapping_a_scope_can_drop_the_old_one_without_waiting() {
 }
 
 #[test]
-fn an_adoption_that_cannot_be_finished_deletes_nothing() {
-    let scene = scene(json!({"scopes": ["dns", "webhooks"], "adopt": "b"}));
-    let theirs = Federated { description: String::new(), ..made(&scene, &["dns"]) };
-    let plan = plan(&scene, [("a", made(&scene, &["dns"])), ("b", theirs)]);
-    assert_eq!(plan.identities["app"].problem.as_ref().unwrap().reason, Reason::Denied);
-    assert!(plan.steps().all(|step| !matches!(step.write, Write::Delete(_))));
+fn an_adopted_identity_keeps_what_the_manifest_leaves_out() {
+    let scene = scene(json!({"adopt": "b"}));
+    let custom_claim_rules = [("site".to_owned(), "office".to_owned())].into();
+    let kept = Federated { custom_claim_rules, ..made(&scene, &["users"]) };
+    let plan = plan(&scene, [("b", Federated { description: String::new(), ..kept.clone() })]);
+    let marked = Federated { description: scene.marker("app", Ownership::Adopted), ..kept };
+    assert_eq!(plan.steps().next().unwrap().write, Write::Update("b".to_owned(), marked));
+}
+
+#[test]
+fn only_a_claim_rule_of_keywells_own_is_lifted() {
+    let stating = scene(json!({"scopes": ["dns"], "claims": {"own": "a"}}));
+    let custom_claim_rules = ["own", "theirs"].map(|name| (name.to_owned(), "a".to_owned())).into();
+    let both = || {
+        [(
+            "a",
+            Federated {
+                custom_claim_rules: Clone::clone(&custom_claim_rules),
+                ..made(&stating, &["dns"])
+            },
+        )]
+    };
+    let mut later = scene(json!({"scopes": ["dns"]}));
+    later.record_planned(&plan(&stating, both()));
+    let plan = plan(&later, both());
+    let Write::Update(_, identity) = &plan.steps().next().unwrap().write else { panic!() };
+    assert!(identity.custom_claim_rules.keys().eq(["theirs"]));
 }
 
 #[test]

@@ -61,6 +61,7 @@ pub(super) async fn as_workload(caller: &Caller<'_>, outputs: VaultOutputs) -> R
 
 fn api(http: &Http, url: &str, ca_pem: Option<&str>, namespace: Option<&str>) -> Result<Rest> {
     let mut api = Rest::new(http, url, ca_pem, "/v1")?;
+    api.may_lag = true;
     if let Some(namespace) = namespace {
         api.always_send("x-vault-namespace", namespace.to_owned());
     }

@@ -1,6 +1,9 @@
 //! Vault and OpenBao: one JWT auth mount for the issuer, and one role for each identity.
 
+mod desired;
 mod login;
+#[cfg(test)]
+pub(super) mod memory;
 mod mount;
 mod plan;
 mod refetch;
@@ -11,7 +14,7 @@ mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{StreamExt, stream};
 use keywell_model::event::Access;
 use keywell_model::state::Resource;
 use keywell_model::{Problem, Reason, Result};
@@ -19,17 +22,22 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use self::mount::{Config, Mount, Mounts};
+pub use self::mount::own_mount;
+use self::mount::{Config, Mount, Mounts, WholeConfig};
 use self::plan::Write;
 use self::role::{Role, split};
 pub use self::settings::{VaultConnection, VaultOutputs, VaultSettings};
 use crate::io::cache::{Cache, Freshness};
 use crate::io::http::{Method, Repeat};
 use crate::party::contract::rest::{Rest, is_path_safe};
-use crate::party::contract::{Caller, OVERLAP, Observed, Party, Query, Services, Verdict};
+use crate::party::contract::{Caller, OVERLAP, Observed, Party, Query, Services, Verdict, elusive};
+
+const TOKEN_MOUNT: &str = "token/";
 
 pub(crate) struct Vault {
     api: Rest,
+    /// That of the built-in token mount, which each Vault and each namespace makes for itself.
+    accessor: String,
     issuer_cas: Vec<String>,
     mounts: Cache<MountTable>,
 }
@@ -49,46 +57,67 @@ impl Party for Vault {
     async fn connect(services: &Services, connection: VaultConnection) -> Result<(Self, Access)> {
         let api = login::as_keywell(services, &connection).await?;
         let access = Access { namespace: connection.namespace.clone(), ..api.access() };
-        let vault = Self { api, issuer_cas: issuer_cas(connection), mounts: Cache::default() };
-        vault.mounts.get(Freshness::Cached, vault.list_mounts()).await?;
-        Ok((vault, access))
+        let mounts = Cache::default();
+        let table = mounts.get(Freshness::Cached, list_mounts(&api)).await?;
+        let accessor = table[TOKEN_MOUNT].accessor.clone();
+        Ok((Self { api, accessor, issuer_cas: issuer_cas(connection), mounts }, access))
+    }
+
+    fn server(&self) -> Option<String> {
+        Some(self.accessor.clone())
     }
 
     /// Finds all roles on the issuer's own mount, and on others those recorded or to be adopted.
     async fn observe(&self, query: &Query<'_, Self>) -> Result<Observed<Self>> {
         let &Query { scope, desired, freshness } = query;
-        let table = self.mounts.get(freshness, self.list_mounts()).await?;
+        let table = self.mounts.get(freshness, list_mounts(&self.api)).await?;
         let find_mount = |path: &str| table.get(&format!("{path}/"));
         let path = mount::own_path(scope);
         let own = find_mount(&path).cloned();
 
         let adopted = desired.iter().filter_map(|desired| desired.grant.adopt.clone());
-        let recorded = scope.recorded.identities.values().map(|resource| resource.id.clone());
+        let recorded = scope.recorded.objects().map(|(_, resource)| resource.id.clone());
         let mut ids: BTreeSet<_> = adopted.chain(recorded).collect();
         ids.retain(|id| is_path_safe(id) && find_mount(split(id).0).is_some());
         let mut paths: BTreeSet<_> = ids.iter().map(|id| split(id).0.to_owned()).collect();
+        let mut listed = None;
         if own.as_ref().is_some_and(|mount| mount.is_ours(scope)) {
-            ids.extend(self.role_names(&path).await?.iter().map(|name| format!("{path}/{name}")));
-            paths.insert(path);
+            ids.extend(listed.insert(self.role_ids(&path).await?).iter().cloned());
+            paths.insert(path.clone());
         }
-        let (configs, roles) = tokio::try_join!(
-            self.read_all(paths, config_path, "read a mount's configuration"),
+        let (configs, roles) = tokio::join!(
+            self.read_all::<WholeConfig>(paths, config_path, "read a mount's configuration"),
             self.read_all::<Role>(ids, role_path, "read a role")
-        )?;
-        Ok(Observed {
-            shared: Mounts { own, configs, issuer_cas: self.issuer_cas.clone() },
-            found: roles.into_iter().map(|(id, role)| role.found(id)).collect(),
-        })
+        );
+        configs.get(&path).cloned().transpose()?;
+
+        let mut found = Vec::new();
+        for (id, role) in roles {
+            let listed = listed.as_ref().filter(|_| split(&id).0 == path);
+            let role = match (role.transpose(), listed.map(|listed| listed.contains(&id))) {
+                // A list that lacks this role may lack others, whose mount would then be deleted.
+                (Some(Ok(_)), Some(false)) => return Err(unlisted(&id)),
+                (None, Some(true)) => Err(elusive(&role::describe(&id))),
+                (Some(role), _) => configs[split(&id).0].clone().and(role),
+                (None, _) => continue,
+            };
+            let rights = "`read` and `update` on the role, and on its mount's `config`";
+            found.push(role::found(id, role.map_err(|problem| if_denied(problem, rights))));
+        }
+        let configs = configs.into_iter().filter_map(|(path, config)| Some((path, config.ok()??)));
+        let shared =
+            Mounts { own, configs: configs.collect(), issuer_cas: self.issuer_cas.clone() };
+        Ok(Observed { shared, found })
     }
 
     async fn apply(&self, write: &Write) -> Result<Option<Resource>> {
         match write {
-            Write::Enable { mount, marker, keys_as_of } => {
+            Write::Enable { mount, marker, keys_as_of, at } => {
                 let request = self.api.request(Method::POST, &format!("sys/auth/{mount}"));
                 let request = request.json(&json!({"type": "jwt", "description": marker}));
                 self.api.send(request, Repeat::Unsafe, "enable the mount").await?;
-                let enabled = self.list_mounts().await?.remove(&format!("{mount}/"));
-                return Ok(enabled.map(|mount| mount.resource(*keys_as_of)));
+                let enabled = list_mounts(&self.api).await?.remove(&format!("{mount}/"));
+                return Ok(enabled.map(|mount| mount.resource(*keys_as_of, Some(*at))));
             }
             Write::Mark { mount, marker } => {
                 let body = json!({"description": marker});
@@ -109,6 +138,14 @@ impl Party for Vault {
                 self.post(&role_path(&resource.id), role, "close the role").await?;
                 return Ok(Some(resource.clone()));
             }
+            Write::RevokeTokens { mount } => {
+                let path = format!("sys/leases/revoke-prefix/auth/{mount}/login");
+                let outcome =
+                    self.post(&path, &json!({"sync": true}), "revoke the mount's tokens").await;
+                outcome.map_err(|problem| {
+                    if_denied(problem, &format!("`update` and `sudo` on {path}"))
+                })?;
+            }
             Write::Disable { mount } => {
                 self.api.delete(&format!("sys/auth/{mount}"), "disable the mount").await?;
             }
@@ -124,11 +161,7 @@ impl Party for Vault {
 }
 
 impl Vault {
-    async fn list_mounts(&self) -> Result<MountTable> {
-        Ok(self.api.get::<Envelope<_>>("sys/auth", "list auth mounts").await?.data)
-    }
-
-    async fn role_names(&self, mount: &str) -> Result<Vec<String>> {
+    async fn role_ids(&self, mount: &str) -> Result<BTreeSet<String>> {
         #[derive(Deserialize)]
         struct Listing {
             keys: Vec<String>,
@@ -137,22 +170,21 @@ impl Vault {
         let path = format!("auth/{mount}/role?list=true");
         let listing: Option<Envelope<Listing>> = self.api.find(&path, "list roles").await?;
         let names = listing.into_iter().flat_map(|found| found.data.keys);
-        Ok(names.filter(|name| is_path_safe(name)).collect())
+        Ok(names.filter(|name| is_path_safe(name)).map(|name| format!("{mount}/{name}")).collect())
     }
 
-    /// Reads what exists of `names`. Their mounts are known to exist, and a denial is a 403.
+    /// Reads each of `names` by itself. Their mounts are known to exist, and a denial is a 403.
     async fn read_all<T: DeserializeOwned>(
         &self,
         names: BTreeSet<String>,
         path: impl Fn(&str) -> String,
         action: &str,
-    ) -> Result<BTreeMap<String, T>> {
+    ) -> BTreeMap<String, Result<Option<T>>> {
         let read = async |name: String| {
-            let found = self.api.find::<Envelope<T>>(&path(&name), action).await?;
-            Ok::<_, Problem>(found.map(|found| (name, found.data)))
+            let found = self.api.find::<Envelope<T>>(&path(&name), action).await;
+            (name, found.map(|found| found.map(|found| found.data)))
         };
-        let found: Vec<_> = stream::iter(names).map(read).buffered(OVERLAP).try_collect().await?;
-        Ok(found.into_iter().flatten().collect())
+        stream::iter(names).map(read).buffered(OVERLAP).collect().await
     }
 
     /// Vault fetches discovery during the write, and refuses a configuration that fails.
@@ -172,6 +204,30 @@ impl Vault {
         let request = self.api.request(Method::POST, path).json(body);
         self.api.send(request, Repeat::Safe, action).await.map(drop)
     }
+}
+
+/// The table has the token mount.
+async fn list_mounts(api: &Rest) -> Result<MountTable> {
+    let table: MountTable = api.get::<Envelope<_>>("sys/auth", "list auth mounts").await?.data;
+    if !table.contains_key(TOKEN_MOUNT) {
+        let message = "cannot list auth mounts: the list lacks the one that every Vault has";
+        return Err(Problem::new(Reason::Unavailable, message, "the next run tries again"));
+    }
+    Ok(table)
+}
+
+fn unlisted(id: &str) -> Problem {
+    let message = format!("{} exists, and yet its mount does not list it", role::describe(id));
+    Problem::new(Reason::Unavailable, message, "the next run looks again")
+}
+
+fn if_denied(problem: Problem, right: &str) -> Problem {
+    if problem.reason != Reason::Denied {
+        return problem;
+    }
+    problem.with_hint(format!(
+        "allow the connection {right}; `keywell connect vault -f MANIFEST --print-setup` prints the whole policy"
+    ))
 }
 
 /// A CA replaces Vault's own roots, so Vault's CA is tried for the issuer only if those fail.

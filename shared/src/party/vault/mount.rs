@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use keywell_model::state::{Ownership, Resource};
+use keywell_model::{Name, Period};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -48,8 +49,12 @@ impl Mount {
             || scope.recorded.shared.as_ref().is_some_and(|recorded| recorded.id == self.accessor)
     }
 
-    pub(super) fn resource(&self, keys_as_of: Option<Timestamp>) -> Resource {
-        Resource { keys_as_of, ..Resource::new(&self.accessor, Ownership::Owned, ()) }
+    pub(super) fn resource(
+        &self,
+        keys_as_of: Option<Timestamp>,
+        ended_at: Option<Timestamp>,
+    ) -> Resource {
+        Resource { keys_as_of, ended_at, ..Resource::new(&self.accessor, Ownership::Owned, ()) }
     }
 }
 
@@ -67,8 +72,23 @@ pub(crate) struct Config {
     pub(super) jwt_supported_algs: Vec<String>,
 }
 
+/// When the tokens of the issuer's own mount were last revoked.
+pub(super) fn ended_at(scope: &Scope<'_>) -> Option<Timestamp> {
+    const A_DAY: Period = Period::from_secs(24 * 3600);
+    match &scope.recorded.shared {
+        Some(recorded) => recorded.ended_at,
+        // A lost record must not sign every workload out for a leak of long ago.
+        None => scope.cutoff.filter(|&cutoff| A_DAY.after(cutoff) < scope.now),
+    }
+}
+
 pub(super) fn own_path(scope: &Scope<'_>) -> String {
-    format!("{}-{}", scope.stack.name, scope.issuer)
+    own_mount(&scope.stack.name, scope.issuer)
+}
+
+/// The path of the mount that keywell makes for an issuer. `stack` is the stack's `Name`.
+pub fn own_mount(stack: &str, issuer: &Name) -> String {
+    format!("{stack}-{issuer}")
 }
 
 pub(super) fn describe(path: &str) -> String {

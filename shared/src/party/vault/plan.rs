@@ -6,15 +6,15 @@ use jiff::Timestamp;
 use keywell_model::change::{Action, Change};
 use keywell_model::state::{Claim, Ownership, Resource};
 use keywell_model::text::join;
-use keywell_model::{Problem, Reason, Result};
+use keywell_model::{Name, Problem, Reason, Result};
 
-use super::Vault;
-use super::mount::{self, Config, Mounts, WholeConfig};
+use super::mount::{self, Config, Mount, Mounts, WholeConfig};
 use super::refetch::{self, KeyCache, Staleness};
-use super::role::{self, Role, split};
-use super::settings::VaultOutputs;
+use super::role::{Role, split};
+use super::{Vault, desired};
 use crate::party::contract::{
-    Desired, Disposal, Effect, ObjectPlan, Pair, Pairing, Planner, Removal, Scope, Step, foreign,
+    Desired, Disposal, Effect, ObjectPlan, Observed, Pair, Pairing, Planner, Removal, Scope, Step,
+    Writes, foreign, names_for,
 };
 
 #[derive(Debug)]
@@ -23,6 +23,7 @@ pub(crate) enum Write {
         mount: String,
         marker: String,
         keys_as_of: Option<Timestamp>,
+        at: Timestamp,
     },
     Mark {
         mount: String,
@@ -41,6 +42,9 @@ pub(crate) enum Write {
     },
     /// Returns the resource, which is to be recorded although the identity is not well.
     Close(Box<Role>, Resource),
+    RevokeTokens {
+        mount: String,
+    },
     Disable {
         mount: String,
     },
@@ -53,8 +57,21 @@ impl Planner for Vault {
     type Object = Role;
     type Write = Write;
 
-    fn address(scope: &Scope<'_>, desired: &Desired<Vault>) -> Option<String> {
-        Some(role::id(scope, desired))
+    /// A role that was deleted comes back under its name, which a rename did not change.
+    fn homes(scope: &Scope<'_>, desired: &Desired<Vault>) -> Vec<String> {
+        let recorded = scope.recorded.identities.get(&desired.name);
+        let recorded = recorded.filter(|recorded| recorded.ownership != Ownership::Adopted);
+        let usual =
+            names_for(&desired.name).map(|name| format!("{}/{name}", mount::own_path(scope)));
+        recorded.map(|recorded| recorded.id.clone()).into_iter().chain(usual).collect()
+    }
+
+    /// A role's ID is its path, which any Vault may have.
+    fn recognises(scope: &Scope<'_>, Observed { shared, found }: &Observed<Self>) -> bool {
+        match &scope.recorded.shared {
+            Some(recorded) => shared.own.as_ref().is_some_and(|own| own.accessor == recorded.id),
+            None => found.iter().any(|role| role.marker.starts_with(&scope.marker)),
+        }
     }
 
     /// The issuer's own mount.
@@ -62,16 +79,28 @@ impl Planner for Vault {
         let (scope, mounts) = (pairing.scope, pairing.shared);
         let path = mount::own_path(scope);
         let cache = KeyCache::of(scope, scope.recorded.shared.as_ref());
-        let roles = pairing.pairs.values().flatten().filter_map(|pair| pair.current);
-        let refetch =
-            refetch_step(mounts, &path, cache, roles.filter(|(id, _)| split(id).0 == path));
+        let paired = pairing.pairs.values().flatten();
+        let paired = paired.filter_map(|pair| Some((pair.address.as_str(), pair.current?)));
+        // One that is to go may have to wait for its successor.
+        let going = pairing.removals.iter().filter(|removal| removal.disposal == Disposal::Delete);
+        let going = going.map(|removal| (removal.found.address.as_str(), removal.object));
+        let roles = Vec::from_iter(paired.chain(going).filter(|(id, _)| split(id).0 == path));
+        let has_roles = !roles.is_empty() || has_staying_roles(&path, pairing);
+        let refetch = refetch_step(mounts, &path, cache, roles);
+        let resource = |found: &Mount| {
+            let algorithms = join(mounts.config(&path).jwt_supported_algs);
+            let limit =
+                (!algorithms.is_empty()).then(|| format!("jwt_supported_algs: {algorithms}"));
+            let restrictions = limit.into_iter().collect();
+            Resource { restrictions, ..found.resource(cache.as_of, mount::ended_at(scope)) }
+        };
         if !is_desired(&path, pairing) {
             // Roles that were retained, or that others made, still trust this issuer's keys.
             if let Some(found) = mounts.ours(scope)
-                && has_staying_roles(&path, pairing)
+                && has_roles
                 && scope.manifest.is_some()
             {
-                plan.resource = Some(found.resource(cache.as_of));
+                plan.resource = Some(resource(found));
                 plan.steps.extend(refetch);
             }
             return Ok(());
@@ -80,11 +109,16 @@ impl Planner for Vault {
         let (object, marker) = (mount::describe(&path), scope.marker.clone());
         match &mounts.own {
             None => {
-                let write = Write::Enable { mount: path.clone(), marker, keys_as_of: cache.as_of };
+                let write = Write::Enable {
+                    mount: path.clone(),
+                    marker,
+                    keys_as_of: cache.as_of,
+                    at: scope.now,
+                };
                 plan.steps.push(Step::widening(Change::new(Action::Create, &object), write));
             }
             Some(found) if found.is_ours(scope) => {
-                plan.resource = Some(found.resource(cache.as_of));
+                plan.resource = Some(resource(found));
                 if found.description != marker {
                     let change = Change::new(Action::Update, &object);
                     let change = change.field("description", &found.description, &marker);
@@ -92,7 +126,7 @@ impl Planner for Vault {
                         .push(Step::narrowing(change, Write::Mark { mount: path.clone(), marker }));
                 }
             }
-            Some(_) if pairing.desired.iter().all(|desired| desired.grant.adopt.is_some()) => {
+            Some(_) if pairing.pairs.values().flatten().all(|pair| pair.adopted().is_some()) => {
                 return Ok(());
             }
             Some(_) => {
@@ -114,25 +148,20 @@ impl Planner for Vault {
 
     fn plan_object(plan: &mut ObjectPlan<Write>, pair: &Pair<'_, Self>) -> Result<()> {
         let (scope, mounts) = (pair.scope, pair.shared);
-        let id = role::id(scope, pair.desired);
-        let (path, name) = split(&id);
+        let id = &pair.address;
+        let (path, _) = split(id);
         let is_own_mount = path == mount::own_path(scope) && mounts.ours(scope).is_some();
-        if pair.desired.grant.adopt.is_some() && !is_own_mount {
+        if pair.adopted().is_some() && !is_own_mount {
             check_trusts_issuer(scope, mounts, path)?;
         }
         if pair.ownership == Ownership::Adopted {
             plan.claims
                 .push(Claim::new("Vault role", format_args!("{id} at {}", scope.connection)));
         }
-        let audience = pair.desired.grant.settings.audience.as_deref();
-        let audience = audience.unwrap_or(scope.connection.as_str());
-        let desired = Role::desired(pair.desired, audience, &pair.marker);
-        let outputs =
-            VaultOutputs { mount: path.into(), role: name.into(), audience: audience.into() };
-        let mut resource = Resource::new(&id, pair.ownership, outputs);
+        let (desired, mut resource) = desired::role(pair)?;
         let write = |role: &Role| Write::PutRole(id.clone(), Box::new(role.clone()));
-        let Some((_, current)) = pair.current else {
-            let change = Role::default().diff(&desired, Action::Create, &id);
+        let Some(current) = pair.current else {
+            let change = Role::default().diff(&desired, Action::Create, id);
             plan.steps.push(Step::widening(change, write(&desired)));
             plan.resource = Some(resource);
             return Ok(());
@@ -141,14 +170,13 @@ impl Planner for Vault {
         // The own mount's record says how old its keys are. On another's mount, the role's record does.
         let mut cache = KeyCache::of(scope, scope.recorded.shared.as_ref());
         if !is_own_mount {
-            let recorded = scope.recorded.identities.get(&pair.desired.name);
-            cache = KeyCache::of(scope, recorded.filter(|recorded| recorded.id == id));
+            cache = KeyCache::of(scope, pair.recorded);
             resource.keys_as_of = cache.as_of;
             let config = mounts.whole_config(path);
-            if let Some(problem) = refetch::reason_to_close(scope, &config, &id, current, cache) {
+            if let Some(problem) = refetch::reason_to_close(scope, &config, id, current, cache) {
                 let closed = desired.closed();
                 if cache.staleness == Staleness::Revoked || *current != closed {
-                    let change = current.diff(&closed, Action::Update, &id);
+                    let change = current.diff(&closed, Action::Update, id);
                     plan.steps.push(Step::upkeep(change, Write::Close(Box::new(closed), resource)));
                 }
                 return Err(problem);
@@ -159,7 +187,7 @@ impl Planner for Vault {
         }
         plan.resource = Some(resource);
         if *current != desired {
-            let change = current.diff(&desired, Action::Update, &id);
+            let change = current.diff(&desired, Action::Update, id);
             plan.steps.push(match cache.staleness {
                 // Even a narrower role would undo the closing, if it comes to that.
                 Staleness::Revoked => Step::widening(change, write(&desired)),
@@ -169,28 +197,69 @@ impl Planner for Vault {
         Ok(())
     }
 
-    fn remove(_: &Scope<'_>, removal: &Removal<'_, Self>) -> (Change, Write) {
-        let (object, id) = (role::describe(removal.address), removal.address.to_owned());
+    fn remove(_: &Scope<'_>, removal: &Removal<'_, Self>) -> Writes<Self> {
+        let (object, id) = (&removal.found.title, removal.found.address.clone());
         match removal.disposal {
             Disposal::Delete => {
                 let change = Change::new(Action::Delete, object);
-                (change.note("its tokens last until they expire"), Write::DeleteRole(id))
+                vec![(change.note("its tokens last until they expire"), Write::DeleteRole(id))]
             }
-            Disposal::Release => {
+            Disposal::Release if removal.is_marked => {
                 let unmarked = Box::new(removal.object.unmarked());
-                (Change::new(Action::Release, object), Write::PutRole(id, unmarked))
+                vec![(Change::new(Action::Release, object), Write::PutRole(id, unmarked))]
             }
+            Disposal::Release => Vec::new(),
         }
+    }
+
+    /// Vault files tokens by their mount, not by their role.
+    fn end_issued(_: &Scope<'_>, _: &Name, _: &Role, _: Timestamp) -> Writes<Self> {
+        Vec::new()
+    }
+
+    /// On someone else's mount, that would sign their users out.
+    fn end_shared(pairing: &Pairing<'_, Self>, cutoff: Timestamp) -> Writes<Self> {
+        let scope = pairing.scope;
+        if pairing.shared.ours(scope).is_none() || mount::ended_at(scope) >= Some(cutoff) {
+            return Vec::new();
+        }
+        let mount = mount::own_path(scope);
+        let change = Change::new(Action::Delete, format!("tokens of {}", mount::describe(&mount)));
+        vec![(change.note("workloads must log in again"), Write::RevokeTokens { mount })]
+    }
+
+    /// Its record does not move on, so this is due in every run until the role goes.
+    fn secure(pairing: &Pairing<'_, Self>, removal: &Removal<'_, Self>) -> Writes<Self> {
+        let (scope, mounts) = (pairing.scope, pairing.shared);
+        let (id, role) = (&removal.found.address, removal.object);
+        let (path, _) = split(id);
+        let cache = KeyCache::of(scope, scope.recorded.with_id(id).map(|(_, recorded)| recorded));
+        let is_own_mount = path == mount::own_path(scope) && mounts.ours(scope).is_some();
+        if is_own_mount || cache.staleness != Staleness::Revoked || role.is_closed() {
+            return Vec::new();
+        }
+        let config = mounts.whole_config(path);
+        if refetch::reason_to_close(scope, &config, id, role, cache).is_some() {
+            let change = role.diff(&role.closed(), Action::Update, id);
+            return vec![(change, Write::PutRole(id.clone(), Box::new(role.closed())))];
+        }
+        let refetch = refetch_step(mounts, path, cache, [(id.as_str(), role)]);
+        let refetch = refetch.filter(|_| refetch::is_possible(&config));
+        refetch.map(|step| (step.change, step.write)).into_iter().collect()
     }
 
     fn remove_shared(pairing: &Pairing<'_, Self>) -> Option<ObjectPlan<Write>> {
         let (scope, mounts) = (pairing.scope, pairing.shared);
         let path = mount::own_path(scope);
-        if mounts.ours(scope).is_none()
-            || is_desired(&path, pairing)
-            || has_staying_roles(&path, pairing)
-        {
+        if mounts.ours(scope).is_none() || is_desired(&path, pairing) {
             return None;
+        }
+        if has_staying_roles(&path, pairing) {
+            let leftovers = vec![mount::describe(&path)];
+            return scope
+                .manifest
+                .is_none()
+                .then(|| ObjectPlan { leftovers, ..ObjectPlan::default() });
         }
         let change = Change::new(Action::Delete, mount::describe(&path))
             .note("this revokes every Vault token that was issued through it");
@@ -200,7 +269,7 @@ impl Planner for Vault {
 }
 
 fn is_desired(path: &str, pairing: &Pairing<'_, Vault>) -> bool {
-    pairing.desired.iter().any(|desired| split(&role::id(pairing.scope, desired)).0 == path)
+    pairing.in_use.iter().any(|id| split(id).0 == path)
 }
 
 fn has_staying_roles(path: &str, pairing: &Pairing<'_, Vault>) -> bool {
@@ -214,7 +283,7 @@ fn configure(scope: &Scope<'_>, mounts: &Mounts, path: String) -> Option<(Change
         oidc_discovery_url: scope.url.to_owned(),
         oidc_discovery_ca_pem: ca.clone(),
         bound_issuer: scope.url.to_owned(),
-        jwt_supported_algs: Vec::new(),
+        jwt_supported_algs: current.jwt_supported_algs.clone(),
     }));
     if configs.contains(&current) {
         return None;
@@ -226,7 +295,6 @@ fn configure(scope: &Scope<'_>, mounts: &Mounts, path: String) -> Option<(Change
     let change = Change::new(Action::Update, mount::describe(&path))
         .field("discovery URL", &current.oidc_discovery_url, &config.oidc_discovery_url)
         .field("issuer", &current.bound_issuer, &config.bound_issuer)
-        .unset("algorithms", join(&current.jwt_supported_algs))
         .field("CA", size(&current.oidc_discovery_ca_pem), size(&config.oidc_discovery_ca_pem));
     Some((change, Write::Configure { mount: path, configs }))
 }
@@ -258,6 +326,6 @@ fn check_trusts_issuer(scope: &Scope<'_>, mounts: &Mounts, path: &str) -> Result
     Err(Problem::new(
         Reason::Foreign,
         format!("{} does not trust {}", mount::describe(path), scope.url),
-        "keywell does not configure a mount that it did not make; do that, or remove `adopt`",
+        "keywell does not configure a mount that it did not make; do that, or adopt another role",
     ))
 }

@@ -3,76 +3,68 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use keywell_model::change::{Action, Change};
-use keywell_model::pattern;
 use keywell_model::text::join;
+use keywell_model::{Result, pattern};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Vault, mount};
+use crate::party::contract::Found;
 use crate::party::contract::rest::nullable;
-use crate::party::contract::{Desired, Found, Scope};
 
 /// Reserved addresses, from which no caller comes.
 const NOWHERE: &str = "240.0.0.0/31";
 /// A role has no description, so its marker is the name under which this claim is mapped.
 const MARKED_CLAIM: &str = "iss";
+const CLOSED: &str = "keywell-closed";
+pub(super) const GLOB: &str = "glob";
 
 /// A write merges into the stored role, so every field that matters is always sent.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Role {
-    role_type: String,
-    user_claim: String,
-    user_claim_json_pointer: bool,
-    groups_claim: String,
+    pub(super) role_type: String,
+    pub(super) user_claim: String,
+    pub(super) user_claim_json_pointer: bool,
+    pub(super) groups_claim: String,
     #[serde(deserialize_with = "nullable")]
-    bound_audiences: BTreeSet<String>,
-    bound_subject: String,
+    pub(super) bound_audiences: BTreeSet<String>,
+    pub(super) bound_subject: String,
     #[serde(deserialize_with = "nullable")]
-    bound_claims: BTreeMap<String, Value>,
-    bound_claims_type: String,
+    pub(super) bound_claims: BTreeMap<String, Value>,
+    pub(super) bound_claims_type: String,
     #[serde(deserialize_with = "nullable")]
-    claim_mappings: BTreeMap<String, String>,
+    pub(super) claim_mappings: BTreeMap<String, String>,
     #[serde(deserialize_with = "nullable")]
-    token_policies: BTreeSet<String>,
-    token_ttl: u64,
-    token_max_ttl: u64,
-    token_explicit_max_ttl: u64,
-    token_period: u64,
-    token_num_uses: u64,
-    token_no_default_policy: bool,
+    pub(super) token_policies: BTreeSet<String>,
+    pub(super) token_ttl: u64,
+    pub(super) token_max_ttl: u64,
+    pub(super) token_explicit_max_ttl: u64,
+    pub(super) token_period: u64,
+    pub(super) token_num_uses: u64,
+    pub(super) token_no_default_policy: bool,
     #[serde(deserialize_with = "nullable")]
-    token_bound_cidrs: BTreeSet<String>,
-    clock_skew_leeway: i64,
-    expiration_leeway: i64,
-    not_before_leeway: i64,
+    pub(super) token_bound_cidrs: BTreeSet<String>,
+    pub(super) clock_skew_leeway: i64,
+    pub(super) expiration_leeway: i64,
+    pub(super) not_before_leeway: i64,
 }
 
 impl Role {
-    pub(super) fn desired(desired: &Desired<Vault>, audience: &str, marker: &str) -> Self {
-        let settings = &desired.grant.settings;
-        let role = Self {
-            role_type: "jwt".to_owned(),
-            user_claim: "sub".to_owned(),
-            bound_audiences: [audience.to_owned()].into(),
-            // The name becomes a metadata key, which may hold no space.
-            claim_mappings: [(MARKED_CLAIM.to_owned(), marker.replace(' ', "_"))].into(),
-            token_policies: settings.policies.iter().map(|name| name.to_lowercase()).collect(),
-            token_ttl: settings.ttl.map_or(0, |ttl| ttl.as_secs()),
-            ..Self::default()
-        };
-        role.with_subject(desired.subject.clone())
-    }
-
     /// `bound_subject` knows no wildcards.
-    fn with_subject(mut self, subject: String) -> Self {
+    pub(super) fn with_subject(mut self, subject: String) -> Self {
         if subject.contains('*') {
             self.bound_claims.insert("sub".to_owned(), subject.into());
-            Self { bound_subject: String::new(), bound_claims_type: "glob".to_owned(), ..self }
-        } else {
-            self.bound_claims.remove("sub");
-            Self { bound_subject: subject, bound_claims_type: "string".to_owned(), ..self }
+            return Self {
+                bound_subject: String::new(),
+                bound_claims_type: GLOB.to_owned(),
+                ..self
+            };
         }
+        self.bound_claims.remove("sub");
+        if self.bound_claims.is_empty() {
+            self.bound_claims_type = "string".to_owned();
+        }
+        Self { bound_subject: subject, ..self }
     }
 
     fn subject(&self) -> &str {
@@ -83,17 +75,41 @@ impl Role {
         }
     }
 
+    /// The addresses that it was bound to are kept, as the name of a claim that no token has.
     pub(super) fn closed(&self) -> Self {
-        Self { token_bound_cidrs: [NOWHERE.to_owned()].into(), ..self.clone() }
+        let mut role = self.reopened();
+        let cidrs = std::mem::replace(&mut role.token_bound_cidrs, [NOWHERE.to_owned()].into());
+        let claim = Vec::from_iter([CLOSED.to_owned()].into_iter().chain(cidrs)).join(" ");
+        role.claim_mappings.insert(claim, CLOSED.to_owned());
+        role
     }
 
+    /// Whether keywell has closed it.
     pub(super) fn is_closed(&self) -> bool {
         self.token_bound_cidrs.iter().eq([NOWHERE])
+            && self.claim_mappings.values().any(|it| it == CLOSED)
     }
 
-    pub(super) fn found(self, id: String) -> Found<Self> {
-        let marker = self.claim_mappings.get(MARKED_CLAIM).cloned().unwrap_or_default();
-        Found { address: id.clone(), title: describe(&id), id, marker, object: Ok(self) }
+    pub(super) fn reopened(&self) -> Self {
+        let mut role = self.clone();
+        let notes = role.claim_mappings.extract_if(.., |_, name| name == CLOSED);
+        if let Some((claim, _)) = notes.last()
+            && self.token_bound_cidrs.iter().all(|cidr| cidr == NOWHERE)
+        {
+            role.token_bound_cidrs = claim.split(' ').skip(1).map(str::to_owned).collect();
+        }
+        role
+    }
+
+    /// The name becomes a metadata key, which may hold no space.
+    pub(super) fn marked(mut self, marker: &str) -> Self {
+        self.claim_mappings.insert(MARKED_CLAIM.to_owned(), marker.replace(' ', "_"));
+        self
+    }
+
+    /// What stands in the marker's place.
+    pub(super) fn marker(&self) -> &str {
+        self.claim_mappings.get(MARKED_CLAIM).map_or("", String::as_str)
     }
 
     pub(super) fn unmarked(&self) -> Self {
@@ -105,7 +121,11 @@ impl Role {
     /// As much of `desired` as adds no trust to `self`.
     pub(super) fn common(&self, desired: &Self) -> Self {
         let audiences = &self.bound_audiences & &desired.bound_audiences;
+        let token_max_ttl = shorter(self.token_max_ttl, desired.token_max_ttl);
+        let token_ttl = shorter(self.token_ttl, desired.token_ttl);
         let common = Self {
+            token_ttl: if token_ttl == 0 { 0 } else { shorter(token_ttl, token_max_ttl) },
+            token_max_ttl,
             bound_audiences: if audiences.is_empty() {
                 self.bound_audiences.clone()
             } else {
@@ -114,10 +134,10 @@ impl Role {
             bound_subject: self.bound_subject.clone(),
             bound_claims: self.bound_claims.clone(),
             bound_claims_type: self.bound_claims_type.clone(),
-            token_bound_cidrs: self.token_bound_cidrs.clone(),
             token_policies: &self.token_policies & &desired.token_policies,
             ..desired.clone()
         };
+        let common = if self.is_closed() { common.closed() } else { common };
         let subject_narrows = pattern::covers(self.subject(), desired.subject());
         if subject_narrows { common.with_subject(desired.subject().to_owned()) } else { common }
     }
@@ -138,9 +158,14 @@ impl Role {
     }
 }
 
-pub(super) fn id(scope: &Scope<'_>, desired: &Desired<Vault>) -> String {
-    let standard = || format!("{}/{}", mount::own_path(scope), desired.name);
-    desired.grant.adopt.clone().unwrap_or_else(standard)
+/// Of two lifetimes, where zero is no limit.
+fn shorter(one: u64, other: u64) -> u64 {
+    [one, other].into_iter().filter(|&seconds| seconds > 0).min().unwrap_or(0)
+}
+
+pub(super) fn found(id: String, role: Result<Role>) -> Found<Role> {
+    let marker = role.as_ref().map(Role::marker).unwrap_or_default().to_owned();
+    Found { address: id.clone(), title: describe(&id), id, marker, object: role }
 }
 
 /// The mount and the role's name.

@@ -18,9 +18,8 @@ use crate::party::contract::{Info, Rules, text_flaw};
 #[schemars(rename = "Vault")]
 pub struct VaultSettings {
     /// The policies of the Vault tokens that a login gives.
-    #[serde(default)]
-    pub policies: BTreeSet<String>,
-    /// How long those tokens live. Default: the mount's.
+    pub policies: Option<BTreeSet<String>>,
+    /// How long those tokens live, renewals included. Default: 1h.
     pub ttl: Option<Period>,
     /// The token's audience. Default: the connection's name.
     pub audience: Option<String>,
@@ -61,15 +60,19 @@ impl Rules for Vault {
     type Settings = VaultSettings;
 
     fn check(grant: &Grant<VaultSettings>) -> Vec<Flaw> {
-        let VaultSettings { policies, ttl: _, audience } = &grant.settings;
+        let VaultSettings { policies, ttl, audience } = &grant.settings;
         let mut flaws: Vec<_> =
-            policies.iter().filter_map(|name| text_flaw(&["policies"], name)).collect();
-        if policies.iter().any(|name| name.eq_ignore_ascii_case("root")) {
+            policies.iter().flatten().filter_map(|name| text_flaw(&["policies"], name)).collect();
+        if policies.iter().flatten().any(|name| name.eq_ignore_ascii_case("root")) {
             flaws.push(Flaw::error(
                 &["policies"],
                 "a login cannot give `root`",
                 "name a policy of your own",
             ));
+        }
+        if ttl.is_some_and(|ttl| ttl.as_secs() == 0) {
+            let message = "Vault takes zero for its own default, which is usually 32 days";
+            flaws.push(Flaw::error(&["ttl"], message, "say how long, or leave it out for an hour"));
         }
         flaws.extend(audience.iter().filter_map(|audience| text_flaw(&["audience"], audience)));
         if grant.adopt.as_ref().is_some_and(|id| !is_path_safe(id) || !id.contains('/')) {

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::*;
 use crate::party::contract::testing::{Scene, URL, changes};
-use crate::party::contract::{Found, KeyRemoval, Plan};
+use crate::party::contract::{Found, KeyRemoval, Plan, Step};
 
 const OWN: &str = "keywell-home";
 const REFETCH: &str = "~ update Vault auth mount keywell-home";
@@ -30,9 +30,27 @@ fn only(path: &str, config: Value) -> Mounts {
 
 /// The role of `scene`'s identity, as keywell writes it.
 fn made(scene: &Scene, ownership: Ownership) -> Found<Role> {
-    let desired = &scene.desired::<Vault>()[0];
-    let role = Role::desired(desired, "vault", &scene.marker("app", ownership));
-    role.found(role::id(&scene.scope(), desired))
+    let block = scene.manifest.identities["app"].grants.iter().next().unwrap();
+    let own = self::scene(block.settings.clone().into());
+    let role = written(&own.plan::<Vault>(mounts(&own), []));
+    let id = block.adopt.clone().unwrap_or(format!("{OWN}/app"));
+    role::found(id, Ok(role.marked(&scene.marker("app", ownership))))
+}
+
+/// What the plan makes of the role.
+fn written(plan: &Plan<Write>) -> Role {
+    let put = |step: &Step<Write>| match &step.write {
+        Write::PutRole(_, role) => Some(Role::clone(role)),
+        _ => None,
+    };
+    plan.steps().find_map(put).unwrap()
+}
+
+/// `found`, as someone has changed it.
+fn edited(found: Found<Role>, fields: Value) -> Found<Role> {
+    let mut role = json!(found.object.unwrap());
+    role.as_object_mut().unwrap().extend(fields.as_object().cloned().unwrap());
+    role::found(found.id, Ok(serde_json::from_value(role).unwrap()))
 }
 
 fn revoke(scene: &mut Scene) {
@@ -71,7 +89,10 @@ fn a_mount_with_another_stacks_marker_is_foreign() {
 fn a_role_is_adopted_only_on_a_mount_that_trusts_the_issuer() {
     let scene = scene(json!({"adopt": "jwt/deploy"}));
     let plan = |config| {
-        scene.plan::<Vault>(only("jwt", config), [Role::default().found("jwt/deploy".into())])
+        scene.plan::<Vault>(
+            only("jwt", config),
+            [role::found("jwt/deploy".into(), Ok(Role::default()))],
+        )
     };
     assert!(changes(&plan(trusting()))[0].starts_with("+ update Vault role jwt/deploy"));
     let refused = plan(json!({"bound_issuer": "https://other.example"}));
@@ -106,7 +127,10 @@ fn a_role_closes_where_anothers_mount_cannot_be_made_to_fetch() {
     revoke(&mut scene);
     let mounts = only("jwt", json!({"bound_issuer": URL, "oidc_client_id": "theirs"}));
     let plan = scene.plan::<Vault>(mounts, [made(&scene, Ownership::Adopted)]);
-    assert_eq!(changes(&plan), ["~ update Vault role jwt/deploy (token_bound_cidrs)"]);
+    assert_eq!(
+        changes(&plan),
+        ["~ update Vault role jwt/deploy (claim_mappings, token_bound_cidrs)"]
+    );
     assert!(problem(&plan).message.starts_with("the role is closed"));
 }
 
@@ -119,7 +143,82 @@ fn the_mount_goes_with_its_last_role_and_hears_of_keys_until_then() {
         |ownership| changes(&after.plan::<Vault>(mounts(&after), [made(&before, ownership)]));
     assert_eq!(
         plan(Ownership::Owned),
-        ["- delete Vault role keywell-home/app", "- delete Vault auth mount keywell-home"]
+        [REFETCH, "- delete Vault role keywell-home/app", "- delete Vault auth mount keywell-home"]
     );
     assert_eq!(plan(Ownership::Retained), [REFETCH, "- release Vault role keywell-home/app"]);
+}
+
+#[test]
+fn a_token_lasts_an_hour_unless_ttl_says_otherwise() {
+    for (block, seconds) in [(json!({}), 3600), (json!({"ttl": "20m"}), 1200)] {
+        let role = made(&scene(block), Ownership::Owned).object.unwrap();
+        assert_eq!((role.token_ttl, role.token_max_ttl), (seconds, seconds));
+    }
+}
+
+#[test]
+fn only_keywells_own_lifetime_is_raised() {
+    let (short, mut long) = (scene(json!({"ttl": "20m"})), scene(json!({"ttl": "2h"})));
+    let role = || made(&short, Ownership::Owned);
+    long.record_planned(&short.plan::<Vault>(mounts(&short), [role()]));
+    let raised = written(&long.plan::<Vault>(mounts(&long), [role()]));
+    assert_eq!((raised.token_ttl, raised.token_max_ttl), (7200, 7200));
+
+    let capped = edited(role(), json!({"token_ttl": 60, "token_max_ttl": 60}));
+    assert_eq!(changes(&long.plan::<Vault>(mounts(&long), [capped])), [""; 0]);
+}
+
+#[test]
+fn a_repair_keeps_limits_and_reports_them() {
+    let scene = scene(json!({}));
+    let limits = json!({"token_bound_cidrs": ["192.0.2.0/24"], "token_num_uses": 1, "expiration_leeway": -1});
+    let limited = edited(made(&scene, Ownership::Owned), limits);
+    let wider = json!({"token_policies": ["admin"], "token_period": 60, "clock_skew_leeway": 9000});
+    let plan = scene.plan::<Vault>(mounts(&scene), [edited(limited.clone(), wider)]);
+    assert_eq!(Ok(written(&plan)), limited.object);
+    assert_eq!(plan.identities["app"].resource.as_ref().unwrap().restrictions.len(), 3);
+}
+
+#[test]
+fn adoption_changes_only_the_subject_and_the_marker() {
+    let scene = scene(json!({"adopt": "jwt/deploy"}));
+    let theirs = json!({
+        "role_type": "jwt", "user_claim": "email", "bound_audiences": ["ci"], "bound_subject": "a",
+        "bound_claims": {"ref": "v*"}, "bound_claims_type": "glob", "claim_mappings": {"a": "b"},
+        "token_policies": ["deploy"], "token_max_ttl": 600,
+    });
+    let theirs: Role = serde_json::from_value(theirs).unwrap();
+    let found = role::found("jwt/deploy".into(), Ok(theirs.clone()));
+    assert_eq!(written(&scene.plan::<Vault>(only("jwt", trusting()), [found])).unmarked(), theirs);
+}
+
+#[test]
+fn closing_a_role_keeps_its_addresses_for_when_it_reopens() {
+    let role = Role { token_bound_cidrs: ["192.0.2.0/24".to_owned()].into(), ..Role::default() };
+    assert_eq!(role.closed().closed().reopened(), role);
+    let by_hand = Role { token_bound_cidrs: BTreeSet::new(), ..role.closed() };
+    assert_eq!((by_hand.is_closed(), by_hand.reopened()), (false, role));
+}
+
+#[test]
+fn tokens_are_revoked_once_for_each_cutoff() {
+    let mut scene = scene(json!({}));
+    let [earlier, cutoff] = [10, 20].map(|second| Timestamp::from_second(second).ok());
+    scene.cutoff = cutoff;
+    for (ended_at, steps) in [(None, 1), (earlier, 1), (cutoff, 0)] {
+        scene.recorded.shared = mounts(&scene).own.map(|mount| mount.resource(None, ended_at));
+        let plan = scene.plan::<Vault>(mounts(&scene), [made(&scene, Ownership::Owned)]);
+        assert_eq!(changes(&plan), vec!["! delete tokens of Vault auth mount keywell-home"; steps]);
+    }
+}
+
+#[test]
+fn a_role_that_waits_for_its_successor_hears_of_a_revocation() {
+    let adopted = made(&scene(json!({"adopt": "jwt/deploy"})), Ownership::Adopted);
+    let mut moved = scene(json!({"connection": "valut"}));
+    revoke(&mut moved);
+    let observed = Observed::<Vault> { shared: only("jwt", trusting()), found: vec![adopted] };
+    let mut plan = crate::party::contract::plan(&moved.scope(), &[], &observed);
+    plan.judge(|_| true);
+    assert_eq!(changes(&plan), ["! update Vault auth mount jwt"]);
 }

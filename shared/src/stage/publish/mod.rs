@@ -73,7 +73,7 @@ impl Stage for Publish {
     }
 
     async fn observe(&self, inputs: Inputs, freshness: Freshness) -> Result<Observed> {
-        let Inputs { mut keyring, etag, own } = inputs;
+        let Inputs { mut keyring, etag, mut own } = inputs;
         let mut is_restored = false;
         // Before anything is written, the stored keyring is held against its copies.
         if freshness == Freshness::Fresh && etag.is_some() {
@@ -82,7 +82,14 @@ impl Stage for Publish {
                 self.env.control.consult::<Status>(&keyring.name)
             );
             keyring = copies.in_force(self.env.now())?.unwrap_or(keyring);
-            is_restored = status?.is_some_and(|status| status.generation > keyring.generation);
+            let status = status?;
+            is_restored = status.iter().any(|status| status.generation > keyring.generation);
+            // A restored record would take an old leak for a new one, and sign workloads out again.
+            if let (Some(Stored { value: own, .. }), Some(status)) = (&mut own, status)
+                && status.generation > own.keyring.generation
+            {
+                own.leak = status.leak;
+            }
         }
         let duty = if is_restored { Duty::Wait } else { self.duty(&keyring, own.as_ref()).await? };
         let (mut access, mut documents) = (None, None);

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use keywell_model::Problem;
 use keywell_model::keys::PublicKey;
-use keywell_model::state::{Keyring, Published, Sighting, Versioned};
+use keywell_model::state::{Keyring, Leak, Published, Sighting, Versioned};
 
 /// How the issuer stands after a run.
 #[derive(Debug, Clone)]
@@ -47,8 +47,28 @@ pub(crate) fn record(
         was_served: is_served || previous.is_some_and(|old| old.was_served),
         sightings: keyring.public_keys().filter_map(sighting).collect(),
         key_left_at: key_left_at.max(keyring.last_revoked_at()),
+        leak: leak(keyring, previous, &findings, now),
         withdrawn: matches!(findings, Findings::Withdrawn),
         problem: if let Findings::Failed(problem) = findings { Some(problem) } else { None },
         repairs: previous.map(|old| old.repairs.clone()).unwrap_or_default(),
     }
+}
+
+fn leak(
+    keyring: &Keyring,
+    previous: Option<&Published>,
+    findings: &Findings,
+    now: Timestamp,
+) -> Option<Leak> {
+    let revoked_at = keyring.last_leak()?;
+    let Some(previous) = previous else {
+        // The revocation may be years old, and a lost record must not sign every workload out.
+        let lapses_at = keyring.caching.longest.map_or(revoked_at, |age| age.after(revoked_at));
+        return Some(Leak { revoked_at, left_at: revoked_at, lapses_at });
+    };
+    let may_be_served =
+        matches!(findings, Findings::Failed(problem) if !problem.reason.serves_no_key());
+    let new = Leak { revoked_at, left_at: now, lapses_at: keyring.caching.trusted_at(now) };
+    let known = previous.leak.filter(|known| known.revoked_at == revoked_at);
+    known.or((!may_be_served).then_some(new))
 }

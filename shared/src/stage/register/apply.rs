@@ -1,11 +1,13 @@
 //! `register`'s writes: its intent, the parties' steps, the parameters, its record, the status.
 
+use std::time::Duration;
+
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
-use jiff::Timestamp;
 use keywell_model::change::Action;
-use keywell_model::state::Registered;
+use keywell_model::state::{Registered, Resources};
 use keywell_model::{Name, Result};
+use tokio::time::sleep;
 
 use super::execute::Executor;
 use super::issuer::Issuer;
@@ -15,20 +17,26 @@ use super::plan::Plan;
 use super::progress::Progress;
 use super::{Register, status};
 use crate::io::cache::Freshness;
-use crate::io::store::Stored;
+use crate::io::store::{NAME_IS_FREE_AFTER, Stored};
 use crate::party::Call;
-use crate::party::contract::{self, OVERLAP, ObjectPlan};
-use crate::stage::{Health, Stage};
+use crate::party::contract::{self, OVERLAP, ObjectPlan, Scope};
+use crate::stage::{self, Health, Stage};
+
+/// The longest chain: a secret's parameter is vacated, filled, opened to its role, and the old one closed.
+const MAX_PASSES: usize = 5;
+/// How long IAM gets to refuse a session, before the secret that it could read is replaced.
+const IAM_LAG: Duration = Duration::from_secs(5);
 
 impl Register {
     pub(super) async fn carry_out(&self, plan: Plan) -> Result<Health> {
-        let Plan { issuer, is_outdated, parties, parameters, .. } = plan;
+        let Plan { issuer, is_outdated, parties, awaits_successor, notices, parameters, .. } = plan;
         if is_outdated {
             return Ok(Health::NotReady);
         }
         let (stack, name) = (&self.env.stack, issuer.name());
         let mut stored = issuer.stored.clone();
         let mut progress = Progress::begin(stack, &issuer, &parties);
+        progress.problems = notices;
         let claimed = progress.record.claims.clone();
         if issuer.has_duties() {
             self.save(name, &progress.record, &mut stored).await?;
@@ -41,10 +49,13 @@ impl Register {
             };
             (connection, outcome)
         });
+        let mut has_changed = false;
         for (connection, outcome) in join_all(outcomes).await {
-            progress.note_party(&connection, outcome, Timestamp::now());
+            has_changed |= !outcome.changes.is_empty()
+                || outcome.resources.identities != issuer.recorded(&connection).identities;
+            progress.note_party(&connection, outcome, self.env.now());
         }
-        self.apply_parameters(name, parameters, &mut progress).await;
+        let has_written = self.apply_parameters(name, parameters, &mut progress).await;
 
         let mut record = progress.into_record();
         for claim in &claimed - &record.claims {
@@ -53,13 +64,22 @@ impl Register {
                 (record.problem, record.cleared) = (Some(problem), false);
             }
         }
+        self.save(name, &record, &mut stored).await?;
+
+        let may_succeed = awaits_successor && (has_changed || has_written);
+        let pause =
+            self.pause_for_custody(&issuer, &record).or(may_succeed.then_some(Duration::ZERO));
+        if let Some(pause) = pause.filter(|_| issuer.passes + 1 < MAX_PASSES) {
+            sleep(pause).await;
+            if let Some(next) = self.read(name).await? {
+                return stage::converge(self, Issuer { passes: issuer.passes + 1, ..next }).await;
+            }
+        }
         if let Some(problem) = &record.problem {
             tracing::warn!(reason = %problem.reason, %problem, "not everything is registered");
         }
-        self.save(name, &record, &mut stored).await?;
-
         let status =
-            status::build(stack, &issuer.published, &record, issuer.status(), Timestamp::now());
+            status::build(stack, &issuer.published, &record, issuer.status(), self.env.now());
         if issuer.status() != Some(&status) {
             self.env
                 .control
@@ -69,6 +89,21 @@ impl Register {
         Ok(status::health(&issuer.published, &record, &status))
     }
 
+    /// How long to wait before another pass, if this one has changed who may read which secret.
+    fn pause_for_custody(&self, issuer: &Issuer, record: &Registered) -> Option<Duration> {
+        let after = issuer.custody_in(&self.env.stack, record);
+        let pauses = issuer.custody.values().zip(after.values()).filter_map(|(before, after)| {
+            if before.occupied != after.occupied {
+                Some(NAME_IS_FREE_AFTER)
+            } else if before.exposed_until < after.exposed_until {
+                Some(IAM_LAG)
+            } else {
+                (before.readable != after.readable).then_some(Duration::ZERO)
+            }
+        });
+        pauses.max()
+    }
+
     async fn apply_party(
         &self,
         issuer: &Issuer,
@@ -76,27 +111,35 @@ impl Register {
         mut plan: contract::Plan<Call>,
     ) -> Outcome {
         let recorded = issuer.recorded(connection);
-        let executor = Executor { issuer: issuer.name(), claims: self.claims(), recorded };
+        let executor = Executor {
+            issuer: issuer.name(),
+            claims: self.claims(),
+            recorded,
+            clock: self.env.control.clock,
+        };
         let cleanup = plan.cleanup.take();
         let mut outcome = executor.run(plan).await;
         if let Some(mut cleanup) = cleanup
             && outcome.problems.is_empty()
         {
+            let shared = outcome.resources.shared.clone().or(recorded.shared.clone());
+            let by_now = Resources { shared, ..outcome.resources.clone() };
             if !outcome.changes.is_empty() {
-                cleanup = self.plan_cleanup(issuer, connection).await.unwrap_or_else(|problem| {
-                    ObjectPlan { problem: Some(problem), ..ObjectPlan::default() }
-                });
+                let scope = issuer.scope(&self.env.stack, connection, self.env.now());
+                cleanup =
+                    self.plan_cleanup(&Scope { recorded: &by_now, ..scope }).await.unwrap_or_else(
+                        |problem| ObjectPlan { problem: Some(problem), ..ObjectPlan::default() },
+                    );
             }
-            outcome.note_shared(executor.run_object(cleanup, recorded.shared.as_ref()).await);
+            outcome.note_shared(executor.run_object(cleanup, by_now.shared.as_ref()).await);
         }
         outcome
     }
 
     /// Whether a shared object may go depends on who uses it once the issuer's own objects are gone.
-    async fn plan_cleanup(&self, issuer: &Issuer, connection: &Name) -> Result<ObjectPlan<Call>> {
-        let scope = issuer.scope(&self.env.stack, connection, Timestamp::now());
-        let client = self.clients.get(connection).await?;
-        let plan = client.observe(&scope, Freshness::Fresh).await?.plan(&scope);
+    async fn plan_cleanup(&self, scope: &Scope<'_>) -> Result<ObjectPlan<Call>> {
+        let client = self.clients.get(scope.connection).await?;
+        let plan = client.observe(scope, Freshness::Fresh).await?.plan(scope);
         if let Some(problem) = plan.objects().find_map(|object| object.problem.clone()) {
             return Err(problem);
         }
@@ -104,12 +147,13 @@ impl Register {
         Ok(plan.cleanup.unwrap_or(plan.shared))
     }
 
+    /// Returns whether it has put any, and all that it meant to.
     async fn apply_parameters(
         &self,
         issuer: &Name,
         mut observed: Result<Parameters>,
         progress: &mut Progress<'_>,
-    ) {
+    ) -> bool {
         if let Ok(parameters) = &mut observed
             && let Err(problem) =
                 self.trace_parameters(issuer, &progress.outputs(), parameters).await
@@ -119,10 +163,12 @@ impl Register {
         let writes = progress.plan_parameters(&observed).into_iter();
         let (puts, mut deletes): (Vec<_>, Vec<_>) = writes.partition(|write| write.value.is_some());
         // A renamed parameter is written before the old one goes.
-        if !self.write_parameters(issuer, &puts, progress).await {
+        let all_are_put = self.write_parameters(issuer, &puts, progress).await;
+        if !all_are_put {
             deletes.retain(|write| !write.is_move);
         }
         self.write_parameters(issuer, &deletes, progress).await;
+        all_are_put && !puts.is_empty()
     }
 
     /// Returns whether all succeeded.
@@ -137,7 +183,7 @@ impl Register {
         let all_succeeded = results.iter().all(Result::is_ok);
         for (write, result) in writes.iter().zip(results) {
             match result {
-                Ok(true) => progress.note_parameter(write, Timestamp::now()),
+                Ok(true) => progress.note_parameter(write, self.env.now()),
                 Ok(false) => {}
                 Err(problem) => progress.problems.push(problem),
             }
@@ -151,11 +197,11 @@ impl Register {
             self.claims().take(claim, issuer).await?;
         }
         let Some(value) = &write.value else {
-            return self.secrets.parameters.delete(&write.name).await.map(|()| true);
+            return self.parameters.delete(&write.name).await.map(|()| true);
         };
         let marker =
             (write.change.action == Action::Create).then(|| self.env.stack.issuer_marker(issuer));
-        self.secrets.parameters.put(&write.name, value, marker.as_deref()).await
+        self.parameters.put(&write.name, value, marker.as_deref()).await
     }
 
     async fn save(

@@ -1,8 +1,11 @@
 //! Running the steps for a party's objects.
 
+use std::mem::take;
+
 use futures_util::{StreamExt, stream};
+use jiff::Timestamp;
 use keywell_model::state::{Resource, Resources};
-use keywell_model::{Name, Result};
+use keywell_model::{Name, Problem, Result};
 
 use super::outcome::{ObjectOutcome, Outcome};
 use crate::io::store::Claims;
@@ -13,20 +16,22 @@ pub(super) struct Executor<'a> {
     pub issuer: &'a Name,
     pub claims: Claims<'a>,
     pub recorded: &'a Resources,
+    pub clock: fn() -> Timestamp,
 }
 
 impl Executor<'_> {
     /// Runs all but the clean-up.
-    pub(super) async fn run(&self, plan: Plan<Call>) -> Outcome {
-        let shared = self.run_object(plan.shared, self.recorded.shared.as_ref()).await;
+    pub(super) async fn run(&self, mut plan: Plan<Call>) -> Outcome {
+        let shared = self.run_object(take(&mut plan.shared), self.recorded.shared.as_ref()).await;
         let run = async |(name, mut object): (Name, ObjectPlan<Call>)| {
             object.admit(shared.problem.as_ref());
             let outcome = self.run_object(object, self.recorded.identities.get(&name)).await;
             (name, outcome)
         };
-        let identities = stream::iter(plan.identities).map(run).buffer_unordered(OVERLAP);
+        let identities =
+            stream::iter(take(&mut plan.identities)).map(run).buffer_unordered(OVERLAP);
         let identities = identities.collect().await;
-        Outcome::new(shared, identities, self.recorded)
+        Outcome::new(&plan, shared, identities, self.recorded)
     }
 
     pub(super) async fn run_object(
@@ -40,16 +45,24 @@ impl Executor<'_> {
             plan.problem = Some(problem);
             plan.steps.clear();
         }
-        let (mut changes, mut created) = (Vec::new(), None);
+        let (mut changes, mut created, mut ended_at) = (Vec::new(), None, None);
         while !plan.steps.is_empty() {
+            let is_routine = plan.steps[0].is_routine();
             let Step { change, effect, write } = plan.steps.remove(0);
             match write().await {
                 Ok(resource) => {
                     tracing::info!(%change, "changed");
                     created = resource.or(created);
-                    if !matches!(effect, Effect::Upkeep) {
+                    if matches!(effect, Effect::Ends) {
+                        ended_at = Some((self.clock)());
+                    }
+                    if !is_routine {
                         changes.push(change);
                     }
+                }
+                Err(problem) if matches!(effect, Effect::Ends) => {
+                    tracing::warn!(%change, %problem, "what was issued is not ended");
+                    plan.notice = Problem::merge(plan.notice.take().into_iter().chain([problem]));
                 }
                 Err(problem) => {
                     tracing::warn!(%change, %problem, "a change failed");
@@ -61,8 +74,10 @@ impl Executor<'_> {
                 }
             }
         }
-        let ObjectOutcome { resource, problem, .. } = ObjectOutcome::expected(&plan, recorded);
-        ObjectOutcome { resource: created.or(resource), problem, changes }
+        let expected = ObjectOutcome::expected(&plan, recorded);
+        let resource = created.or(expected.resource);
+        let resource = resource.map(|it| Resource { ended_at: it.ended_at.max(ended_at), ..it });
+        ObjectOutcome { resource, changes, ..expected }
     }
 
     async fn take_claims(&self, plan: &ObjectPlan<Call>) -> Result<()> {

@@ -1,19 +1,22 @@
 //! One issuer, as `register` knows it from the control bucket. Nothing here makes a call.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
 
 use jiff::Timestamp;
+use keywell_model::Name;
 use keywell_model::manifest::Manifest;
 use keywell_model::stack::Stack;
+use keywell_model::stack::layout::{self, Input};
 use keywell_model::state::{
     Keyring, Lifecycle, Published, Purpose, Registered, Resources, Status, Versioned,
 };
-use keywell_model::{Name, Problem, Reason};
 
-use super::outputs::{self, Output};
+use super::outputs::{self, Output, Parameters};
+use super::{custody, recall};
 use crate::io::store::Stored;
 use crate::party;
-use crate::party::contract::{KeyRemoval, Scope};
+use crate::party::contract::{Custody, KeyRemoval, Scope};
 
 pub(crate) struct Issuer {
     pub(super) published: Published,
@@ -24,10 +27,18 @@ pub(crate) struct Issuer {
     pub(super) stored: Option<Stored<Registered>>,
     /// A damaged one is simply written again.
     pub(super) stored_status: Option<Stored<Option<Status>>>,
+    pub(super) custody: BTreeMap<Name, Custody>,
+    /// Parameters that keywell has written for this issuer, and that the record knows nothing of.
+    pub(super) unknown_outputs: BTreeMap<String, Purpose>,
+    /// Whether objects that the record knows nothing of may go. Otherwise it may be a restored one.
+    pub(super) removes_unknown: bool,
+    /// How many passes this run has made already.
+    pub(super) passes: usize,
 }
 
 impl Issuer {
     pub(super) fn new(
+        stack: &Stack,
         published: Published,
         revision: Option<String>,
         stored: Option<Stored<Registered>>,
@@ -40,12 +51,92 @@ impl Issuer {
         if let Some(Stored { value: Some(status), .. }) = &stored_status
             && status.generation > record.generation
         {
-            catch_up(&mut record, status);
+            recall::catch_up(&mut record, status);
         }
         if record.uid != published.keyring.uid {
             record.repairs.clear();
+            if record.cleared {
+                record.left_behind.clear();
+            }
         }
-        Self { published, revision, record, stored, stored_status }
+        recall::follow_renames(&mut record, &published.keyring.lineage);
+        let Keyring { confirmation, lifecycle, .. } = &published.keyring;
+        let is_confirmed = confirmation.is_some() && *confirmation != record.confirmation;
+        // With no record at all, the manifest has passed the guard against its forerunner, or SSM.
+        let removes_unknown = record.parameters.is_empty()
+            || *lifecycle != Lifecycle::Active
+            || (is_confirmed && revision.is_some());
+        let (custody, unknown_outputs, passes) = Default::default();
+        let issuer = Self {
+            published,
+            revision,
+            record,
+            stored,
+            stored_status,
+            custody,
+            unknown_outputs,
+            removes_unknown,
+            passes,
+        };
+        Self { custody: issuer.custody_in(stack, &issuer.record), ..issuer }
+    }
+
+    pub(super) fn custody_in(&self, stack: &Stack, record: &Registered) -> BTreeMap<Name, Custody> {
+        self.manifest().map(|manifest| custody::of(stack, manifest, record)).unwrap_or_default()
+    }
+
+    /// The connections whose objects read secret outputs.
+    pub(super) fn readers(&self) -> BTreeSet<Name> {
+        let wanted = self.manifest().map(Manifest::connections).unwrap_or_default();
+        let recorded = self.record.connections.iter();
+        let recorded =
+            recorded.filter_map(|(name, resources)| Some((name, resources.party.as_ref()?)));
+        let readers =
+            wanted.iter().chain(recorded).filter(|(_, party)| custody::reads_secrets(party));
+        readers.map(|(connection, _)| connection.clone()).collect()
+    }
+
+    /// Whether the parameter is to pass to another identity, and has to be deleted first.
+    pub(super) fn is_occupied(&self, parameter: &str) -> bool {
+        self.custody.values().any(|custody| custody.occupied.contains_key(parameter))
+    }
+
+    /// Outputs in SSM say at which connections the issuer has something, whatever the record and the
+    /// manifest say. They become the record's unless that would let a restore remove their objects.
+    pub(super) fn recall_outputs(&mut self, stack: &Stack, parameters: &Parameters) {
+        let path = layout::issuer_parameters(&stack.name, self.name());
+        let names = parameters.makers.keys().filter(|&name| parameters.is_ours(name));
+        let names = names.filter(|&name| !self.record.parameters.contains_key(name));
+        let unknown = BTreeMap::from_iter(names.filter_map(|name| {
+            let (identity, connection) = layout::owner_of_output(&path, name)?;
+            Some((
+                name.clone(),
+                Purpose::of(self.keyring().lineage.name_of(&identity), &connection),
+            ))
+        }));
+        if !self.removes_unknown {
+            self.unknown_outputs = unknown;
+            return;
+        }
+        for connection in unknown.values().filter_map(|purpose| purpose.connection.clone()) {
+            self.record.connections.entry(connection).or_default();
+        }
+        self.record.parameters.extend(unknown);
+    }
+
+    /// Whether a manifest that this control bucket has seen can have asked for such an object.
+    pub(super) fn knows_of(&self, identity: &Name, connection: &Name) -> bool {
+        let shown = self.status().and_then(|status| status.outputs.get(identity));
+        self.removes_unknown
+            || self.recorded(connection).objects().any(|(name, _)| name == identity)
+            || self.record.parameters.values().any(|it| it.grant() == Some((identity, connection)))
+            || shown.is_some_and(|connections| connections.contains_key(connection))
+    }
+
+    /// The version of `abandon/<connection>`, if there is one.
+    pub(super) fn abandonment(&self, connection: &Name) -> Option<String> {
+        let input = self.keyring().inputs.get(&Input::Abandon(connection.as_str()).to_string())?;
+        Some(input.version_id.clone())
     }
 
     pub(super) fn keyring(&self) -> &Keyring {
@@ -84,6 +175,7 @@ impl Issuer {
     /// Wherever the issuer wants something, or may have something.
     pub(super) fn connections(&self) -> BTreeSet<Name> {
         let mut all: BTreeSet<_> = self.record.connections.keys().cloned().collect();
+        all.extend(self.unknown_outputs.values().filter_map(|purpose| purpose.connection.clone()));
         match self.manifest() {
             Some(manifest) => all.extend(manifest.connections().into_keys()),
             // What stayed for someone else's sake is in no record, and must not outlive its issuer.
@@ -94,9 +186,8 @@ impl Issuer {
     }
 
     pub(super) fn recorded(&self, connection: &Name) -> &Resources {
-        const NOTHING: &Resources =
-            &Resources { party: None, identities: BTreeMap::new(), shared: None, settled: None };
-        self.record.connections.get(connection).unwrap_or(NOTHING)
+        static NOTHING: LazyLock<Resources> = LazyLock::new(Resources::default);
+        self.record.connections.get(connection).unwrap_or(&NOTHING)
     }
 
     pub(super) fn scope<'a>(
@@ -109,20 +200,23 @@ impl Issuer {
         Scope {
             stack,
             issuer: &keyring.name,
-            url: keyring.url.as_deref().unwrap_or_default(),
+            url: keyring.url.as_deref().or(self.record.url.as_deref()).unwrap_or_default(),
             connection,
             marker: stack.connection_marker(&keyring.name, connection),
             manifest: self.manifest(),
             last_manifest: if self.manifest().is_none() { keyring.manifest() } else { None },
+            lineage: &keyring.lineage,
+            custody: &self.custody,
             owns_url: keyring.site.as_ref().is_some_and(|site| !site.adopted),
             recorded: self.recorded(connection),
             key_removal: self.key_removal(now),
             revoked: &keyring.revoked,
+            cutoff: self.manifest().and(self.published.cutoff(now)),
             now,
         }
     }
 
-    /// The parameters that the manifest calls for, with the values that `resources` give them.
+    /// The parameters that the manifest calls for and that are vacant, with the values that `resources` give them.
     pub(super) fn outputs(
         &self,
         stack: &Stack,
@@ -132,15 +226,15 @@ impl Issuer {
             return BTreeMap::new();
         };
         let url = if self.published.was_served { self.keyring().url.as_deref() } else { None };
-        outputs::desired(stack, manifest, url, resources)
+        let mut outputs = outputs::desired(stack, manifest, url, resources);
+        outputs.retain(|name, _| !self.is_occupied(name));
+        outputs
     }
 
     /// `None` while the URL may still serve the key: a party that fetched now would only keep it.
     fn key_removal(&self, now: Timestamp) -> Option<KeyRemoval> {
         let Published { keyring, problem, key_left_at, .. } = &self.published;
-        let serves_none =
-            |problem: &Problem| matches!(problem.reason, Reason::NoKeys | Reason::NotPublic);
-        if !problem.as_ref().is_none_or(serves_none) {
+        if problem.as_ref().is_some_and(|problem| !problem.reason.serves_no_key()) {
             return None;
         }
         let mut at = (*key_left_at)?;
@@ -150,28 +244,5 @@ impl Issuer {
             at = keyring.caching.trusted_at(at);
         }
         Some(KeyRemoval { at, revoked_at: keyring.last_revoked_at() })
-    }
-}
-
-/// A status that is newer than the record says where else to look for markers.
-fn catch_up(record: &mut Registered, status: &Status) {
-    for (connection, resources) in &mut record.connections {
-        // What has been released since must not be taken for keywell's again.
-        resources.identities.retain(|name, _| {
-            status.outputs.get(name).is_some_and(|outputs| outputs.contains_key(connection))
-        });
-    }
-    let mut connections = Vec::from_iter(status.outputs.values().flat_map(BTreeMap::keys).cloned());
-    if status.provider_arn.is_some() {
-        connections.extend(party::built_in_connections());
-    }
-    for connection in connections {
-        record.connections.entry(connection).or_default().settled = None;
-    }
-    for (identity, connections) in &status.parameters {
-        for (connection, names) in connections {
-            let purpose = Purpose::of(identity, connection);
-            record.parameters.extend(names.values().map(|name| (name.clone(), purpose.clone())));
-        }
     }
 }

@@ -1,6 +1,7 @@
 //! `register`: from a served issuer to trust at each party, parameters in SSM, and the status.
 
 mod apply;
+mod custody;
 mod execute;
 mod issuer;
 mod observe;
@@ -8,12 +9,14 @@ mod outcome;
 mod outputs;
 mod plan;
 mod progress;
+mod recall;
 mod status;
+mod succession;
 
 use std::rc::Rc;
 
 use jiff::Timestamp;
-use keywell_model::event::{self, CheckReply, PreviewRequest};
+use keywell_model::event::{self, CheckReply, PreviewRequest, ReplaceReply, Replacement};
 use keywell_model::stack::{Stack, StageName, layout};
 use keywell_model::state::{Published, Record, Status};
 use keywell_model::{Name, Result};
@@ -25,14 +28,17 @@ use super::sweep::{self, Sweep};
 use super::{Health, Stage};
 use crate::io::Environment;
 use crate::io::cache::Freshness;
+use crate::io::issuer::Web;
 use crate::io::metrics::Metric;
-use crate::io::store::{Secrets, Stored};
+use crate::io::store::{ParameterStore, Secrets, Stored};
 use crate::party::Clients;
 
 pub(crate) struct Register {
     env: Rc<Environment>,
+    web: Rc<dyn Web>,
+    parameters: Rc<dyn ParameterStore>,
     secrets: Rc<Secrets>,
-    clients: Clients,
+    pub(super) clients: Clients,
 }
 
 impl Stage for Register {
@@ -44,8 +50,7 @@ impl Stage for Register {
 
     fn new(env: &Rc<Environment>) -> Self {
         let secrets = Rc::new(Secrets::new(env));
-        let clients = Clients::new(env, &secrets);
-        Self { env: Rc::clone(env), secrets, clients }
+        Self::over(env, Rc::new(env.http.clone()), secrets.parameters.clone(), secrets)
     }
 
     fn env(&self) -> &Environment {
@@ -62,7 +67,7 @@ impl Stage for Register {
         let Some(Stored { value, etag }) = published else {
             return Ok(None);
         };
-        let issuer = Issuer::new(value, Some(etag), record, status);
+        let issuer = Issuer::new(&self.env.stack, value, Some(etag), record, status);
         // A restored record is out of date, and could bring back trust that has been removed.
         if issuer.status().is_some_and(|status| status.generation > issuer.keyring().generation) {
             return Ok(None);
@@ -94,7 +99,7 @@ impl Stage for Register {
             self.env.control.read(&keyring.name),
             self.env.control.salvage(&status_key)
         )?;
-        Ok(Issuer::new(Published::supposed(*keyring), None, record, status))
+        Ok(Issuer::new(&self.env.stack, Published::supposed(*keyring), None, record, status))
     }
 
     async fn observe(&self, issuer: Issuer, freshness: Freshness) -> Result<Observed> {
@@ -113,6 +118,10 @@ impl Stage for Register {
         Ok(self.clients.await_new(connection).await?.access())
     }
 
+    async fn replace(&self, replacement: &Replacement) -> ReplaceReply {
+        Box::pin(self.stranded_by(replacement)).await
+    }
+
     async fn secrets_key(&self) -> Result<Rc<String>> {
         self.secrets.key().await
     }
@@ -124,6 +133,16 @@ impl Stage for Register {
 }
 
 impl Register {
+    pub(super) fn over(
+        env: &Rc<Environment>,
+        web: Rc<dyn Web>,
+        parameters: Rc<dyn ParameterStore>,
+        secrets: Rc<Secrets>,
+    ) -> Self {
+        let clients = Clients::new(env, &secrets);
+        Self { env: Rc::clone(env), web, parameters, secrets, clients }
+    }
+
     /// One metric watches all three schedules: if this sweep stops, the metric goes missing.
     async fn emit_metrics(&self, sweep: &Sweep) {
         let stack = &self.env.stack;

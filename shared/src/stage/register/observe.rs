@@ -1,24 +1,24 @@
 //! Reading the parties, the public URL and SSM for one issuer.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 
 use futures_util::future::join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
-use jiff::Timestamp;
+use keywell_model::event::{ReplaceReply, Replacement};
 use keywell_model::keys::{Algorithm, KeySet, PublicKey};
 use keywell_model::stack::layout;
-use keywell_model::state::{Claim, Purpose, Resources};
+use keywell_model::state::{Claim, Phase, Resources};
 use keywell_model::text::join;
 use keywell_model::{Name, Problem, Reason, Result};
 
-use super::Register;
 use super::issuer::Issuer;
 use super::outcome::Outcome;
 use super::outputs::{self, Output, Parameters};
+use super::{Register, recall};
 use crate::io::cache::{Cache, Freshness};
-use crate::io::store::ParameterReader;
+use crate::party::Observation;
 use crate::party::contract::{OVERLAP, Step};
-use crate::party::{Client, Observation};
 use crate::stage::Stage;
 
 pub(crate) struct Observed {
@@ -35,6 +35,8 @@ pub(super) struct ObservedParty {
     pub observation: Box<dyn Observation>,
     /// Why no trust may be widened. Looked into only if a step would.
     pub barrier: Option<Problem>,
+    /// Why some of the issuer's tokens will be refused there.
+    pub notice: Option<Problem>,
     /// The claims that steps need, and other issuers have.
     pub owners: BTreeMap<Claim, Name>,
     /// What would be recorded if every step ran.
@@ -52,15 +54,10 @@ impl Register {
             let (parties, parameters) = (BTreeMap::new(), Ok(Parameters::default()));
             return Ok(Observed { issuer, is_outdated, parties, parameters });
         }
-        self.recall_outputs(&mut issuer).await?;
 
         let served = &Cache::default();
-        let parties = issuer.connections().into_iter().map(async |connection| {
-            let party = self.observe_party(&issuer, &connection, served, freshness).await;
-            (connection, party)
-        });
-        let (parties, values) = tokio::join!(join_all(parties), self.parameter_values(&issuer));
-        let parties = BTreeMap::from_iter(parties);
+        let parties = self.observe_parties(&issuer, issuer.connections(), served, freshness);
+        let (mut parties, values) = tokio::join!(parties, self.parameter_values(&issuer));
         let parameters = async {
             let mut parameters = Parameters::new(values?);
             let seen =
@@ -73,7 +70,47 @@ impl Register {
             Ok(parameters)
         };
         let parameters = parameters.await;
+
+        if let Ok(parameters) = &parameters {
+            issuer.recall_outputs(&self.env.stack, parameters);
+        }
+        parties.retain(|connection, party| {
+            let has_moved = party.as_ref().is_err_and(|it| it.reason == Reason::OtherServer);
+            let request = issuer.abandonment(connection);
+            let is_excused =
+                request.is_some() && request != issuer.recorded(connection).abandonment;
+            if has_moved && is_excused {
+                recall::abandon(&mut issuer.record, connection);
+            }
+            !(has_moved && is_excused)
+        });
+        let mut further = issuer.connections();
+        further.retain(|connection| !parties.contains_key(connection));
+        parties.extend(self.observe_parties(&issuer, further, served, freshness).await);
         Ok(Observed { issuer, is_outdated, parties, parameters })
+    }
+
+    /// The issuers whose objects at a connection could not be seen through its replacement.
+    pub(super) async fn stranded_by(&self, replacement: &Replacement) -> ReplaceReply {
+        let Replacement { connection, with } = replacement;
+        let client = Cache::default();
+        let check = async |name: Name| {
+            // One whose state is damaged refuses the wrong server itself, once that is mended.
+            let issuer = match self.read(&name).await {
+                Err(problem) if problem.reason.is_transient() => return Err(problem),
+                Ok(Some(issuer)) if !issuer.recorded(connection).is_empty() => issuer,
+                _ => return Ok(None),
+            };
+            let client = client.get(Freshness::Cached, self.clients.await_new(with)).await?;
+            let scope = issuer.scope(&self.env.stack, connection, self.env.now());
+            match Rc::clone(&*client).observe(&scope, Freshness::Cached).await {
+                Err(problem) if problem.reason.is_transient() => Err(problem),
+                Err(problem) if problem.reason == Reason::OtherServer => Ok(Some(name)),
+                _ => Ok(None),
+            }
+        };
+        let checks = stream::iter(self.issuers().await?).map(check).buffer_unordered(2 * OVERLAP);
+        checks.try_filter_map(async |stranded| Ok(stranded)).try_collect().await
     }
 
     /// Finds out whose those parameters are that `desired` would change or drop.
@@ -86,7 +123,7 @@ impl Register {
         let marker = Some(self.env.stack.issuer_marker(issuer));
         let trace = async |name: String| {
             let mut maker = outputs::Maker::Unknown;
-            if self.secrets.parameters.marker(&name).await? == marker {
+            if self.parameters.marker(&name).await? == marker {
                 maker = outputs::Maker::ThisIssuer;
             } else if desired.contains_key(&name)
                 && let Some(owner) = self.claims().rival(&outputs::claim(&name), issuer).await?
@@ -100,6 +137,20 @@ impl Register {
         Ok(())
     }
 
+    async fn observe_parties(
+        &self,
+        issuer: &Issuer,
+        connections: BTreeSet<Name>,
+        served: &Cache<KeySet>,
+        freshness: Freshness,
+    ) -> BTreeMap<Name, Result<ObservedParty>> {
+        let parties = connections.into_iter().map(async |connection| {
+            let party = self.observe_party(issuer, &connection, served, freshness).await;
+            (connection, party)
+        });
+        join_all(parties).await.into_iter().collect()
+    }
+
     async fn observe_party(
         &self,
         issuer: &Issuer,
@@ -107,14 +158,24 @@ impl Register {
         served: &Cache<KeySet>,
         freshness: Freshness,
     ) -> Result<ObservedParty> {
-        let scope = issuer.scope(&self.env.stack, connection, Timestamp::now());
+        let scope = issuer.scope(&self.env.stack, connection, self.env.now());
         let client = self.clients.get(connection).await?;
         let observation = client.clone().observe(&scope, freshness).await?;
         // What the party would do says which further reads are worth their cost.
         let mut plan = observation.plan(&scope);
-        let mut barrier = None;
+        let (mut barrier, mut notice) = (None, None);
         if plan.steps().any(Step::widens) {
-            barrier = self.check_served(issuer, &*client, served).await.err();
+            barrier = self.check_served(issuer, served).await.err();
+        }
+        if let Some(accepted) = client.algorithms()
+            && issuer.manifest().is_some_and(|it| it.connections().contains_key(connection))
+        {
+            let used = self.algorithms(issuer, served).await;
+            let takes_none = used.iter().all(|algorithm| !accepted.contains(algorithm));
+            // Which of an outside issuer's keys sign is not known.
+            notice = unsupported(&used, accepted)
+                .filter(|_| takes_none || issuer.keyring().site.is_some());
+            barrier = barrier.or(notice.clone().filter(|_| takes_none));
         }
         plan.admit(barrier.as_ref());
         let mut owners = BTreeMap::new();
@@ -125,67 +186,68 @@ impl Register {
             owners = self.claims().rivals(claims, issuer.name()).await?;
         }
         let prospect = Outcome::expected(&plan, scope.recorded).resources;
-        Ok(ObservedParty { observation, barrier, owners, prospect })
+        Ok(ObservedParty { observation, barrier, notice, owners, prospect })
     }
 
     /// Trust is widened only in an issuer that this function has itself just fetched.
-    async fn check_served(
-        &self,
-        issuer: &Issuer,
-        client: &dyn Client,
-        served: &Cache<KeySet>,
-    ) -> Result<()> {
-        let waiting = |problem: Problem| problem.about("waiting for the issuer to be served");
-        if let Some(problem) = &issuer.published.problem {
-            return Err(waiting(problem.clone()));
-        }
-        let algorithms: BTreeSet<Algorithm> = if issuer.is_preview() {
-            issuer.keyring().public_keys().map(PublicKey::algorithm).collect()
-        } else {
-            let fetch = crate::io::issuer::verify(&self.env.http, issuer.keyring());
-            let served = served.get(Freshness::Cached, fetch).await.map_err(waiting)?;
-            served.keys.iter().map(PublicKey::algorithm).collect()
+    async fn check_served(&self, issuer: &Issuer, served: &Cache<KeySet>) -> Result<()> {
+        let outcome = match &issuer.published.problem {
+            Some(problem) => Err(problem.clone()),
+            None if issuer.is_preview() => Ok(()),
+            None => self.fetch_keys(issuer, served).await.map(drop),
         };
-        if algorithms.is_empty() || algorithms.iter().any(|&algorithm| client.accepts(algorithm)) {
-            return Ok(());
-        }
-        Err(Problem::new(
-            Reason::UnsupportedAlgorithm,
-            format!("the issuer signs with {}, which this party does not accept", join(algorithms)),
-            "give the issuer an RSA key, or correct the connection's `algorithms`",
-        ))
+        outcome.map_err(|problem| problem.about("waiting for the issuer to be served"))
     }
 
-    /// A record that knows of no parameter may stand for a lost one. Outputs in SSM then say at
-    /// which connections the issuer has something, whether the manifest names those or not.
-    async fn recall_outputs(&self, issuer: &mut Issuer) -> Result<()> {
-        let path = layout::issuer_parameters(&self.env.stack.name, issuer.name());
-        let record = &mut issuer.record;
-        if !record.parameters.is_empty() || record.cleared {
-            return Ok(());
+    /// Those of the keys that sign, or are about to. A failure to fetch them is `publish`'s to report.
+    async fn algorithms(&self, issuer: &Issuer, served: &Cache<KeySet>) -> BTreeSet<Algorithm> {
+        let keyring = issuer.keyring();
+        // A preview's keyring is the caller's, who is not to choose what this function fetches.
+        if keyring.site.is_some() || issuer.is_preview() {
+            let signing = keyring.keys.iter().filter(|key| key.phase != Phase::Retiring);
+            return signing.map(|key| key.public.algorithm()).collect();
         }
-        for name in self.secrets.parameters.values_under(&path).await?.into_keys() {
-            if let Some((identity, connection)) = layout::owner_of_output(&path, &name) {
-                record.connections.entry(connection.clone()).or_default();
-                record.parameters.insert(name, Purpose::of(&identity, &connection));
-            }
-        }
-        Ok(())
+        let served = self.fetch_keys(issuer, served).await;
+        served.iter().flat_map(|set| &set.keys).map(PublicKey::algorithm).collect()
+    }
+
+    async fn fetch_keys(&self, issuer: &Issuer, served: &Cache<KeySet>) -> Result<Rc<KeySet>> {
+        served.get(Freshness::Cached, crate::io::issuer::verify(&*self.web, issuer.keyring())).await
     }
 
     async fn parameter_values(&self, issuer: &Issuer) -> Result<BTreeMap<String, String>> {
         let stack = &self.env.stack;
         let path = layout::issuer_parameters(&stack.name, issuer.name());
-        let mut elsewhere: BTreeSet<_> = issuer.record.parameters.keys().cloned().collect();
-        elsewhere.extend(issuer.outputs(stack, &BTreeMap::new()).into_keys());
+        let (recorded, desired) =
+            (&issuer.record.parameters, issuer.outputs(stack, &BTreeMap::new()));
+        let elsewhere: BTreeSet<_> = recorded.keys().chain(desired.keys()).cloned().collect();
         // Names under an earlier ExtraParameterPrefix are out of reach, and so are forgotten.
         let elsewhere =
             Vec::from_iter(elsewhere.into_iter().filter(|name| stack.allows_parameter(name)));
         let (mut values, others) = tokio::try_join!(
-            self.secrets.parameters.values_under(&path),
-            self.secrets.parameters.values(&elsewhere)
+            self.parameters.values_under(&path),
+            self.parameters.values(&elsewhere)
         )?;
         values.extend(others);
+        // A listing can be short, and a parameter that is forgotten is never deleted.
+        let to_go =
+            recorded.keys().filter(|&name| name.starts_with(&path) && !desired.contains_key(name));
+        let unlisted = Vec::from_iter(to_go.filter(|&name| !values.contains_key(name)).cloned());
+        values.extend(self.parameters.values(&unlisted).await?);
         Ok(values)
     }
+}
+
+fn unsupported(used: &BTreeSet<Algorithm>, accepted: &[Algorithm]) -> Option<Problem> {
+    let refused = join(used.iter().filter(|algorithm| !accepted.contains(algorithm)));
+    (!refused.is_empty()).then(|| {
+        Problem::new(
+            Reason::UnsupportedAlgorithm,
+            format!("the issuer signs with {refused}, which this party does not accept"),
+            format!(
+                "give the issuer only keys for {}, or correct the connection's `algorithms`",
+                join(accepted)
+            ),
+        )
+    })
 }

@@ -1,6 +1,6 @@
 //! How things stand at one connection once its plan has run. Nothing here makes a call.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use keywell_model::change::Change;
 use keywell_model::state::{Resource, Resources};
@@ -13,8 +13,13 @@ use crate::party::contract::{ObjectPlan, Plan};
 pub(super) struct Outcome {
     pub resources: Resources,
     pub problems: Vec<Problem>,
-    /// The changes that were made, other than upkeep.
+    /// The identities that those concern.
+    pub troubled: BTreeSet<Name>,
+    /// The changes that were made, other than routine ones.
     pub changes: Vec<Change>,
+    /// The titles of what keywell has let go of, and of what it manages.
+    pub leftovers: Vec<String>,
+    pub managed: BTreeSet<String>,
 }
 
 /// The same for one object.
@@ -22,20 +27,34 @@ pub(super) struct Outcome {
 pub(super) struct ObjectOutcome {
     pub resource: Option<Resource>,
     pub problem: Option<Problem>,
+    pub notice: Option<Problem>,
     pub changes: Vec<Change>,
+    pub leftovers: Vec<String>,
 }
 
 impl ObjectOutcome {
     /// If no step fails or creates the object. With a problem, the record stays as it is.
     pub(super) fn expected<W>(plan: &ObjectPlan<W>, recorded: Option<&Resource>) -> Self {
-        let resource = if plan.problem.is_none() { plan.resource.as_ref() } else { recorded };
-        Self { resource: resource.cloned(), problem: plan.problem.clone(), changes: Vec::new() }
+        let is_sound = plan.problem.is_none();
+        let mut resource = if is_sound { plan.resource.as_ref() } else { recorded }.cloned();
+        if let Some(resource) = &mut resource {
+            resource.intend(plan.resource.as_ref());
+            let same = recorded.filter(|recorded| recorded.id == resource.id);
+            resource.ended_at = resource.ended_at.max(same.and_then(|same| same.ended_at));
+        }
+        Self {
+            resource,
+            problem: plan.problem.clone(),
+            notice: plan.notice.clone(),
+            changes: Vec::new(),
+            leftovers: if is_sound { plan.leftovers.clone() } else { Vec::new() },
+        }
     }
 }
 
 impl Outcome {
     pub(super) fn unobserved(problem: Problem, recorded: &Resources) -> Self {
-        Self { resources: recorded.clone(), problems: vec![problem], changes: Vec::new() }
+        Self { resources: recorded.clone(), problems: vec![problem], ..Self::default() }
     }
 
     pub(super) fn expected<W>(plan: &Plan<W>, recorded: &Resources) -> Self {
@@ -43,38 +62,57 @@ impl Outcome {
             (name.clone(), ObjectOutcome::expected(object, recorded.identities.get(name)))
         });
         let shared = ObjectOutcome::expected(&plan.shared, recorded.shared.as_ref());
-        let mut outcome = Self::new(shared, identities.collect(), recorded);
+        let mut outcome = Self::new(plan, shared, identities.collect(), recorded);
         if let Some(cleanup) = &plan.cleanup {
             outcome.note_shared(ObjectOutcome::expected(cleanup, recorded.shared.as_ref()));
         }
         outcome
     }
 
-    pub(super) fn new(
+    pub(super) fn new<W>(
+        plan: &Plan<W>,
         shared: ObjectOutcome,
         identities: BTreeMap<Name, ObjectOutcome>,
         recorded: &Resources,
     ) -> Self {
-        let mut outcome = Self::default();
+        let (party, server) = (plan.party.clone(), plan.server.clone());
+        let resources = Resources { party, server, ..Resources::default() };
+        let mut outcome = Self { resources, managed: plan.managed.clone(), ..Self::default() };
         outcome.note_shared(shared);
         // What holds up many identities is said once.
         let mut failures: Vec<(Problem, Vec<Name>)> = Vec::new();
-        for (name, ObjectOutcome { resource, problem, changes }) in identities {
+        let mut failed = BTreeSet::new();
+        for (name, object) in identities {
+            let ObjectOutcome { mut resource, problem, notice, changes, leftovers } = object;
             outcome.changes.extend(changes);
-            if let Some(resource) = resource {
-                outcome.resources.identities.insert(name.clone(), resource);
+            outcome.leftovers.extend(leftovers);
+            // Workloads are told of no successor that does not work.
+            if let Some(serving) =
+                recorded.identities.get(&name).filter(|it| plan.held.contains(&it.id))
+                && (problem.is_some() || resource.is_none())
+            {
+                resource = Some(serving.clone());
             }
-            let Some(problem) = problem.filter(|it| !outcome.problems.contains(it)) else {
-                continue;
-            };
-            match failures.iter_mut().find(|(known, _)| *known == problem) {
-                Some((_, names)) => names.push(name),
-                None => failures.push((problem, vec![name])),
+            outcome.resources.identities.extend(resource.map(|resource| (name.clone(), resource)));
+            failed.extend(problem.is_some().then(|| name.clone()));
+            for problem in problem.into_iter().chain(notice) {
+                outcome.troubled.insert(name.clone());
+                match failures.iter_mut().find(|(known, _)| *known == problem) {
+                    Some((_, names)) => names.push(name.clone()),
+                    None if outcome.problems.contains(&problem) => {}
+                    None => failures.push((problem, vec![name.clone()])),
+                }
             }
         }
         for (problem, names) in failures {
             outcome.problems.push(problem.about(some_of(&names)));
         }
+        let outgoing = recorded.objects().filter(|(name, resource)| {
+            outcome.resources.with_id(&resource.id).is_none()
+                && (plan.held.contains(&resource.id) || failed.contains(*name))
+        });
+        outcome.resources.outgoing =
+            outgoing.map(|(name, it)| (name.clone(), it.clone())).collect();
         // The shared object has not been removed, even if it is no longer desired.
         if !outcome.problems.is_empty() && outcome.resources.shared.is_none() {
             outcome.resources.shared.clone_from(&recorded.shared);
@@ -85,8 +123,9 @@ impl Outcome {
     /// Takes in what became of the shared object.
     pub(super) fn note_shared(&mut self, shared: ObjectOutcome) {
         self.resources.shared = shared.resource;
-        self.problems.extend(shared.problem);
+        self.problems.extend(shared.problem.into_iter().chain(shared.notice));
         self.changes.extend(shared.changes);
+        self.leftovers.extend(shared.leftovers);
     }
 }
 

@@ -56,6 +56,16 @@ impl Parameters {
             .collect()
     }
 
+    pub(super) fn exists(&self, name: &str) -> bool {
+        self.values.contains_key(name)
+    }
+
+    /// Whether the parameter holds the output's value, or any if that is not known.
+    pub(super) fn has(&self, name: &str, output: &Output) -> bool {
+        let is_right = |current| output.value.as_ref().is_none_or(|value| value == current);
+        self.values.get(name).is_some_and(is_right)
+    }
+
     pub(super) fn is_ours(&self, name: &str) -> bool {
         self.makers.get(name) == Some(&Maker::ThisIssuer)
     }
@@ -92,7 +102,7 @@ pub(super) fn desired(
     for (connection, party) in manifest.connections() {
         let shared = resources.get(&connection).and_then(|all| all.shared.as_ref());
         for field in party::info(&party).shared_outputs {
-            let purpose = Purpose { identity: None, connection: Some(connection.clone()) };
+            let purpose = Purpose { connection: Some(connection.clone()), ..Purpose::default() };
             let output = Output { purpose, value: value(shared, field), ..Output::default() };
             outputs.insert(format!("{root}/{field}"), output);
         }
@@ -118,12 +128,20 @@ pub(super) fn claim(name: &str) -> Claim {
     Claim::new("parameter", name)
 }
 
-/// `is_in_use` says whether the object behind a parameter may still exist, though not desired.
+/// What may become of a parameter that the manifest does not call for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Fate {
+    Stays,
+    Goes,
+    /// Once the same grant's other parameters are written.
+    Moves,
+}
+
 pub(super) fn plan(
     desired: &BTreeMap<String, Output>,
     recorded: &BTreeMap<String, Purpose>,
     observed: &Parameters,
-    is_in_use: impl Fn(&Purpose) -> bool,
+    fate: impl Fn(&str, &Purpose) -> Fate,
 ) -> Plan {
     let mut plan = Plan::default();
     for (name, output) in desired {
@@ -133,8 +151,9 @@ pub(super) fn plan(
         }
     }
     let is_in_place = |(name, output): (&String, &Output)| {
-        let is_right = |current| output.value.as_ref().is_none_or(|value| value == current);
-        observed.values.get(name).is_some_and(is_right)
+        // Its party sees to a secret.
+        output.is_secret
+            || observed.has(name, output)
             || plan.writes.iter().any(|it| it.name == *name)
     };
     let mut deletes = Vec::new();
@@ -142,10 +161,10 @@ pub(super) fn plan(
         observed.makers.keys().filter(|&it| observed.is_ours(it) && !desired.contains_key(it))
     {
         let purpose = recorded.get(name).cloned().unwrap_or_default();
-        let mut successors = desired.iter().filter(|(_, it)| it.purpose == purpose).peekable();
-        let is_move = purpose.identity.is_some() && successors.peek().is_some();
-        let may_go = if is_move { successors.all(is_in_place) } else { !is_in_use(&purpose) };
-        if may_go {
+        let mut successors = desired.iter().filter(|(_, it)| it.purpose.grant() == purpose.grant());
+        let fate = fate(name, &purpose);
+        let is_move = fate == Fate::Moves;
+        if fate == Fate::Goes || (is_move && successors.all(is_in_place)) {
             let change = change(Action::Delete, name, &purpose);
             deletes.push(Write { change, name: name.clone(), value: None, claim: None, is_move });
         }
@@ -204,7 +223,7 @@ mod tests {
     use super::*;
 
     fn purpose() -> Purpose {
-        Purpose { identity: Some(Name::literal("app")), connection: Some(Name::literal("party")) }
+        Purpose::of(&Name::literal("app"), &Name::literal("party"))
     }
 
     /// The writes and the problems, when the output is to be `/lab/new` and SSM holds `existing`.
@@ -216,7 +235,9 @@ mod tests {
         for name in observed.untraced(&desired) {
             observed.makers.insert(name, maker.clone());
         }
-        let plan = plan(&desired, &[(existing.to_owned(), purpose())].into(), &observed, |_| true);
+        let plan = plan(&desired, &[(existing.to_owned(), purpose())].into(), &observed, |_, _| {
+            Fate::Moves
+        });
         let writes = plan.writes.iter().map(|write| write.change.to_string());
         writes.chain(plan.problems.iter().map(|problem| problem.reason.to_string())).collect()
     }

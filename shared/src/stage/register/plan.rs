@@ -6,14 +6,14 @@ use jiff::Timestamp;
 use keywell_model::change::Change;
 use keywell_model::event::Preview;
 use keywell_model::stack::Stack;
-use keywell_model::{Name, Reason, Result};
+use keywell_model::{Name, Problem, Reason, Result};
 
 use super::issuer::Issuer;
 use super::observe::{Observed, ObservedParty};
 use super::outcome::Outcome;
 use super::outputs::{self, Parameters};
 use super::progress::{PartyPlans, Progress};
-use super::status;
+use super::{status, succession};
 use crate::party::Call;
 use crate::party::contract::{self, ObjectPlan, Scope};
 use crate::stage::{self, Health};
@@ -22,6 +22,10 @@ pub(crate) struct Plan {
     pub(super) issuer: Issuer,
     pub(super) is_outdated: bool,
     pub(super) parties: PartyPlans,
+    /// Whether an object stays only because its successor is not in service yet.
+    pub(super) awaits_successor: bool,
+    /// Problems that hold up no step.
+    pub(super) notices: Vec<Problem>,
     /// Their writes are planned again once the parties have given their IDs.
     pub(super) parameters: Result<Parameters>,
     preview: Preview,
@@ -32,13 +36,19 @@ pub(crate) struct Plan {
 impl Plan {
     pub(super) fn new(stack: &Stack, observed: Observed, now: Timestamp) -> Self {
         let Observed { issuer, is_outdated, parties, parameters } = observed;
-        let parties = BTreeMap::from_iter(parties.into_iter().map(|(connection, party)| {
+        let notices = Vec::from_iter(parties.iter().filter_map(|(connection, party)| {
+            Some(party.as_ref().ok()?.notice.clone()?.about(connection))
+        }));
+        let mut parties = BTreeMap::from_iter(parties.into_iter().map(|(connection, party)| {
             let plan = party
                 .map(|party| admitted(&party, &issuer, &issuer.scope(stack, &connection, now)));
             (connection, plan)
         }));
 
+        let awaits_successor = succession::judge(stack, &issuer, &mut parties, &parameters);
+
         let mut expected = Progress::begin(stack, &issuer, &parties);
+        expected.problems.clone_from(&notices);
         let mut changes = Vec::new();
         for (connection, plan) in &parties {
             let recorded = issuer.recorded(connection);
@@ -64,7 +74,16 @@ impl Plan {
             && issuer.stored.as_ref().is_some_and(|stored| stored.value == record)
             && issuer.status() == Some(&status);
         let settled = is_settled.then(|| status::health(&issuer.published, &record, &status));
-        Self { issuer, is_outdated, parties, parameters, preview, settled }
+        Self {
+            issuer,
+            is_outdated,
+            parties,
+            awaits_successor,
+            notices,
+            parameters,
+            preview,
+            settled,
+        }
     }
 }
 

@@ -7,14 +7,20 @@ use jiff::Timestamp;
 use keywell_model::change::Change;
 use keywell_model::hash::short_hash;
 use keywell_model::stack::Stack;
-use keywell_model::state::{Claim, Lifecycle, Purpose, Registered, Repair};
-use keywell_model::{Name, Problem, Result};
+use keywell_model::state::{
+    Claim, Doubt, Leftover, Lifecycle, Purpose, Registered, Repair, Resources, Secret,
+};
+use keywell_model::{Name, Period, Problem, Reason, Result};
 
 use super::issuer::Issuer;
 use super::outcome::Outcome;
-use super::outputs::{self, Output, Parameters, Write};
-use crate::party::Call;
-use crate::party::contract::Plan;
+use super::outputs::{self, Fate, Output, Parameters, Write};
+use super::{custody, recall};
+use crate::party::contract::{Plan, Step};
+use crate::party::{self, Call};
+
+/// How long after the first sound run a create that was cut off is still looked for.
+const CREATE_LAG: Period = Period::from_secs(3600);
 
 /// By connection. An error where the party could not be observed.
 pub(super) type PartyPlans = BTreeMap<Name, Result<Plan<Call>>>;
@@ -27,6 +33,8 @@ pub(super) struct Progress<'a> {
     /// Those that the plans rely on.
     claims: BTreeSet<Claim>,
     unobserved: BTreeSet<Name>,
+    /// By connection: the identities whose objects are not as they should be.
+    troubled: BTreeMap<Name, BTreeSet<Name>>,
 }
 
 impl<'a> Progress<'a> {
@@ -42,28 +50,48 @@ impl<'a> Progress<'a> {
             };
             claims.extend(plan.objects().flat_map(|object| &object.claims).cloned());
             if plan.steps().next().is_some() {
-                record.connections.entry(connection.clone()).or_default();
+                intend(record.connections.entry(connection.clone()).or_default(), plan);
             }
         }
         for (name, output) in issuer.outputs(stack, &BTreeMap::new()) {
             if output.is_custom {
                 claims.insert(outputs::claim(&name));
             }
-            record.parameters.insert(name, output.purpose);
+            let secret =
+                output.is_secret.then(|| custody::secret(&output, record.parameters.get(&name)));
+            record.parameters.insert(name, Purpose { secret, ..output.purpose });
         }
         record.claims.extend(claims.iter().cloned());
-        Self { stack, issuer, record, problems: Vec::new(), claims, unobserved }
+        let (problems, troubled) = Default::default();
+        Self { stack, issuer, record, problems, claims, unobserved, troubled }
     }
 
     pub(super) fn note_party(&mut self, connection: &Name, outcome: Outcome, now: Timestamp) {
-        let Outcome { mut resources, mut problems, changes } = outcome;
-        let (manifest, succeeded) = (self.issuer.manifest(), problems.is_empty());
-        let party = manifest.and_then(|manifest| manifest.connections().remove(connection));
-        if party.is_none() {
+        let Outcome { mut resources, mut problems, troubled, changes, leftovers, managed } =
+            outcome;
+        let (issuer, succeeded) = (self.issuer, problems.is_empty());
+        let left_behind = &mut self.record.left_behind;
+        left_behind
+            .retain(|left| left.connection != *connection || !managed.contains(&left.object));
+        left_behind.extend(
+            leftovers.into_iter().map(|object| Leftover { connection: connection.clone(), object }),
+        );
+        self.troubled.insert(connection.clone(), troubled);
+        resources.doubt = self.doubt(connection, succeeded, now);
+
+        let manifest = issuer.manifest();
+        if manifest.is_none_or(|manifest| !manifest.connections().contains_key(connection)) {
             // What others still use stays, and has to hear of keys that leave.
-            let is_empty = succeeded && resources.shared.is_none();
-            if is_empty || self.issuer.keyring().abandoned.contains(connection) {
-                self.record.connections.remove(connection);
+            let is_done = succeeded && resources.shared.is_none() && resources.doubt.is_none();
+            // A tombstone takes no `abandon`, and its connection may have been deleted.
+            let has_lapsed = issuer.keyring().lifecycle == Lifecycle::Destroyed
+                && !matches!(resources.doubt, Some(Doubt::Until(until)) if now < until)
+                && resources.is_empty();
+            if is_done || has_lapsed || issuer.keyring().abandoned.contains(connection) {
+                self.record.connections.insert(connection.clone(), resources);
+                recall::abandon(&mut self.record, connection);
+                self.unobserved.remove(connection);
+                self.troubled.remove(connection);
                 return;
             }
             problems =
@@ -73,18 +101,27 @@ impl<'a> Progress<'a> {
 
         let hash =
             manifest.map(|manifest| short_hash(&serde_json::json!(manifest).to_string(), 16));
-        let was_settled = hash.is_some() && self.issuer.recorded(connection).settled == hash;
-        if was_settled {
+        let was_settled = hash.is_some() && issuer.recorded(connection).settled == hash;
+        if was_settled && issuer.passes == 0 {
             changes.iter().for_each(|change| self.note_repair(change, now));
         }
         resources.settled = if succeeded || was_settled { hash } else { None };
-        resources.party = match party {
-            Some(party) if !self.unobserved.contains(connection) => Some(party),
-            _ => self.issuer.recorded(connection).party.clone(),
-        };
+        if !self.unobserved.contains(connection) {
+            resources.abandonment = issuer.abandonment(connection);
+        }
         // A connection where nothing was ever tried is left out, so that a misspelt one can go.
         if succeeded || self.record.connections.contains_key(connection) {
             self.record.connections.insert(connection.clone(), resources);
+        }
+    }
+
+    fn doubt(&self, connection: &Name, succeeded: bool, now: Timestamp) -> Option<Doubt> {
+        if !succeeded {
+            return self.record.connections.get(connection)?.doubt;
+        }
+        match self.issuer.recorded(connection).doubt? {
+            Doubt::Open => Some(Doubt::Until(CREATE_LAG.after(now))),
+            Doubt::Until(until) => (now < until).then_some(Doubt::Until(until)),
         }
     }
 
@@ -93,7 +130,15 @@ impl<'a> Progress<'a> {
         self.issuer.outputs(self.stack, &self.record.connections)
     }
 
+    /// Comes after every party has been noted.
     pub(super) fn plan_parameters(&mut self, observed: &Result<Parameters>) -> Vec<Write> {
+        let desired = self.outputs();
+        for (name, output) in desired.iter().filter(|(_, output)| output.is_secret) {
+            if output.purpose.grant().is_some_and(|(identity, at)| self.is_served(identity, at)) {
+                let purpose = Purpose { secret: Some(Secret::Held), ..output.purpose.clone() };
+                self.record.parameters.insert(name.clone(), purpose);
+            }
+        }
         let observed = match observed {
             Ok(observed) => observed,
             Err(problem) => {
@@ -101,12 +146,14 @@ impl<'a> Progress<'a> {
                 return Vec::new();
             }
         };
-        let desired = self.outputs();
+        let mut known = self.issuer.unknown_outputs.clone();
+        known.extend(self.record.parameters.clone());
         let plan =
-            outputs::plan(&desired, &self.record.parameters, observed, |it| self.is_in_use(it));
-        self.record
-            .parameters
-            .retain(|name, _| desired.contains_key(name) || observed.is_ours(name));
+            outputs::plan(&desired, &known, observed, |name, it| self.fate(name, it, &desired));
+        self.record.parameters.retain(|name, _| {
+            let is_in_the_way = self.issuer.is_occupied(name) && observed.exists(name);
+            desired.contains_key(name) || observed.is_ours(name) || is_in_the_way
+        });
         self.problems.extend(plan.problems);
         plan.writes
     }
@@ -115,6 +162,7 @@ impl<'a> Progress<'a> {
         let before = &self.issuer.record;
         // With no connection, nothing tells the first write of `url` from a repair.
         let was_settled = before.generation == self.issuer.keyring().generation
+            && self.issuer.passes == 0
             && before.problem.is_none()
             && !before.connections.is_empty();
         if was_settled {
@@ -142,12 +190,17 @@ impl<'a> Progress<'a> {
         Registered {
             uid: keyring.uid.clone(),
             generation: keyring.generation,
+            confirmation: keyring.confirmation.clone(),
+            url: keyring.url.clone().or(record.url),
             cleared: succeeded && keyring.lifecycle != Lifecycle::Active,
             ..record
         }
     }
 
     fn may_abandon(&self, problem: Problem, connection: &Name) -> Problem {
+        if matches!(problem.reason, Reason::Pending | Reason::RemovalHeld | Reason::OtherServer) {
+            return problem;
+        }
         let hint = &problem.hint;
         let mut hint =
             format!("{hint}; if that party is gone for good, upload an empty abandon/{connection}");
@@ -162,14 +215,77 @@ impl<'a> Progress<'a> {
         Repair::record(&mut self.record.repairs, change, now);
     }
 
-    /// Whether the object behind a parameter that is no longer desired may still be there.
-    fn is_in_use(&self, Purpose { identity, connection }: &Purpose) -> bool {
-        let Some(connection) = connection else { return false };
-        let Some(resources) = self.record.connections.get(connection) else { return false };
-        let is_recorded = match identity {
-            Some(identity) => resources.identities.contains_key(identity),
-            None => resources.shared.is_some(),
+    /// For a parameter of keywell's that is not among the `desired`.
+    fn fate(&self, name: &str, purpose: &Purpose, desired: &BTreeMap<String, Output>) -> Fate {
+        let Some((identity, connection)) = purpose.grant() else {
+            let resources =
+                purpose.connection.as_ref().and_then(|at| self.record.connections.get(at));
+            let shared = resources.and_then(|resources| resources.shared.as_ref());
+            // After a restore, the record may not know of the object that held ones share.
+            let is_held = self.problems.iter().any(|it| it.reason == Reason::RemovalHeld);
+            return if is_held || shared.is_some_and(|it| !it.outputs.is_empty()) {
+                Fate::Stays
+            } else {
+                Fate::Goes
+            };
         };
-        is_recorded || self.unobserved.contains(connection)
+        if self.issuer.is_occupied(name) {
+            // The next holder's secret must not be there while the last one's role can read it.
+            let may_go = self.reader_is_ready(identity) && !self.unobserved.contains(connection);
+            return if may_go { Fate::Goes } else { Fate::Stays };
+        }
+        let grant = self
+            .issuer
+            .manifest()
+            .and_then(|it| it.identities.get(identity)?.grants.at(connection));
+        let Some(grant) = grant else {
+            let is_there =
+                self.has_object(identity, connection) || self.is_in_doubt(identity, connection);
+            return if is_there { Fate::Stays } else { Fate::Goes };
+        };
+        if party::info(&grant.party).secret_output.is_none() {
+            return Fate::Moves;
+        }
+        // The role has been let at the new parameter in this pass, or an earlier one.
+        let readable = self.issuer.custody.get(identity).map(|custody| &custody.readable);
+        let mut successors = desired.iter().filter(|(_, it)| it.purpose.grant() == purpose.grant());
+        let has_moved = self.is_served(identity, connection)
+            && self.reader_is_ready(identity)
+            && successors.all(|(name, _)| readable.is_some_and(|it| it.contains(name)));
+        if has_moved { Fate::Moves } else { Fate::Stays }
+    }
+
+    /// Whether the identity's role, if it has one, may read what the custody says and no more.
+    fn reader_is_ready(&self, identity: &Name) -> bool {
+        !self.issuer.readers().iter().any(|connection| self.is_in_doubt(identity, connection))
+    }
+
+    fn is_served(&self, identity: &Name, connection: &Name) -> bool {
+        self.has_object(identity, connection) && !self.is_in_doubt(identity, connection)
+    }
+
+    fn has_object(&self, identity: &Name, connection: &Name) -> bool {
+        self.record
+            .connections
+            .get(connection)
+            .is_some_and(|it| it.identities.contains_key(identity))
+    }
+
+    fn is_in_doubt(&self, identity: &Name, connection: &Name) -> bool {
+        self.unobserved.contains(connection)
+            || self.troubled.get(connection).is_some_and(|troubled| troubled.contains(identity))
+    }
+}
+
+/// Enters what a plan is about to set and to create.
+fn intend(resources: &mut Resources, plan: &Plan<Call>) {
+    for (identity, resource) in &mut resources.identities {
+        resource.intend(plan.identities.get(identity).and_then(|object| object.resource.as_ref()));
+    }
+    if let Some(shared) = &mut resources.shared {
+        shared.intend(plan.shared.resource.as_ref());
+    }
+    if plan.steps().any(Step::creates) {
+        resources.doubt = Some(Doubt::Open);
     }
 }

@@ -9,8 +9,9 @@ use keywell_model::stack::Stack;
 use keywell_model::stack::layout::{Input, PROVIDER_ARN};
 use keywell_model::state::{
     Condition, ConditionType, InputStatus, Key, KeyState, KeyStatus, Keyring, Lifecycle, Outputs,
-    Phase, Published, Registered, Status, Versioned,
+    Phase, Published, Registered, Restriction, Status, Versioned,
 };
+use keywell_model::text::one_line;
 use keywell_model::{Name, Problem, Reason, Result};
 
 use crate::party;
@@ -57,6 +58,13 @@ pub(super) fn build(
         key_source: manifest.map(|manifest| manifest.keys.source),
         inputs: inputs.collect(),
         keys: keys(published),
+        retired_keys: keyring.retired.clone(),
+        leak: published.leak,
+        mints_from: manifest
+            .iter()
+            .flat_map(|it| it.mint.values())
+            .map(|rule| rule.from.clone())
+            .collect(),
         subjects: identities.map(|(name, identity)| (name.clone(), identity.subject())).collect(),
         parties: parties(manifest, registered),
         outputs: values(registered),
@@ -65,6 +73,8 @@ pub(super) fn build(
         conditions: conditions.into(),
         warnings: keyring.warnings.clone(),
         repairs,
+        restrictions: restrictions(registered),
+        left_behind: registered.left_behind.clone(),
     }
 }
 
@@ -186,7 +196,7 @@ fn trusted(keyring: &Keyring, registered: &Registered) -> Result<String> {
     }
     keyring.manifest().ok_or_else(|| no_manifest(keyring))?;
     if registered.cleared {
-        return Err(destroying("all trust has been removed"));
+        return Err(destroying("keywell has removed the trust that it made"));
     }
     Ok("every identity and parameter is as the manifest says".to_owned())
 }
@@ -273,6 +283,21 @@ fn values(registered: &Registered) -> Outputs {
         }
     }
     outputs
+}
+
+fn restrictions(registered: &Registered) -> Vec<Restriction> {
+    let mut all = Vec::new();
+    for (connection, resources) in &registered.connections {
+        let identities = resources.identities.iter().map(|(name, resource)| (Some(name), resource));
+        for (identity, resource) in resources.shared.iter().map(|it| (None, it)).chain(identities) {
+            all.extend(resource.restrictions.iter().map(|restriction| Restriction {
+                connection: connection.clone(),
+                identity: identity.cloned(),
+                restriction: one_line(restriction, 300),
+            }));
+        }
+    }
+    all
 }
 
 fn provider_arn(registered: &Registered) -> Option<String> {

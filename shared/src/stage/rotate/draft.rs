@@ -11,8 +11,9 @@ use keywell_model::state::{
     IMPORTED, InputRecord, Key, Keyring, Lifecycle, Phase, Published, Revocation, SIGNER_CACHE,
     Status,
 };
-use keywell_model::{Name, Problem, Reason, Result};
+use keywell_model::{Problem, Reason, Result};
 
+use super::edit::{Edit, Object};
 use super::site::{Location, Search};
 use super::uploads::{Content, Uploads};
 
@@ -25,6 +26,8 @@ pub(crate) struct Draft {
     /// `publish`'s record of this issuer.
     pub published: Option<Published>,
     pub traces: Traces,
+    /// The objects that the status shows. That it lacks one proves nothing.
+    pub in_service: BTreeSet<Object>,
     /// What a confirmation has let through in this run.
     pub confirmed: Option<Problem>,
     /// Why inputs are refused, by path.
@@ -40,7 +43,7 @@ pub(crate) struct Draft {
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Traces {
     pub url: String,
-    pub identities: BTreeSet<Name>,
+    pub objects: BTreeSet<Object>,
     pub has_kms_keys: bool,
 }
 
@@ -57,11 +60,17 @@ impl Draft {
                     start_over(&keyring, status.generation, status.uid.clone(), status.lifecycle);
             }
             for key in status.revoked_keys() {
-                let revocation = Revocation { at: key.since, kid: Some(key.kid.clone()) };
+                let kid = Some(key.kid.clone());
+                let revocation = Revocation { kid, ..Revocation::new(key.since) };
                 keyring.revoked.entry(key.fingerprint.clone()).or_insert(revocation);
             }
         }
+        let in_service = status
+            .iter()
+            .flat_map(|status| &status.outputs)
+            .flat_map(|(name, at)| at.keys().map(move |connection| Object::new(name, connection)));
         Self {
+            in_service: in_service.collect(),
             published: published.filter(|record| record.keyring.uid == keyring.uid),
             keyring,
             traces: Traces::default(),
@@ -178,6 +187,8 @@ impl Draft {
                 key.keep_until = key.keep_until.max(expiry);
             }
         }
+        let replacements = Edit::new(self, &manifest).look_alikes();
+        self.keyring.lineage = self.keyring.lineage.under(&manifest, replacements);
         self.keyring.manifest = Some(manifest);
         self.keyring.warnings = warnings;
         Ok(())
@@ -223,6 +234,8 @@ impl Draft {
     /// Takes in the inputs that are requests rather than content.
     pub(super) fn take_requests(&mut self, uploads: &Uploads) {
         self.keyring.abandoned.clear();
+        let is_in_force = !self.refusals.contains_key(&Input::Manifest.to_string());
+        self.keyring.confirmation = uploads.confirmation().filter(|_| is_in_force).cloned();
         for (path, upload) in &uploads.present {
             let record = self.keyring.inputs.get(path);
             let is_new = record.is_none_or(|record| record.problem.is_some());

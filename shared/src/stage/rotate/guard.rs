@@ -1,40 +1,29 @@
 //! Manifests that are more often a slip than meant, and so wait for a confirmation.
 
-use std::collections::BTreeSet;
-
 use keywell_model::manifest::{KeySource, Manifest};
 use keywell_model::stack::layout::Input;
 use keywell_model::state::Phase;
 use keywell_model::text::join;
-use keywell_model::{Name, Problem, Reason};
+use keywell_model::{Problem, Reason};
 
 use super::draft::Draft;
+use super::edit::Edit;
 
-/// More removals than this at once need a confirmation, as does removing all.
+/// More objects than this go at once only with a confirmation, as do all.
 const MAX_UNCONFIRMED_REMOVALS: usize = 5;
 
 impl Draft {
     /// Why `manifest` needs a confirmation, if it does.
     pub(super) fn hold(&self, manifest: &Manifest) -> Option<Problem> {
-        let causes = [self.mass_removal(manifest), self.source_change(manifest)];
-        let causes = Vec::from_iter(causes.into_iter().flatten());
+        let edit = Edit::new(self, manifest);
+        let causes = [mass_removal(&edit), self.source_change(manifest)].into_iter().flatten();
+        let causes = Vec::from_iter(doubtful_renames(&edit).into_iter().chain(causes));
         let hint = format!(
             "if you mean it, run `keywell apply --allow-removal`, or upload the manifest's version ID as {}",
             Input::Confirm.key(&self.keyring.name),
         );
         let message = format!("the manifest {}", causes.join("; and it "));
         (!causes.is_empty()).then(|| Problem::new(Reason::RemovalHeld, message, hint))
-    }
-
-    fn mass_removal(&self, manifest: &Manifest) -> Option<String> {
-        let before =
-            self.keyring.manifest().map_or_else(|| self.traces.identities.clone(), granted);
-        let removed = &before - &granted(manifest);
-        let is_many =
-            removed.len() > MAX_UNCONFIRMED_REMOVALS || (removed == before && !removed.is_empty());
-        is_many.then(|| {
-            format!("removes {} of {} identities: {}", removed.len(), before.len(), join(&removed))
-        })
     }
 
     /// A manifest that is cut short says `upload`, by saying nothing.
@@ -48,8 +37,38 @@ impl Draft {
     }
 }
 
-fn granted(manifest: &Manifest) -> BTreeSet<Name> {
-    let identities = manifest.identities.iter();
-    let granted = identities.filter(|(_, identity)| identity.grants.iter().next().is_some());
-    granted.map(|(name, _)| name.clone()).collect()
+/// An object that moves to another connection counts, since its ID does not move with it.
+fn mass_removal(edit: &Edit<'_>) -> Option<String> {
+    let (count, before) = (edit.removed.len(), edit.before.len());
+    let is_all =
+        count == before && edit.removed.iter().any(|object| edit.move_of(object).is_none());
+    (count > MAX_UNCONFIRMED_REMOVALS || is_all)
+        .then(|| format!("removes {count} of {before} objects: {}", join(&edit.removed)))
 }
+
+/// What looks like a rename, and would lose the objects.
+fn doubtful_renames(edit: &Edit<'_>) -> Vec<String> {
+    let look_alikes = edit.look_alikes().into_iter().map(|(old, new)| {
+        let remedy = match edit.manifest.identities.get(&old) {
+            Some(_) => format!("name them in {new}'s `adopt`"),
+            None => format!("give {new} `renamedFrom: {old}`"),
+        };
+        format!("replaces objects of {old} with new ones of {new} for the same subject: to keep their IDs, {remedy}")
+    });
+    let mut causes = Vec::from_iter(look_alikes);
+    let gone = join(edit.removed_identities());
+    for (new, identity) in &edit.manifest.identities {
+        let Some(old) = &identity.renamed_from else { continue };
+        if edit.removed.iter().any(|object| object.identity == *old) && edit.had(new) {
+            causes.push(format!("renames {old} to {new}, which has objects of its own"));
+        } else if !edit.had(old) && !edit.had(new) && !gone.is_empty() {
+            causes.push(format!(
+                "removes {gone}, and has `renamedFrom: {old}`, which names no identity"
+            ));
+        }
+    }
+    causes
+}
+
+#[cfg(test)]
+mod tests;

@@ -3,6 +3,7 @@
 mod apply;
 mod changes;
 mod draft;
+mod edit;
 mod facts;
 mod guard;
 mod kms;

@@ -39,7 +39,7 @@ impl Rotate {
         if observed.awaits_purge() {
             return Ok(observed);
         }
-        if observed.needs_traces(&known.keyring, freshness) {
+        if observed.needs_traces(&known.keyring) {
             observed.traces = self.traces(&known.keyring.name, freshness).await?;
         }
         let start = observed.start(stack, now);
@@ -57,7 +57,7 @@ impl Rotate {
         if let Some(bytes) = observed.uploads.bytes(Input::Manifest) {
             let mut uploaded = candidate(bytes);
             if let Ok(candidate) = &mut uploaded {
-                candidate.is_confirmed = observed.uploads.confirms_manifest();
+                candidate.is_confirmed = observed.uploads.confirmation().is_some();
                 self.locate_candidate(start, candidate).await?;
             }
             observed.manifests.uploaded = Some(uploaded);

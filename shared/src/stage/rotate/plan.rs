@@ -16,7 +16,6 @@ use super::changes;
 use super::draft::Draft;
 use super::facts::{Candidate, Inputs, Keys, Observed};
 use super::uploads::Listing;
-use crate::io::cache::Freshness;
 use crate::stage::{self, Health};
 
 pub(crate) enum Plan {
@@ -60,6 +59,8 @@ pub(super) fn plan(stack: &Stack, observed: Observed, now: Timestamp) -> Plan {
         draft.take_offers(offers, &owners);
         new_key = draft.advance(kms);
     }
+    draft.keyring.note_retired(&known);
+    draft.keyring.rereads_manifest &= uploads.bytes(Input::Manifest).is_none();
     draft.record_verdicts(&uploads, inputs.purged.as_ref().unwrap_or(&BTreeMap::new()));
     let cleanup = cleanup(&draft, &inputs.listing);
     let unread = uploads.problem;
@@ -76,12 +77,12 @@ impl Observed {
     }
 
     /// Whether there is a reason to look for the issuer outside the control bucket.
-    pub(super) fn needs_traces(&self, known: &Keyring, freshness: Freshness) -> bool {
+    pub(super) fn needs_traces(&self, known: &Keyring) -> bool {
         if known.lifecycle != Lifecycle::Destroyed {
             return known.manifest.is_none();
         }
-        // The tombstone may be a restored one, and the upload meant for a later issuer.
-        freshness == Freshness::Fresh && self.uploads.bytes(Input::Manifest).is_none()
+        // The tombstone may be a restored one, with a later issuer in service.
+        self.uploads.bytes(Input::Manifest).is_none()
     }
 
     /// The draft against which manifests are judged.

@@ -9,6 +9,7 @@ use keywell_model::{Name, Result};
 
 use super::Rotate;
 use super::draft::Traces;
+use super::edit::Object;
 use super::site::{Location, Search};
 use crate::io::cache::Freshness;
 
@@ -35,11 +36,12 @@ impl Rotate {
         let Some(url) = values.remove(&format!("{path}/url")) else {
             return Ok(None);
         };
-        let identity = |name: &String| Some(layout::owner_of_output(&path, name)?.0);
-        let identities = values.keys().filter_map(identity).collect();
+        let owners = values.keys().filter_map(|name| layout::owner_of_output(&path, name));
+        let objects =
+            owners.map(|(identity, connection)| Object { identity, connection }).collect();
         // KMS being down must neither stop a revocation nor let a held manifest through.
         let has_kms_keys = self.has_marked_keys(issuer, freshness).await != Ok(false);
-        Ok(Some(Traces { url, identities, has_kms_keys }))
+        Ok(Some(Traces { url, objects, has_kms_keys }))
     }
 
     /// The issuers that have been served, and not destroyed since.

@@ -7,6 +7,7 @@ use keywell_model::state::{IMPORTED, Key, Keyring, Phase};
 use keywell_model::{Name, Period, Problem, Reason, Result};
 
 use super::draft::Draft;
+use super::edit::Object;
 use super::schedule::{Fitness, KmsFacts, KmsKey};
 use super::sources::Offers;
 use crate::stage::publish::{Findings, record};
@@ -28,7 +29,7 @@ fn with_the_manifest_lost_its_traces_hold_the_same() {
     assert_eq!(draft.hold(&manifest("")), None);
     (draft.keyring.pinned, draft.traces.has_kms_keys) = (true, true);
     assert!(draft.hold(&manifest("")).is_some());
-    draft.traces.identities = [Name::literal("web")].into();
+    draft.traces.objects = [Object::new(&Name::literal("web"), &Name::literal("aws"))].into();
     assert!(draft.hold(&manifest(KMS)).unwrap().message.contains("removes 1 of 1"));
 }
 

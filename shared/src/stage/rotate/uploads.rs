@@ -182,7 +182,8 @@ impl Listing {
             let is_accepted = record
                 .is_some_and(|record| record.version_id == version.id && record.problem.is_none());
             match Input::parse(path) {
-                Some(Input::Manifest) if is_accepted && keyring.manifest.is_some() => {}
+                Some(Input::Manifest)
+                    if is_accepted && keyring.manifest.is_some() && !keyring.rereads_manifest => {}
                 Some(Input::Manifest | Input::Confirm | Input::Destroy) => needed.push(path),
                 Some(Input::Keys(source)) => {
                     let is_in_use =
@@ -222,9 +223,11 @@ impl Uploads {
         Some(text.trim().trim_matches('"').to_owned())
     }
 
-    /// Whether `confirm` names the uploaded manifest's version.
-    pub(super) fn confirms_manifest(&self) -> bool {
-        self.word(Input::Confirm).as_ref() == self.latest_versions.get(&Input::Manifest.to_string())
+    /// The version of `confirm`, if it names the uploaded manifest's.
+    pub(super) fn confirmation(&self) -> Option<&String> {
+        let version = |input: Input<'_>| self.latest_versions.get(&input.to_string());
+        let is_named = self.word(Input::Confirm)? == *version(Input::Manifest)?;
+        version(Input::Confirm).filter(|_| is_named)
     }
 
     /// For a preview: as if these had been uploaded.

@@ -237,7 +237,7 @@ async fn with_all_state_lost_the_last_good_manifest_and_the_served_keys_come_bac
     world.upload(MANIFEST, "version: [");
     world.settle().await;
     let url = ("/keywell/issuers/home/url".to_owned(), "https://id.example/home".to_owned());
-    world.fakes.parameters.0.replace([url].into());
+    world.fakes.parameters.values.replace([url].into());
     for copy in ["state/keyring", "state/published", "recovery/keyring"] {
         world.fakes.s3.remove(&format!("control/{copy}/home.json"));
     }

@@ -1,6 +1,7 @@
-//! The real loop, `rotate` and `publish`, over an account in memory.
+//! The real loop and its stages, over an account in memory.
 
 mod claims;
+mod edits;
 mod keys;
 mod runs;
 mod simulation;

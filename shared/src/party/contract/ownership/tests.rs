@@ -1,14 +1,13 @@
-use keywell_model::change::Change;
-use keywell_model::manifest::Flaw;
-
-use crate::party::contract::{Info, ObjectPlan, Rules};
 use Ownership::{Adopted, Owned, Retained};
+use jiff::Timestamp;
+use keywell_model::manifest::{Flaw, Grant};
 use serde_json::{Value, json};
 
 use super::*;
 use crate::party::contract::testing::Scene;
+use crate::party::contract::{Info, ObjectPlan, Rules, Writes, check_party, check_server};
 
-/// A party that chooses IDs, unless a block has an `at`.
+/// A party that chooses IDs, unless a block has an `at`, or `named` for names of its own.
 struct Plain;
 
 impl Rules for Plain {
@@ -25,16 +24,25 @@ impl Planner for Plain {
     type Object = ();
     type Write = ();
 
-    fn address(_: &Scope<'_>, Desired { grant, .. }: &Desired<Self>) -> Option<String> {
+    fn stated_address(Desired { grant, .. }: &Desired<Self>) -> Option<String> {
         grant.adopt.clone().or(grant.settings.get("at").cloned())
+    }
+
+    fn homes(_: &Scope<'_>, desired: &Desired<Self>) -> Vec<String> {
+        let is_named = ["at", "named"].iter().any(|it| desired.grant.settings.contains_key(*it));
+        if is_named { names_for(&desired.name).into() } else { Vec::new() }
     }
 
     fn plan_object(_: &mut ObjectPlan<()>, _: &Pair<'_, Self>) -> Result<()> {
         unreachable!("pairing plans nothing")
     }
 
-    fn remove(_: &Scope<'_>, _: &Removal<'_, Self>) -> (Change, ()) {
+    fn remove(_: &Scope<'_>, _: &Removal<'_, Self>) -> Writes<Self> {
         unreachable!("pairing removes nothing")
+    }
+
+    fn end_issued(_: &Scope<'_>, _: &Name, (): &(), _: Timestamp) -> Writes<Self> {
+        unreachable!("pairing ends nothing")
     }
 }
 
@@ -55,13 +63,17 @@ fn verdicts(scene: &Scene, found: impl Into<Vec<Found<()>>>) -> Vec<String> {
     let pairing = pair(&scope, &desired, &observed);
     let pairs = pairing.pairs.iter().map(|(name, pair)| match pair {
         Ok(pair) => {
-            format!("{name}: {} {:?}", pair.current.map_or("new", |(id, ())| id), pair.ownership)
+            format!(
+                "{name}: {} {:?}",
+                pair.current.map_or("new", |()| &pair.address),
+                pair.ownership
+            )
         }
         Err(problem) => format!("{name}: {}", problem.reason),
     });
     let removals = pairing.removals.iter().map(|removal| {
-        let when = if removal.awaits_successor { "afterwards" } else { "now" };
-        format!("{:?} {} {when}", removal.disposal, removal.address)
+        let when = if removal.is_duplicate { "now" } else { "afterwards" };
+        format!("{:?} {} {when}", removal.disposal, removal.found.address)
     });
     let unreadable = pairing.unreadable.iter().map(|(identity, _)| {
         format!("unknown for {}", identity.as_ref().map_or("all", Name::as_str))
@@ -128,10 +140,10 @@ fn an_adopted_object_stays_so_whatever_a_later_manifest_says() {
 #[test]
 fn what_marker_record_or_last_manifest_would_keep_is_kept() {
     for (marked, recorded, policy, verdict) in [
-        (Owned, Owned, "delete", "Delete a now"),
-        (Retained, Owned, "delete", "Release a now"),
-        (Owned, Adopted, "delete", "Release a now"),
-        (Owned, Owned, "retain", "Release a now"),
+        (Owned, Owned, "delete", "Delete a afterwards"),
+        (Retained, Owned, "delete", "Release a afterwards"),
+        (Owned, Adopted, "delete", "Release a afterwards"),
+        (Owned, Owned, "retain", "Release a afterwards"),
     ] {
         let mut scene = scene(json!({"deletionPolicy": policy}));
         scene.is_teardown = true;
@@ -141,11 +153,12 @@ fn what_marker_record_or_last_manifest_would_keep_is_kept() {
 }
 
 #[test]
-fn an_object_that_passes_to_another_identity_is_not_removed() {
-    let scene =
-        Scene::new("party", json!({"new": {"party": {"adopt": "a"}}, "old": {"party": {}}}));
-    let object = [found("a", &scene.marker("old", Owned))];
-    assert_eq!(verdicts(&scene, object), ["new: a Adopted", "old: new Owned"]);
+fn an_object_passes_only_from_an_identity_that_needs_none() {
+    let new = json!({"party": {"adopt": "a"}});
+    let both = Scene::new("party", json!({"new": new, "old": {"party": {}}}));
+    let object = [found("a", &both.marker("old", Owned))];
+    assert_eq!(verdicts(&both, object.as_slice()), ["new: Claimed", "old: a Owned"]);
+    assert_eq!(verdicts(&Scene::new("party", json!({"new": new})), object), ["new: a Adopted"]);
 }
 
 #[test]
@@ -182,4 +195,39 @@ fn each_connection_of_a_party_sees_only_its_own_grant() {
         verdicts(&scene, [found("a", ""), found("b", &scene.marker("app", Owned))]),
         ["app: b Owned"]
     );
+}
+
+#[test]
+fn a_rename_keeps_the_object_with_or_without_its_line() {
+    let renamed = json!({"new": {"renamedFrom": "old", "party": {"named": ""}}});
+    let scene = Scene::new("party", renamed);
+    assert_eq!(verdicts(&scene, [found("old", &scene.marker("old", Owned))]), ["new: old Owned"]);
+    let later = Scene::new("party", json!({"new": {"party": {"named": ""}}}));
+    assert_eq!(verdicts(&later, [found("old", &later.marker("new", Owned))]), ["new: old Owned"]);
+}
+
+#[test]
+fn a_former_name_that_is_used_again_gets_an_object_of_its_own() {
+    let block = json!({"party": {"named": ""}});
+    let scene = Scene::new("party", json!({"a": block, "b": block}));
+    let object = [found("a", &scene.marker("b", Owned))];
+    assert_eq!(verdicts(&scene, object), ["a: new Owned", "b: a Owned"]);
+}
+
+#[test]
+fn another_server_is_refused_unless_it_shows_a_recorded_object() {
+    let mut scene = scene(json!({}));
+    scene.recorded.server = Some("first".to_owned());
+    scene.recorded.party = Some(Name::literal("party"));
+    let check = |scene: &Scene, server, id| {
+        let observed = Observed::<Plain> { shared: (), found: vec![found(id, "")] };
+        check_server(&scene.scope(), Some(server), &observed).map_err(|problem| problem.reason)
+    };
+    assert_eq!(check(&scene, "second", "b"), Ok(()), "nothing is left at the first");
+    assert_eq!(check_party(&scene.scope(), &Name::literal("other")), Ok(()));
+    scene.record("app", "a", Owned);
+    assert_eq!(check(&scene, "second", "b"), Err(Reason::OtherServer));
+    assert_eq!(check(&scene, "second", "a"), Ok(()));
+    assert_eq!(check(&scene, "first", "b"), Ok(()), "it was deleted by hand");
+    assert!(check_party(&scene.scope(), &Name::literal("other")).is_err());
 }

@@ -1,0 +1,244 @@
+//! What a role should be: what the manifest states, and the restrictions that others have put on it.
+
+use std::collections::BTreeMap;
+
+use keywell_model::hash::short_hash;
+use keywell_model::iam::{Policy, Statement};
+use keywell_model::state::{Ownership, Resource};
+use keywell_model::{Problem, Reason, Result};
+
+use super::policy::{self, GUARD_POLICY, SECRETS_POLICY, SESSIONS_POLICY, STATED_POLICY};
+use super::role::{self, Role};
+use super::settings::{self, AwsOutputs};
+use super::trust::{self, Principal};
+use super::{Aws, guard};
+use crate::party::contract::Pair;
+
+pub(super) struct Target<'a> {
+    pair: &'a Pair<'a, Aws>,
+    /// Blank for a role that is yet to be made.
+    current: &'a Role,
+    pub role: Role,
+    pub resource: Resource,
+    /// Managed policies that others have attached and that both allow and deny, each with the name
+    /// of the inline policy that is to keep its Denies.
+    pub disarmed: BTreeMap<String, String>,
+    /// Why something stays as it is although it may grant too much.
+    pub problem: Option<Problem>,
+}
+
+impl<'a> Target<'a> {
+    pub(super) fn new(pair: &'a Pair<'a, Aws>, current: &'a Role) -> Result<Self> {
+        let stack = pair.scope.stack;
+        let mut names = pair
+            .current
+            .map(|role| role.name.clone())
+            .into_iter()
+            .chain(settings::role_names(pair.scope, pair.desired));
+        let name = names.find(|name| role::address(name) == pair.address).unwrap_or_default();
+        let path = role::workload_path(stack);
+        check_manageable(pair, &path)?;
+        let arn = stack.iam_arn(&format!("role{path}{name}"));
+        let audience = audiences(pair, current).remove(0);
+        let outputs = AwsOutputs { role_arn: arn, audience };
+        let mut target = Self {
+            pair,
+            current,
+            role: Role { name, path, marker: pair.marker.clone(), ..Role::default() },
+            resource: Resource::new(&current.id, pair.ownership, outputs),
+            disarmed: BTreeMap::new(),
+            problem: None,
+        };
+        target.role.trust = target.trust(&pair.desired.subject);
+        target.note_trust();
+        target.plan_boundary();
+        target.plan_inline();
+        target.plan_attached();
+        Ok(target)
+    }
+
+    /// The trust policy as it would be for `subject`.
+    pub(super) fn trust(&self, subject: &str) -> Policy {
+        let (pair, principal) = (self.pair, self.principal());
+        let plain = principal.statement(subject, &audiences(pair, self.current));
+        let (own, others): (Vec<_>, Vec<_>) =
+            self.current.trust.statements().partition(|&it| principal.is_alone_in(it));
+        let mut statements = Vec::from_iter(own.into_iter().map(|old| {
+            let mut new = if pair.adopted().is_some() { old.0.clone() } else { plain.clone() };
+            new["Condition"] = plain["Condition"].clone();
+            for test in principal.further_tests(old) {
+                new["Condition"][test.operator][test.key] = test.values.into();
+            }
+            new
+        }));
+        statements.dedup();
+        if !statements.iter().any(|it| trust::lets_tokens_in(Statement(it))) {
+            statements.push(plain);
+        }
+        // An adopted role keeps the callers that it came with, and gains none by hand.
+        let is_adoption = pair.adopted().is_some() && pair.recorded.is_none();
+        let stays = |it: &Statement<'_>| !it.allows() || is_adoption || pair.has_set(&caller(*it));
+        Policy::of(
+            statements.into_iter().chain(others.into_iter().filter(stays).map(|it| it.0.clone())),
+        )
+    }
+
+    fn note_trust(&mut self) {
+        let principal = self.principal();
+        let Resource { own, restrictions, .. } = &mut self.resource;
+        for statement in self.role.trust.statements() {
+            if principal.is_alone_in(statement) {
+                let tests = principal.further_tests(statement);
+                restrictions.extend(tests.map(|test| format!("trust condition on {}", test.key)));
+            } else if statement.allows() {
+                own.insert(caller(statement));
+            } else {
+                restrictions.insert("Deny in the trust policy".to_owned());
+            }
+        }
+    }
+
+    fn plan_boundary(&mut self) {
+        let (present, stacks) = (&self.current.boundary, &self.pair.scope.stack.role_boundary_arn);
+        self.role.boundary.clone_from(stacks);
+        if present != stacks && self.is_kept(present, "permissions boundary") {
+            self.role.boundary.clone_from(present);
+        }
+    }
+
+    fn plan_inline(&mut self) {
+        let Pair { scope, desired, .. } = self.pair;
+        let secrets = &desired.custody.readable;
+        let stated = desired.grant.settings.inline_policy.as_ref().map(policy::inline);
+        self.resource.own.extend(stated.iter().flat_map(Policy::denies).map(deny));
+        let own = [
+            (GUARD_POLICY, Some(guard::policy(scope.stack, scope.url, secrets))),
+            (STATED_POLICY, stated),
+            (
+                SECRETS_POLICY,
+                (!secrets.is_empty()).then(|| policy::read_parameters(scope.stack, secrets)),
+            ),
+        ];
+        let is_keywells =
+            |name: &str| name == SESSIONS_POLICY || own.iter().any(|(it, _)| *it == name);
+        let inline = &mut self.role.inline;
+        inline.extend(own.iter().filter_map(|(name, it)| Some(((*name).to_owned(), it.clone()?))));
+
+        for (name, present) in &self.current.inline {
+            let is_others = |it: &Statement<'_>| match name.as_str() {
+                GUARD_POLICY => it.sid().is_none_or(|sid| !sid.starts_with(guard::SID)),
+                STATED_POLICY => {
+                    !self.pair.has_set(&deny(*it)) && !self.resource.own.contains(&deny(*it))
+                }
+                _ => true,
+            };
+            let denies = Vec::from_iter(present.denies().filter(is_others));
+            if !denies.is_empty() && name != SESSIONS_POLICY {
+                self.resource.restrictions.insert(inline_deny(name));
+            }
+            let policy = match inline.get(name) {
+                _ if self.pair.adopted().is_some() && !is_keywells(name) => present.clone(),
+                own => policy::with_denies(own.unwrap_or(&Policy::default()), denies),
+            };
+            inline.insert(name.clone(), policy);
+        }
+        inline.retain(|_, policy| policy.statements().next().is_some());
+    }
+
+    fn plan_attached(&mut self) {
+        let (pair, current) = (self.pair, self.current);
+        let stated = pair.desired.grant.settings.policies.as_ref();
+        let is_own = |arn: &String| match stated {
+            Some(stated) => stated.contains(arn),
+            None => pair.adopted().is_some() && pair.has_set(&attachment(arn)),
+        };
+        let mut attached = pair.setting(stated, |role| &role.attached).unwrap_or_default();
+        self.resource
+            .own
+            .extend(attached.iter().filter(|arn| is_own(arn)).map(|arn| attachment(arn)));
+        for arn in
+            current.attached.iter().filter(|arn| !is_own(arn) && !pair.has_set(&attachment(arn)))
+        {
+            let document = current.document(arn);
+            if attached.contains(arn) && !document.only_denies() {
+                continue;
+            }
+            if self.is_kept(arn, "policy") {
+                attached.insert(arn.clone());
+            } else if document.denies().next().is_some() {
+                let name = format!("keywell-denies-{}", short_hash(arn, 8));
+                self.resource.restrictions.insert(inline_deny(&name));
+                self.disarmed.insert(arn.clone(), name.clone());
+                self.role
+                    .inline
+                    .insert(name, policy::with_denies(&Policy::default(), document.denies()));
+            }
+        }
+        self.role.attached = attached;
+    }
+
+    /// Whether someone else's managed policy stays, since it only denies or may do so.
+    fn is_kept(&mut self, arn: &str, kind: &str) -> bool {
+        if let Some(Err(problem)) = self.current.documents.get(arn) {
+            self.problem = Some(problem.clone());
+            return true;
+        }
+        let locks_down = self.current.document(arn).only_denies();
+        self.resource.restrictions.extend(locks_down.then(|| format!("{kind} {arn}")));
+        locks_down
+    }
+
+    fn principal(&self) -> Principal {
+        Principal::new(self.pair.scope.stack, self.pair.scope.url)
+    }
+}
+
+/// Whether the role's audiences are its own business, and not the manifest's.
+pub(super) fn keeps_audiences(pair: &Pair<'_, Aws>) -> bool {
+    pair.ownership == Ownership::Adopted && pair.desired.grant.settings.audience.is_none()
+}
+
+/// At least one. The first is for workloads to use.
+fn audiences(pair: &Pair<'_, Aws>, current: &Role) -> Vec<String> {
+    let usual = pair.desired.grant.settings.audience();
+    let mut kept = Principal::new(pair.scope.stack, pair.scope.url).audiences(&current.trust);
+    if !keeps_audiences(pair) || kept.is_empty() {
+        return vec![usual.to_owned()];
+    }
+    let told = pair.recorded.and_then(|recorded| recorded.outputs.get("audience"));
+    kept.sort_by_key(|audience| (Some(audience) != told, audience != usual));
+    kept
+}
+
+fn check_manageable(pair: &Pair<'_, Aws>, path: &str) -> Result<()> {
+    let Some(role) = pair.current else { return Ok(()) };
+    let refuse = |why: String| {
+        let hint = "leave the role where it is managed now, and ask only for the provider with `aws: {}` at the top";
+        Err(Problem::new(Reason::Foreign, format!("{} {why}", role::describe(&role.name)), hint))
+    };
+    let is_new = pair.recorded.is_none() && !role.marker.starts_with(&pair.scope.marker);
+    if role.path != path {
+        refuse(format!("lies outside {path}, where keywell has no rights"))
+    } else if is_new && !["", &pair.scope.stack.role_boundary_arn].contains(&role.boundary.as_str())
+    {
+        refuse(format!("has the boundary {}, which the stack's would replace", role.boundary))
+    } else {
+        Ok(())
+    }
+}
+
+fn inline_deny(name: &str) -> String {
+    format!("Deny in the inline policy {name}")
+}
+
+fn attachment(arn: &str) -> String {
+    format!("policy {arn}")
+}
+
+fn deny(statement: Statement<'_>) -> String {
+    format!("deny {}", statement.hash())
+}
+
+fn caller(statement: Statement<'_>) -> String {
+    format!("caller {}", statement.hash())
+}

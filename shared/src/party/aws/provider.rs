@@ -1,0 +1,172 @@
+//! The issuer's OIDC provider, which other issuers, stacks and people may use too.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use keywell_model::Result;
+use keywell_model::change::{Action, Change};
+use keywell_model::iam::Policy;
+use keywell_model::stack::layout::PROVIDER_ARN;
+use keywell_model::state::{Ownership, Resource};
+use keywell_model::text::join;
+
+use super::plan::Write;
+use super::trust::Principal;
+use super::{Aws, desired, settings};
+use crate::party::contract::{Disposal, ObjectPlan, Pairing, Scope, Step};
+
+/// The marker of a provider that its maker has left to other users. The last stack to go deletes it.
+pub(super) const RELEASED: &str = "keywell-released";
+
+pub(crate) struct Account {
+    pub(super) provider: Result<Option<Provider>>,
+    /// Read only if [`Provider::depends_on_users`].
+    pub(super) users: Result<Users>,
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct Provider {
+    pub audiences: BTreeSet<String>,
+    pub marker: String,
+}
+
+/// Who else needs a provider.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Users {
+    /// What the stack's other issuers ask of it.
+    pub audiences: BTreeSet<String>,
+    /// By address: the trust policies of the account's roles that name it, less those known to be gone.
+    pub roles: BTreeMap<String, Policy>,
+}
+
+impl Provider {
+    /// Whether it or one of its audiences is to go, unless someone else needs that.
+    pub(super) fn depends_on_users(&self, scope: &Scope<'_>) -> bool {
+        if self.is_spare(scope) {
+            // If the documents go too, no one can use the provider, and it must not outlive them.
+            return scope.manifest.is_some() || !scope.owns_url;
+        }
+        !self.surplus(scope).is_empty()
+    }
+
+    fn is_spare(&self, scope: &Scope<'_>) -> bool {
+        (self.marker == scope.stack.marker() || self.marker == RELEASED) && wanted(scope).is_empty()
+    }
+
+    /// The audiences that keywell has added for this issuer, or is about to.
+    fn added(&self, scope: &Scope<'_>) -> BTreeSet<String> {
+        let recorded = scope.recorded.shared.iter().flat_map(|shared| &shared.own);
+        let mut added = wanted(scope);
+        if self.marker != scope.stack.marker() {
+            added = &added - &self.audiences;
+        }
+        added.extend(recorded.filter(|it| self.audiences.contains(*it)).cloned());
+        added
+    }
+
+    fn surplus(&self, scope: &Scope<'_>) -> BTreeSet<String> {
+        &self.added(scope) - &wanted(scope)
+    }
+}
+
+pub(super) fn plan(plan: &mut ObjectPlan<Write>, pairing: &Pairing<'_, Aws>) -> Result<()> {
+    let scope = pairing.scope;
+    let current = pairing.shared.provider.as_ref().map_err(Clone::clone)?;
+    let audiences = wanted(scope);
+    if audiences.is_empty() {
+        return Ok(());
+    }
+    let Some(provider) = current else {
+        plan.resource = Some(resource(scope, audiences.clone()));
+        let change = change(Action::Create, scope).set("audiences", join(&audiences));
+        let url = scope.url.to_owned();
+        plan.steps.push(Step::widening(change, Write::CreateProvider { url, audiences }));
+        return Ok(());
+    };
+    plan.resource = Some(resource(scope, provider.added(scope)));
+    let present = &provider.audiences;
+    if !audiences.is_subset(present) {
+        let change = change(Action::Update, scope);
+        let change = change.field("audiences", join(present), join(present | &audiences));
+        let write = Write::AddAudiences { arn: arn(scope), audiences: &audiences - present };
+        plan.steps.push(Step::widening(change, write));
+    }
+    Ok(())
+}
+
+/// Since this is planned again once the issuer's roles are gone, of two issuers that leave at once
+/// at least one finds itself alone.
+pub(super) fn clean_up(pairing: &Pairing<'_, Aws>) -> Option<ObjectPlan<Write>> {
+    let scope = pairing.scope;
+    let provider = pairing.shared.provider.iter().flatten().next()?;
+    let (is_spare, surplus) = (provider.is_spare(scope), provider.surplus(scope));
+    if !is_spare && surplus.is_empty() && scope.manifest.is_some() {
+        return None;
+    }
+    Some(ObjectPlan::with(|plan| {
+        let users = others(pairing)?;
+        if is_spare && users.audiences.is_empty() {
+            if users.roles.is_empty() {
+                let write = Write::DeleteProvider { arn: arn(scope) };
+                plan.steps.push(Step::narrowing(change(Action::Delete, scope), write));
+                return Ok(());
+            }
+            if provider.marker != RELEASED {
+                let change = change(Action::Release, scope).note("other roles still use it");
+                plan.steps
+                    .push(Step::narrowing(change, Write::ReleaseProvider { arn: arn(scope) }));
+            }
+        }
+        let principal = Principal::new(scope.stack, scope.url);
+        let mut audiences = &surplus - &users.audiences;
+        audiences.retain(|it| !users.roles.values().any(|trust| principal.could_use(trust, it)));
+
+        let staying = &provider.added(scope) - &audiences;
+        if scope.manifest.is_none() {
+            plan.leftovers.push(describe(scope));
+        } else if !staying.is_empty() || !wanted(scope).is_empty() {
+            plan.resource = Some(resource(scope, staying));
+        }
+        if !audiences.is_empty() {
+            let change = change(Action::Update, scope).unset("audiences", join(&audiences));
+            plan.steps.push(Step::narrowing(
+                change,
+                Write::RemoveAudiences { arn: arn(scope), audiences },
+            ));
+        }
+        Ok(())
+    }))
+}
+
+/// The users, less the roles that will be gone or have a wanted audience by the clean-up.
+fn others(pairing: &Pairing<'_, Aws>) -> Result<Users> {
+    let mut users = pairing.shared.users.clone()?;
+    let deleted = pairing.removals.iter().filter(|it| it.disposal == Disposal::Delete);
+    let paired = pairing.pairs.values().flatten().filter(|pair| !desired::keeps_audiences(pair));
+    for address in deleted.map(|it| &it.found.address).chain(paired.map(|pair| &pair.address)) {
+        users.roles.remove(address);
+    }
+    Ok(users)
+}
+
+fn wanted(scope: &Scope<'_>) -> BTreeSet<String> {
+    scope.manifest.map(settings::audiences).unwrap_or_default()
+}
+
+/// It has no output if it is recorded only so that its audiences can go one day.
+fn resource(scope: &Scope<'_>, added: BTreeSet<String>) -> Resource {
+    let outputs =
+        BTreeMap::from_iter((!wanted(scope).is_empty()).then(|| (PROVIDER_ARN, arn(scope))));
+    Resource { own: added, ..Resource::new(&arn(scope), Ownership::Owned, outputs) }
+}
+
+fn arn(scope: &Scope<'_>) -> String {
+    Principal::new(scope.stack, scope.url).arn
+}
+
+fn change(action: Action, scope: &Scope<'_>) -> Change {
+    Change::new(action, describe(scope))
+}
+
+fn describe(scope: &Scope<'_>) -> String {
+    format!("IAM OIDC provider {}", scope.url)
+}

@@ -1,0 +1,105 @@
+//! What a new manifest does to the objects of the one in force.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use keywell_model::Name;
+use keywell_model::manifest::{Identity, Manifest};
+
+use super::draft::Draft;
+
+/// What one identity has at one connection.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+#[display("{identity}/{connection}")]
+pub(crate) struct Object {
+    pub identity: Name,
+    pub connection: Name,
+}
+
+impl Object {
+    pub(super) fn new(identity: &Name, connection: &Name) -> Self {
+        Self { identity: identity.clone(), connection: connection.clone() }
+    }
+}
+
+pub(super) struct Edit<'a> {
+    pub manifest: &'a Manifest,
+    /// `None` if it is lost. Nothing is then known of subjects and parties.
+    in_force: Option<&'a Manifest>,
+    pub before: BTreeSet<Object>,
+    pub removed: BTreeSet<Object>,
+    added: BTreeSet<Object>,
+}
+
+impl<'a> Edit<'a> {
+    pub(super) fn new(draft: &'a Draft, manifest: &'a Manifest) -> Self {
+        let in_force = draft.keyring.manifest();
+        let before = in_force.map_or_else(|| draft.traces.objects.clone(), objects);
+        let after = objects(manifest);
+        let (mut removed, mut added) = (&before - &after, &after - &before);
+        added.retain(|new| {
+            let former = manifest.identities[&new.identity].renamed_from.as_ref();
+            !former.is_some_and(|former| removed.remove(&Object::new(former, &new.connection)))
+        });
+        let mut edit = Self { manifest, in_force, before, removed, added };
+
+        // Going back to what is still in service, from what never was, loses nothing.
+        let is_undone = |old: &Object| {
+            let renamed = &draft.keyring.lineage.renamed;
+            let successor = || edit.move_of(old).or_else(|| edit.look_alike(old));
+            !draft.in_service.contains(old)
+                && successor().is_some_and(|new| {
+                    draft.in_service.contains(new) && !renamed.contains_key(&new.identity)
+                })
+        };
+        edit.removed = edit.removed.iter().filter(|old| !is_undone(old)).cloned().collect();
+        edit
+    }
+
+    /// The same identity's new object at another connection to the same party.
+    pub(super) fn move_of(&self, old: &Object) -> Option<&Object> {
+        let party = &self.identity_before(old)?.grants.at(&old.connection)?.party;
+        self.added.iter().find(|new| {
+            let identity = &self.manifest.identities[&new.identity];
+            (new.identity == old.identity || identity.renamed_from.as_ref() == Some(&old.identity))
+                && identity.grants.at(&new.connection).is_some_and(|grant| grant.party == *party)
+        })
+    }
+
+    /// The identities that lose an object, each with one that gains its like there.
+    pub(super) fn look_alikes(&self) -> BTreeMap<Name, Name> {
+        let pair =
+            |old: &Object| Some((old.identity.clone(), self.look_alike(old)?.identity.clone()));
+        self.removed.iter().filter_map(pair).collect()
+    }
+
+    /// Those that neither stay nor are renamed.
+    pub(super) fn removed_identities(&self) -> BTreeSet<&Name> {
+        let identities = &self.manifest.identities;
+        let renamed = identities.values().filter_map(|identity| identity.renamed_from.as_ref());
+        let staying = BTreeSet::from_iter(identities.keys().chain(renamed));
+        self.removed.iter().map(|old| &old.identity).filter(|it| !staying.contains(it)).collect()
+    }
+
+    pub(super) fn had(&self, identity: &Name) -> bool {
+        self.before.iter().any(|object| object.identity == *identity)
+    }
+
+    fn look_alike(&self, old: &Object) -> Option<&Object> {
+        let subject = self.identity_before(old).map(Identity::subject);
+        self.added.iter().filter(|new| new.connection == old.connection).find(|new| {
+            let identity = &self.manifest.identities[&new.identity];
+            let adopts = identity.grants.at(&new.connection).is_some_and(|it| it.adopt.is_some());
+            subject.as_ref().is_none_or(|subject| *subject == identity.subject())
+                // That is how one object passes from an identity that stays to another.
+                && !(adopts && self.manifest.identities.contains_key(&old.identity))
+        })
+    }
+
+    fn identity_before(&self, old: &Object) -> Option<&Identity> {
+        self.in_force?.identities.get(&old.identity)
+    }
+}
+
+fn objects(manifest: &Manifest) -> BTreeSet<Object> {
+    manifest.grants().map(|(identity, grant)| Object::new(identity, grant.connection())).collect()
+}
