@@ -90,6 +90,8 @@ def test_state_restored_to_an_older_version_catches_up(world, issuer, key, resto
     world.stack.upload(issuer, f"revoke/{leaked.kid}")
     world.stack.upload(issuer, "keys/next", added.jwks)
     world.stack.apply(manifest(issuer, {"web": identity(*PARTIES), "stays": old}))
+    # IAM dates a role to the second, so a sweep may take the new one for older than the leak.
+    recover(world, issuer)
     before, outputs = world.inventory(issuer), world.stack.parameters(issuer)
 
     older = {name: body for name, body in backup.items() if restored in name.split("/")}
