@@ -175,10 +175,6 @@ def test_a_restored_bucket_keeps_an_object_whose_outputs_are_all_elsewhere(world
     web = identity(grafana={"parameters": {"token": f"/safety-extra/{issuer}/token"}})
     world.stack.apply(manifest(issuer, boards | {"web": web}))
 
-    world.erase(issuer)
-    with world.stack.events_paused():
-        put_all(world, backup)
-    world.stack.sweep(issuer)
-    world.stack.sweep(issuer)
+    world.restore(issuer, backup)
     assert world.grafana.whoami(world.stack.parameters(f"/safety-extra/{issuer}")["token"])
     assert not world.status(issuer)["ready"]

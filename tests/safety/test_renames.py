@@ -164,3 +164,17 @@ def test_validate_refuses_a_rename_that_cannot_be_meant(world, tmp_path):
     assert "renamedFrom" in validate(1, site="site")
     assert "renamedFrom" in validate(1, site="other")
     assert "renamedFrom" in validate(1, site="web", shop="web")
+
+
+def test_an_old_name_that_is_used_again_while_the_party_is_down_gets_nothing(world, issuer, key):
+    stack, web = world.stack, identity("tailscale")
+    before = stack.apply(manifest(issuer, {"web": web}), key.jwks)["outputs"]["web"]
+
+    with world.proxy.fail(403, service="tailscale"):
+        stack.apply(manifest(issuer, {"site": web | {"renamedFrom": "web"}}), ready=False)
+        newcomer = identity("tailscale", account="apps/new")
+        stack.apply(manifest(issuer, {"site": web, "web": newcomer}), ready=False)
+    stack.sweep(issuer)
+
+    after = world.status(issuer)["outputs"]
+    assert after["site"] == before != after["web"]

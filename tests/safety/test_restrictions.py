@@ -384,3 +384,59 @@ def test_a_vault_role_that_was_closed_reopens_to_the_same_addresses(world, issue
     assert vault.read(role)["token_bound_cidrs"] == addresses
     assert closed
     assert web.log_in(vault).ok
+
+
+def test_a_statement_for_another_subject_is_no_way_round_a_condition(world, issuer, key):
+    stack, theirs, ours = world.stack, f"theirs-{issuer}", world.role_name(issuer, "api")
+    api = {"api": identity("aws")}
+    stack.apply(manifest(issuer, api), key.jwks)
+    strict = with_mfa(world, issuer, trusting(world, issuer))
+    batch = json.loads(json.dumps(trusting(world, issuer)).replace("apps:web", "apps:batch"))
+    make_role(world, theirs, strict, batch)
+    before = world.role(theirs)
+    edit_trust(world, ours, lambda _: [strict, batch])
+
+    status = stack.apply(manifest(issuer, api | {"web": adopting("aws", theirs)}), ready=False)
+
+    assert "several of the issuer's subjects" in complaints(status)
+    assert world.role(theirs) == before
+    assert world.role(ours)["trust"]["Statement"] == [strict]
+
+
+def test_an_adopted_roles_audience_has_to_be_the_providers_too(world, issuer, key):
+    stack, role = world.stack, f"theirs-{issuer}"
+    make_role(world, role, trusting(world, issuer, "deployer"))
+
+    status = stack.apply(manifest(issuer, {"web": adopting("aws", role)}), key.jwks, ready=False)
+    assert "takes the audience deployer" in complaints(status)
+
+    stack.apply(manifest(issuer, {"web": adopting("aws", role, audience="deployer")}))
+    assert "deployer" in world.audiences(issuer)
+
+
+def test_a_boundary_with_denies_is_reported_and_not_lifted(world, issuer, key):
+    stack, iam, role = world.stack, world.aws.iam, world.role_name(issuer)
+    stack.apply(manifest(issuer, {"web": identity("aws")}), key.jwks)
+    boundary = world.role(role)["boundary"]
+    document = policy({"Effect": "Allow", "Action": "*", "Resource": "*"}, DENY_S3)
+    arn = iam.create_policy(PolicyName=issuer, PolicyDocument=document)["Policy"]["Arn"]
+    iam.put_role_permissions_boundary(RoleName=role, PermissionsBoundary=arn)
+
+    stack.sweep(issuer)
+
+    assert not reads_s3(Workload(stack, issuer, key).assume_role())
+    assert arn in complaints(world.status(issuer))
+    iam.delete_role_permissions_boundary(RoleName=role)
+    stack.sweep(issuer)
+    assert world.role(role)["boundary"] == boundary
+
+
+def test_a_vault_role_goes_back_to_tokens_that_can_be_revoked(world, issuer, key):
+    path = f"{world.mount_path(issuer)}/role/web"
+    world.stack.apply(manifest(issuer, {"web": identity("vault")}), key.jwks)
+    world.vault.write(path, role_type="jwt", token_type="batch")
+
+    world.stack.sweep(issuer)
+
+    assert world.vault.read(path)["token_type"] == "default"
+    assert_idle(world, issuer)

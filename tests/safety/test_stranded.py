@@ -396,3 +396,36 @@ def test_a_restored_tombstone_does_not_pass_for_a_teardown(world, issuer, key, r
     stack.settle()
     is_gone = world.inventory(issuer) == {}
     assert (done.returncode == 0, "is destroyed" in done.stdout) == (is_gone, is_gone), done
+
+
+def test_an_abandonment_that_was_used_gives_up_nothing_more(world, elsewhere, issuer, key):
+    stack = world.stack
+    start(elsewhere, issuer, key, "tailscale")
+    stack.connect(issuer, world.tailscale.connection())
+    stack.upload(issuer, f"abandon/{issuer}")
+    stack.settle()
+    assert gets_in(world, issuer, key, "tailscale")
+
+    typo = identity(tailscale={"connection": issuer[:-1]})
+    stack.apply(manifest(issuer, {"web": typo}), ready=False)
+    assert gets_in(world, issuer, key, "tailscale")
+
+    with world.proxy.fail(403, service="tailscale", operation="DELETE /tailnet/-/keys/{id}"):
+        done = stack.cli("destroy", issuer, "--yes", "--timeout", "20s", code=None)
+        assert done.returncode != 0, done
+        stack.cli("destroy", issuer, "--yes", "--abandon", issuer, "--timeout", "20s")
+
+
+def test_a_restore_strands_no_object_whose_outputs_are_all_elsewhere(world, issuer, key):
+    stack, name = world.stack, f"/safety-extra/{issuer}/token"
+    stack.apply(manifest(issuer, OTHER), key.jwks)
+    backup = world.backup(issuer)
+    boards = identity(grafana={"parameters": {"token": name}})
+    stack.apply(manifest(issuer, OTHER | {"boards": boards}))
+    assert stack.parameters(issuer)["identities/boards/grafana/stored-at"] == name
+
+    world.restore(issuer, backup)
+
+    assert condition(world.status(issuer), "Registered")["reason"] == "RemovalHeld"
+    stack.destroy(issuer)
+    assert world.inventory(issuer) == {}

@@ -5,6 +5,7 @@ import pytest
 from harness.aws import policy
 from harness.stack import condition
 from harness.terminal import write
+from harness.workload import Workload
 from safety.world import PARTIES, complaints, identity, manifest, many, writes
 
 # Keeps a manifest from removing all of its objects, which would be held.
@@ -210,12 +211,7 @@ def test_a_restored_bucket_keeps_what_was_added_since(world, issuer, key, then, 
     stack.apply(new)
     before = in_service(world, issuer)
 
-    world.erase(issuer)
-    with stack.events_paused():
-        for name, body in backup.items():
-            world.put(name, body)
-    stack.sweep(issuer)
-    stack.sweep(issuer)
+    world.restore(issuer, backup)
 
     assert world.accepting(issuer, key) == set(PARTIES)
     assert in_service(world, issuer) == before
@@ -230,3 +226,83 @@ def test_a_restored_bucket_keeps_what_was_added_since(world, issuer, key, then, 
     else:
         stack.cli("destroy", issuer, "--yes", "--timeout", "30s")
         assert world.inventory(issuer) == {}
+
+
+def test_a_restored_bucket_keeps_an_object_that_has_moved_since(world, issuer, key):
+    stack = world.stack
+    stack.connect(issuer, world.tailscale.connection())
+    stack.apply(manifest(issuer, {"web": identity("tailscale")}), key.jwks)
+    backup = world.backup(issuer)
+    stack.apply(manifest(issuer, {"web": identity(tailscale={"connection": issuer})}))
+    [moved] = world.identities(issuer)
+
+    world.restore(issuer, backup)
+
+    assert moved in world.identities(issuer)
+    assert stack.parameters(issuer)[f"identities/web/{issuer}/client-id"] == moved["id"]
+    assert condition(world.status(issuer), "Registered")["reason"] == "RemovalHeld"
+
+
+def test_an_object_waits_for_its_look_alike_although_its_identity_stays(world, issuer, key):
+    stack = world.stack
+    stack.apply(manifest(issuer, {"web": identity("tailscale", "aws")}), key.jwks)
+    before = world.identities(issuer)
+    split = manifest(issuer, {"web": identity("aws"), "site": identity("tailscale")})
+
+    with world.proxy.fail(400, **CREATE):
+        confirm(world, stack.apply(split, ready=False))
+        assert world.identities(issuer) == before
+
+    stack.sweep(issuer)
+    [successor] = world.identities(issuer)
+    assert successor["id"] == world.status(issuer)["outputs"]["site"]["tailscale"]["client-id"]
+
+
+def test_retain_counts_although_the_party_never_heard_of_it(world, issuer, key):
+    stack = world.stack
+    outputs = stack.apply(manifest(issuer, {"web": identity("tailscale")} | OTHER), key.jwks)
+    retained = identity(tailscale={"deletionPolicy": "retain"})
+
+    with world.proxy.fail(403, service="tailscale"):
+        stack.apply(manifest(issuer, {"web": retained} | OTHER), ready=False)
+        stack.apply(manifest(issuer, OTHER), ready=False)
+    stack.sweep(issuer)
+
+    client_id = outputs["outputs"]["web"]["tailscale"]["client-id"]
+    assert client_id in [found["id"] for found in world.identities(issuer)]
+    assert client_id in world.status(issuer)["leftBehind"][0]["object"]
+
+
+def test_a_vault_mount_passes_to_a_new_connection_to_the_same_server(world, issuer, key):
+    stack, vault = world.stack, world.vault
+    stack.connect(issuer, vault.connection())
+    old = identity("vault")
+    new = identity(vault={"connection": issuer, "audience": "vault"})
+    stack.apply(manifest(issuer, {"web": old, "api": old}), key.jwks)
+    token = Workload(stack, issuer, key).vault_token(vault)
+
+    half = stack.apply(manifest(issuer, {"web": new, "api": old}), ready=False)
+    assert "the same Vault" in complaints(half)
+
+    status = stack.apply(manifest(issuer, {"web": new, "api": new}))
+    assert vault.is_live(token)
+    assert status["outputs"]["web"].keys() == {issuer}
+    assert not any("/vault/" in name for name in stack.parameters(issuer))
+    stack.destroy(issuer)
+    assert world.inventory(issuer) == {}
+
+
+def test_an_adopted_object_moves_to_another_connection_to_its_server(world, issuer, key):
+    stack = world.stack
+    stack.connect(issuer, world.tailscale.connection())
+    theirs = world.tailscale.create_identity(
+        issuer=stack.url(issuer), subject="system:serviceaccount:apps:web", scopes=["dns"]
+    )["id"]
+    stack.apply(manifest(issuer, {"web": identity(tailscale={"adopt": theirs})}), key.jwks)
+
+    moved = identity(tailscale={"adopt": theirs, "connection": issuer})
+    status = stack.apply(manifest(issuer, {"web": moved}))
+
+    assert [found["id"] for found in world.identities(issuer)] == [theirs]
+    assert status["outputs"]["web"].keys() == {issuer}
+    assert status["leftBehind"] == []

@@ -15,6 +15,11 @@ def storing(parameter, role="Viewer", account="apps/web"):
     return identity("aws", account=account, grafana=grafana)
 
 
+def pair(issuer, viewers, admins):
+    viewer = storing(viewers, "Viewer", "apps/viewer")
+    return manifest(issuer, {"viewer": viewer, "admin": storing(admins, "Admin", "apps/admin")})
+
+
 def read(session, name):
     with suppress(ClientError):
         return session.ssm.get_parameter(Name=name, WithDecryption=True)["Parameter"]["Value"]
@@ -44,19 +49,15 @@ def watching(world, sessions, names):
 def test_swapping_parameters_shows_neither_role_the_others_token(world, issuer, key):
     stack, one, two = world.stack, f"/safety-extra/{issuer}/one", f"/safety-extra/{issuer}/two"
 
-    def plan(viewers, admins):
-        viewer = storing(viewers, "Viewer", "apps/viewer")
-        return manifest(issuer, {"viewer": viewer, "admin": storing(admins, "Admin", "apps/admin")})
-
     # A token that has since been deleted no longer tells whose it was.
     with world.proxy.record() as calls:
-        stack.apply(plan(one, two), key.jwks)
+        stack.apply(pair(issuer, one, two), key.jwks)
         sessions = {
             name: Workload(stack, issuer, key, name, f"apps/{name}").assume_role()
             for name in ("viewer", "admin")
         }
         with watching(world, sessions, [one, two]) as seen:
-            status = stack.apply(plan(two, one), ready=False)
+            status = stack.apply(pair(issuer, two, one), ready=False)
 
     roles = {str(account["id"]): account["role"] for account in world.accounts(issuer)}
     issued = [call for call in calls if call.operation == "POST /serviceaccounts/{id}/tokens"]
@@ -134,3 +135,48 @@ def test_a_stale_token_that_is_put_back_is_replaced(world, issuer, key, restored
     assert status["ready"], complaints(status)
     assert grafana.whoami(read(world.aws, name))
     assert any("token" in repair["change"] for repair in status["repairs"][len(repairs) :])
+
+
+def test_a_role_that_is_let_go_cannot_read_the_parameters_next_token(world, issuer, key):
+    stack, name = world.stack, f"/safety-extra/{issuer}/token"
+    viewer = storing(name, "Viewer", "apps/viewer")
+    viewer["aws"]["deletionPolicy"] = "retain"
+    other = {"other": identity("aws", account="apps/other")}
+    stack.apply(manifest(issuer, {"viewer": viewer} | other), key.jwks)
+    session = Workload(stack, issuer, key, "viewer", "apps/viewer").assume_role()
+    assert read(session, name)
+
+    stack.apply(manifest(issuer, other))
+    stack.apply(manifest(issuer, other | {"admin": storing(name, "Admin", "apps/admin")}))
+
+    assert read(world.aws, name)
+    assert read(session, name) is None
+
+
+def test_no_token_is_stored_where_a_role_that_iam_will_not_change_reads(world, issuer, key):
+    stack, name = world.stack, f"/safety-extra/{issuer}/token"
+    stack.apply(manifest(issuer, {"viewer": storing(name, "Viewer", "apps/viewer")}), key.jwks)
+    session = Workload(stack, issuer, key, "viewer", "apps/viewer").assume_role()
+    viewer = {"viewer": identity("aws", account="apps/viewer")}
+    admin = {"admin": storing(name, "Admin", "apps/admin")}
+
+    with world.proxy.fail(403, service="iam", write=True):
+        stack.apply(manifest(issuer, viewer), ready=False)
+        status = stack.apply(manifest(issuer, viewer | admin), ready=False)
+        assert read(session, name) is None
+        assert f"{name} is still that of viewer" in complaints(status)
+
+
+def test_a_restore_after_a_swap_shows_neither_role_the_others_token(world, issuer, key):
+    stack, one, two = world.stack, f"/safety-extra/{issuer}/one", f"/safety-extra/{issuer}/two"
+    stack.apply(pair(issuer, one, two), key.jwks)
+    backup = world.backup(issuer)
+    stack.apply(pair(issuer, two, one))
+    admins = read(world.aws, one)
+    sessions = {"viewer": Workload(stack, issuer, key, "viewer", "apps/viewer").assume_role()}
+
+    with watching(world, sessions, [one]) as seen:
+        world.restore(issuer, backup)
+
+    assert admins not in seen["viewer"]
+    assert world.grafana.whoami(read(sessions["viewer"], one))["role"] == "Viewer"

@@ -124,6 +124,15 @@ class World:
     def delete(self, key: str, bucket: str | None = None) -> None:
         self.aws.s3.delete_object(Bucket=bucket or self.stack.control_bucket, Key=key)
 
+    def restore(self, issuer, backup):
+        """Puts the issuer's part of the bucket back as it was, and lets the stack catch up."""
+        self.erase(issuer)
+        with self.stack.events_paused():
+            for name, body in backup.items():
+                self.put(name, body)
+        self.stack.sweep(issuer)
+        self.stack.sweep(issuer)
+
     def backup(self, issuer: str, *prefixes: str) -> dict[str, bytes]:
         """What the control bucket holds for the issuer, or the part of it under `prefixes`."""
 

@@ -29,8 +29,8 @@ impl Issuer<'_> {
         for problem in problems {
             self.progress.warn(&format!("cannot tell every issuer that mints from it: {problem}"));
         }
-        let is_this =
-            |from: &String| from == self.name.as_str() || Some(from) == status.url.as_ref();
+        let url = status.url.as_ref().or(status.former_url.as_ref());
+        let is_this = |from: &String| from == self.name.as_str() || Some(from) == url;
         others.retain(|other| other.name != *self.name && other.mints_from.iter().any(is_this));
         others.into_iter().map(|other| other.name).collect()
     }

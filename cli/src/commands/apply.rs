@@ -88,7 +88,8 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
     if !args.allow_removal
         && let Some(held) = plan.held_removal()
     {
-        return Err(held.clone().with_hint("if that is meant, pass --allow-removal").into());
+        let hint = "correct the manifest, or pass --allow-removal if that is meant";
+        return Err(held.clone().with_hint(hint).into());
     }
     let must_be_sound = proposal.has_uploads() && !args.allow_problems;
     if must_be_sound && let Some(problem) = plan.failure() {

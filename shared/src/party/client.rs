@@ -100,7 +100,8 @@ impl Clients {
         let parameter = self.parameter(name)?;
         self.services.cloud()?.secrets.read(&parameter).await?.ok_or_else(|| {
             let message = format!("the connection {parameter} does not exist");
-            Problem::new(Reason::InvalidConnection, message, "create it with `keywell connect`")
+            let hint = "correct its name, or create it with `keywell connect`";
+            Problem::new(Reason::InvalidConnection, message, hint)
         })
     }
 

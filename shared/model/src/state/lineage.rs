@@ -3,21 +3,28 @@
 //! It is kept apart from the manifest because a party may be down for longer than a `renamedFrom`
 //! stays in the file.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 use crate::Name;
 use crate::manifest::Manifest;
 
-/// Both maps lead from a former name to an identity of the manifest in force.
+/// Leads from a former name to an identity of the manifest in force.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Lineage {
     /// The identity has the former one's objects.
     pub renamed: BTreeMap<Name, Name>,
-    /// The identity gets objects of its own, and the former one's wait for those.
-    pub replaced: BTreeMap<Name, Name>,
+    pub replaced: BTreeSet<Succession>,
+}
+
+/// The heir gets an object of its own, and the former identity's at this connection waits for that.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Succession {
+    pub former: Name,
+    pub connection: Name,
+    pub heir: Name,
 }
 
 impl Lineage {
@@ -30,24 +37,45 @@ impl Lineage {
         self.renamed.get(identity).unwrap_or(identity)
     }
 
-    /// The lineage once `manifest` is in force, which replaces these identities.
+    /// Whose object is to succeed the identity's at a connection.
+    pub fn heir<'a>(&'a self, identity: &'a Name, connection: &Name) -> &'a Name {
+        let mut all = self.replaced.iter();
+        let found = all.find(|it| it.former == *identity && it.connection == *connection);
+        found.map_or(identity, |it| &it.heir)
+    }
+
+    /// The lineage once `manifest` is in force, which makes these replacements.
     #[must_use]
-    pub fn under(&self, manifest: &Manifest, replacements: BTreeMap<Name, Name>) -> Self {
+    pub fn under(&self, manifest: &Manifest, replaced: BTreeSet<Succession>) -> Self {
         let identities = &manifest.identities;
         let renames = identities
             .iter()
             .filter_map(|(name, identity)| Some((identity.renamed_from.clone()?, name.clone())));
-        let step = Self { renamed: renames.collect(), replaced: replacements };
+        let step = Self { renamed: renames.collect(), replaced };
         let mut next = step.clone();
-        for (former, heir) in self.renamed.iter().chain(&self.replaced) {
-            let replacement = step.replaced.get(heir);
-            let keeps_objects = self.renamed.contains_key(former) && replacement.is_none();
-            let map = if keeps_objects { &mut next.renamed } else { &mut next.replaced };
-            map.entry(former.clone()).or_insert(replacement.unwrap_or(step.name_of(heir)).clone());
+        for (former, heir) in &self.renamed {
+            next.renamed.entry(former.clone()).or_insert(step.name_of(heir).clone());
+            let inherited = step.replaced.iter().filter(|it| it.former == *heir);
+            next.replaced
+                .extend(inherited.map(|it| Succession { former: former.clone(), ..it.clone() }));
         }
-        for map in [&mut next.renamed, &mut next.replaced] {
-            map.retain(|old, new| !identities.contains_key(old) && identities.contains_key(new));
+        for Succession { former, connection, heir } in &self.replaced {
+            let mut heir = step.name_of(step.heir(heir, connection));
+            // It may have moved to another connection before it was replaced in turn.
+            if !identities.contains_key(heir) {
+                let mut all = step.replaced.iter();
+                heir = all.find(|it| it.former == *heir).map_or(heir, |it| &it.heir);
+            }
+            let [former, connection, heir] =
+                [step.name_of(former), connection, heir].map(Name::clone);
+            next.replaced.insert(Succession { former, connection, heir });
         }
+        next.renamed
+            .retain(|old, new| !identities.contains_key(old) && identities.contains_key(new));
+        next.replaced.retain(|Succession { former, connection, heir }| {
+            identities.contains_key(heir)
+                && identities.get(former).is_none_or(|it| it.grants.at(connection).is_none())
+        });
         next
     }
 }
@@ -61,7 +89,7 @@ mod tests {
     fn after(edits: &[Value]) -> Value {
         let lineage = edits.iter().fold(Lineage::default(), |lineage, identities| {
             let manifest = json!({"version": 1, "name": "home", "identities": identities});
-            lineage.under(&serde_json::from_value(manifest).unwrap(), BTreeMap::new())
+            lineage.under(&serde_json::from_value(manifest).unwrap(), BTreeSet::new())
         });
         json!(lineage.renamed)
     }

@@ -18,7 +18,7 @@ pub use self::claim::Claim;
 pub use self::keyring::{
     Caching, IMPORTED, InputRecord, Key, Keyring, KmsLedger, Lifecycle, Phase, SIGNER_CACHE, Site,
 };
-pub use self::lineage::Lineage;
+pub use self::lineage::{Lineage, Succession};
 pub use self::marker::{Marker, Ownership};
 pub use self::published::{Leak, Published, Sighting};
 pub use self::registered::{Doubt, Purpose, Registered, Resource, Resources, Secret};

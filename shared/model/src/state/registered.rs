@@ -72,6 +72,9 @@ pub struct Resources {
     /// The last version of `abandon/<connection>` that was seen. It excuses no later change of server.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub abandonment: Option<String>,
+    /// The one that was there when a manifest last took the connection up. It gives up nothing more.
+    #[serde(default, rename = "spentAbandonment", skip_serializing_if = "Option::is_none")]
+    pub spent_abandonment: Option<String>,
 }
 
 impl Resources {
@@ -147,6 +150,12 @@ pub struct Resource {
     /// whether keywell may lift it. They are entered before they are made.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub own: BTreeSet<String>,
+    /// The parameters with secrets that it may read. These too are entered beforehand.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub reads: BTreeSet<String>,
+    /// Whether its marker may still have a former name of the identity.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_renamed: bool,
     /// What others have restricted, and keywell leaves so.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub restrictions: BTreeSet<String>,
@@ -166,6 +175,8 @@ impl Resource {
             ownership,
             outputs: serde_json::from_value(serde_json::json!(outputs)).unwrap_or_default(),
             own: BTreeSet::new(),
+            reads: BTreeSet::new(),
+            is_renamed: false,
             restrictions: BTreeSet::new(),
             keys_as_of: None,
             ended_at: None,
@@ -174,7 +185,9 @@ impl Resource {
 
     /// Enters the settings of `planned`, while it is not known whether they were made.
     pub fn intend(&mut self, planned: Option<&Self>) {
-        let planned = planned.filter(|planned| planned.id == self.id);
-        self.own.extend(planned.into_iter().flat_map(|planned| planned.own.iter().cloned()));
+        if let Some(planned) = planned.filter(|planned| planned.id == self.id) {
+            self.own.extend(planned.own.iter().cloned());
+            self.reads.extend(planned.reads.iter().cloned());
+        }
     }
 }

@@ -19,6 +19,9 @@ pub struct Status {
     pub uid: String,
     /// `None` until a manifest is accepted.
     pub url: Option<String>,
+    /// The one that a destroyed issuer had.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub former_url: Option<String>,
     pub generation: u64,
     /// Whether all four conditions are true.
     pub ready: bool,

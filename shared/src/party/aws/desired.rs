@@ -1,6 +1,6 @@
 //! What a role should be: what the manifest states, and the restrictions that others have put on it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use keywell_model::hash::short_hash;
 use keywell_model::iam::{Policy, Statement};
@@ -12,7 +12,7 @@ use super::role::{self, Role};
 use super::settings::{self, AwsOutputs};
 use super::trust::{self, Principal};
 use super::{Aws, guard};
-use crate::party::contract::Pair;
+use crate::party::contract::{Pair, Scope};
 
 pub(super) struct Target<'a> {
     pair: &'a Pair<'a, Aws>,
@@ -51,18 +51,30 @@ impl<'a> Target<'a> {
         };
         target.role.trust = target.trust(&pair.desired.subject);
         target.note_trust();
-        target.plan_boundary();
         target.plan_inline();
+        target.plan_boundary();
         target.plan_attached();
         Ok(target)
+    }
+
+    /// The one for workloads to use.
+    pub(super) fn audience(&self) -> String {
+        audiences(self.pair, self.current).remove(0)
     }
 
     /// The trust policy as it would be for `subject`.
     pub(super) fn trust(&self, subject: &str) -> Policy {
         let (pair, principal) = (self.pair, self.principal());
         let plain = principal.statement(subject, &audiences(pair, self.current));
-        let (own, others): (Vec<_>, Vec<_>) =
+        let (mut own, others): (Vec<_>, Vec<_>) =
             self.current.trust.statements().partition(|&it| principal.is_alone_in(it));
+        // One for another caller must not become a way round the conditions on this one.
+        let doors = own.iter().copied().filter(|&it| trust::lets_tokens_in(it));
+        let fit = |&it: &Statement<'_>| {
+            (principal.selection(it)[0].contains(subject), principal.further_tests(it).count())
+        };
+        let selection = doors.max_by_key(fit).map(|it| principal.selection(it));
+        own.retain(|&it| !trust::lets_tokens_in(it) || Some(principal.selection(it)) == selection);
         let mut statements = Vec::from_iter(own.into_iter().map(|old| {
             let mut new = if pair.adopted().is_some() { old.0.clone() } else { plain.clone() };
             new["Condition"] = plain["Condition"].clone();
@@ -100,15 +112,25 @@ impl<'a> Target<'a> {
 
     fn plan_boundary(&mut self) {
         let (present, stacks) = (&self.current.boundary, &self.pair.scope.stack.role_boundary_arn);
-        self.role.boundary.clone_from(stacks);
-        if present != stacks && self.is_kept(present, "permissions boundary") {
-            self.role.boundary.clone_from(present);
+        self.resource.own.insert(boundary(stacks));
+        // Unless the role is known to have had the stack's, this may be the stack's last one.
+        let is_others =
+            self.pair.has_set(&boundary(stacks)) && !self.pair.has_set(&boundary(present));
+        let mut stays = present != stacks && self.is_kept(present, "permissions boundary");
+        // IAM would not let its Denies be copied to the role before it is replaced.
+        if !stays && is_others && self.current.document(present).denies().next().is_some() {
+            let message =
+                format!("the role's boundary is {present}, whose Denies the stack's would lift");
+            let hint = "put those in an inline policy of the role, then take that boundary off";
+            (self.problem, stays) = (Some(Problem::new(Reason::Foreign, message, hint)), true);
         }
+        self.role.boundary.clone_from(if stays { present } else { stacks });
     }
 
     fn plan_inline(&mut self) {
         let Pair { scope, desired, .. } = self.pair;
-        let secrets = &desired.custody.readable;
+        let secrets = &self.pair.custody().readable;
+        self.resource.reads.clone_from(secrets);
         let stated = desired.grant.settings.inline_policy.as_ref().map(policy::inline);
         self.resource.own.extend(stated.iter().flat_map(Policy::denies).map(deny));
         let own = [
@@ -126,7 +148,7 @@ impl<'a> Target<'a> {
 
         for (name, present) in &self.current.inline {
             let is_others = |it: &Statement<'_>| match name.as_str() {
-                GUARD_POLICY => it.sid().is_none_or(|sid| !sid.starts_with(guard::SID)),
+                GUARD_POLICY => !guard::has(*it),
                 STATED_POLICY => {
                     !self.pair.has_set(&deny(*it)) && !self.resource.own.contains(&deny(*it))
                 }
@@ -193,6 +215,19 @@ impl<'a> Target<'a> {
     }
 }
 
+/// The role, less its way to secrets: their parameters may pass to another identity.
+pub(super) fn released(scope: &Scope<'_>, role: &Role) -> Role {
+    let mut role = role.clone();
+    if let Some(secrets) = role.inline.get_mut(SECRETS_POLICY) {
+        *secrets = policy::with_denies(&Policy::default(), secrets.denies());
+    }
+    if let Some(present) = role.inline.get_mut(GUARD_POLICY) {
+        let closed = guard::policy(scope.stack, scope.url, &BTreeSet::new());
+        *present = policy::with_denies(&closed, present.denies().filter(|&it| !guard::has(it)));
+    }
+    role
+}
+
 /// Whether the role's audiences are its own business, and not the manifest's.
 pub(super) fn keeps_audiences(pair: &Pair<'_, Aws>) -> bool {
     pair.ownership == Ownership::Adopted && pair.desired.grant.settings.audience.is_none()
@@ -217,11 +252,19 @@ fn check_manageable(pair: &Pair<'_, Aws>, path: &str) -> Result<()> {
         Err(Problem::new(Reason::Foreign, format!("{} {why}", role::describe(&role.name)), hint))
     };
     let is_new = pair.recorded.is_none() && !role.marker.starts_with(&pair.scope.marker);
+    let principal = Principal::new(pair.scope.stack, pair.scope.url);
+    let doors = role
+        .trust
+        .statements()
+        .filter(|&it| principal.is_alone_in(it) && trust::lets_tokens_in(it));
+    let callers = BTreeSet::from_iter(doors.map(|it| principal.selection(it)));
     if role.path != path {
         refuse(format!("lies outside {path}, where keywell has no rights"))
     } else if is_new && !["", &pair.scope.stack.role_boundary_arn].contains(&role.boundary.as_str())
     {
         refuse(format!("has the boundary {}, which the stack's would replace", role.boundary))
+    } else if is_new && callers.len() > 1 {
+        refuse("has statements for several of the issuer's subjects or audiences".to_owned())
     } else {
         Ok(())
     }
@@ -233,6 +276,10 @@ fn inline_deny(name: &str) -> String {
 
 fn attachment(arn: &str) -> String {
     format!("policy {arn}")
+}
+
+fn boundary(arn: &str) -> String {
+    format!("boundary {arn}")
 }
 
 fn deny(statement: Statement<'_>) -> String {

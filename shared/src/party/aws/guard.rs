@@ -5,14 +5,14 @@
 
 use std::collections::BTreeSet;
 
-use keywell_model::iam::Policy;
+use keywell_model::iam::{Policy, Statement};
 use keywell_model::keys::discovery::{DISCOVERY_PATH, KEY_SET_PATH};
 use keywell_model::stack::{PARAMETER_CONTEXT, SECRETS_TAG, STACK_TAG, Stack};
 use serde_json::{Value, json};
 use url::Url;
 
 /// Begins the `Sid` of each statement, which tells it from one that someone has added.
-pub(super) const SID: &str = "Keywell";
+const SID: &str = "Keywell";
 const CHANGE_DNS: &str = "route53:ChangeResourceRecordSets";
 
 /// `own_secrets` are the names of the parameters that the role may decrypt.
@@ -40,6 +40,10 @@ pub(super) fn policy(stack: &Stack, issuer_url: &str, own_secrets: &BTreeSet<Str
         statement["Sid"] = format!("{SID}{number}").into();
         statement
     }))
+}
+
+pub(super) fn has(statement: Statement<'_>) -> bool {
+    statement.sid().is_some_and(|sid| sid.starts_with(SID))
 }
 
 /// Whoever can change a host's records, or delegate a zone above it, can become the issuer.

@@ -7,7 +7,7 @@ use keywell_model::change::{Action, Change};
 use keywell_model::state::{Claim, Resource};
 use keywell_model::{Name, Problem, Reason, Result};
 
-use super::desired::Target;
+use super::desired::{self, Target};
 use super::policy::{self, SESSIONS_POLICY};
 use super::provider::{self, Account};
 use super::role::{self, Edit, Role, Trust};
@@ -67,6 +67,7 @@ impl Planner for Aws {
         let edit = |edit| Write::Edit(desired.name.clone(), edit);
         plan.claims.push(Claim::new("role name", &pair.address));
         plan.resource = Some(resource.clone());
+        plan.notice = provider::lacks_audience(pair, &target.audience());
 
         let Some(current) = pair.current else {
             check_size(desired)?;
@@ -91,18 +92,19 @@ impl Planner for Aws {
         Problem::fail_on_any(problem.clone()).and(check_size(desired))
     }
 
-    fn remove(_: &Scope<'_>, removal: &Removal<'_, Self>) -> Writes<Self> {
+    fn remove(scope: &Scope<'_>, removal: &Removal<'_, Self>) -> Writes<Self> {
         let role = removal.object;
         let change = |action| Change::new(action, role::describe(&role.name));
-        match removal.disposal {
-            Disposal::Delete => {
-                vec![(change(Action::Delete), Write::DeleteRole(Box::new(role.clone())))]
-            }
-            Disposal::Release if removal.is_marked => {
-                vec![(change(Action::Release), Write::Edit(role.name.clone(), Edit::Unmark))]
-            }
-            Disposal::Release => Vec::new(),
+        if removal.disposal == Disposal::Delete {
+            return vec![(change(Action::Delete), Write::DeleteRole(Box::new(role.clone())))];
         }
+        let edits = role.edits(&desired::released(scope, role), &BTreeMap::new(), Trust::Narrows);
+        let edits = edits.into_iter().map(|step| (step.change, step.write));
+        let unmark = removal.is_marked.then(|| (change(Action::Release), Edit::Unmark));
+        edits
+            .chain(unmark)
+            .map(|(change, edit)| (change, Write::Edit(role.name.clone(), edit)))
+            .collect()
     }
 
     fn end_issued(_: &Scope<'_>, _: &Name, role: &Role, cutoff: Timestamp) -> Writes<Self> {

@@ -2,17 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use keywell_model::Result;
 use keywell_model::change::{Action, Change};
 use keywell_model::iam::Policy;
 use keywell_model::stack::layout::PROVIDER_ARN;
 use keywell_model::state::{Ownership, Resource};
 use keywell_model::text::join;
+use keywell_model::{Problem, Reason, Result};
 
 use super::plan::Write;
 use super::trust::Principal;
 use super::{Aws, desired, settings};
-use crate::party::contract::{Disposal, ObjectPlan, Pairing, Scope, Step};
+use crate::party::contract::{Disposal, ObjectPlan, Pair, Pairing, Scope, Step};
 
 /// The marker of a provider that its maker has left to other users. The last stack to go deletes it.
 pub(super) const RELEASED: &str = "keywell-released";
@@ -91,6 +91,19 @@ pub(super) fn plan(plan: &mut ObjectPlan<Write>, pairing: &Pairing<'_, Aws>) -> 
         plan.steps.push(Step::widening(change, write));
     }
     Ok(())
+}
+
+/// keywell adds only the audiences that the manifest states, and an adopted role may have another.
+pub(super) fn lacks_audience(pair: &Pair<'_, Aws>, audience: &str) -> Option<Problem> {
+    let provider = pair.shared.provider.as_ref().ok()?;
+    let is_there = provider.iter().any(|it| it.audiences.contains(audience));
+    (!is_there && desired::keeps_audiences(pair) && !wanted(pair.scope).contains(audience)).then(
+        || {
+            let message =
+                format!("the role takes the audience {audience}, and the OIDC provider does not");
+            Problem::new(Reason::Refused, message, "state the `audience` under `aws`")
+        },
+    )
 }
 
 /// Since this is planned again once the issuer's roles are gone, of two issuers that leave at once

@@ -1,5 +1,7 @@
 //! A role's trust policy.
 
+use std::collections::BTreeSet;
+
 use keywell_model::iam::{Condition, Policy, Statement};
 use keywell_model::pattern;
 use keywell_model::stack::Stack;
@@ -54,6 +56,14 @@ impl Principal {
         statement
             .conditions()
             .filter(|test| !self.selects(test, "sub") && !self.selects(test, "aud"))
+    }
+
+    /// The subjects and the audiences that a statement lets in.
+    pub(super) fn selection(&self, statement: Statement<'_>) -> [BTreeSet<String>; 2] {
+        ["sub", "aud"].map(|claim| {
+            let tests = statement.conditions().filter(|test| self.selects(test, claim));
+            tests.flat_map(|test| test.values).collect()
+        })
     }
 
     /// The audiences that a policy names in full.

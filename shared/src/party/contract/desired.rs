@@ -20,6 +20,8 @@ pub(crate) struct Scope<'a> {
     /// How every marker here begins. It differs by connection, so that two connections to one
     /// party leave each other's objects be.
     pub marker: String,
+    /// All at which the issuer wants something, or may have something.
+    pub connections: BTreeSet<Name>,
     /// `None` in a teardown.
     pub manifest: Option<&'a Manifest>,
     /// In a teardown: the last manifest, whose `deletionPolicy` may not have reached the party.
@@ -42,7 +44,7 @@ pub(crate) struct Scope<'a> {
 pub(crate) struct Custody {
     /// The parameters that its workload may read, since they can hold no one else's secret.
     pub readable: BTreeSet<String>,
-    /// The parameters that it is to have, each with the identity whose secret is still there.
+    /// The parameters that it is to have, each with the identity whose secret or reader is still there.
     pub occupied: BTreeMap<String, Name>,
     /// When the sessions that could read its secrets were last ended.
     pub exposed_until: Option<Timestamp>,
@@ -54,7 +56,7 @@ impl Custody {
         let Some(holder) = self.occupied.get(parameter) else { return Ok(()) };
         Err(Problem::new(
             Reason::Pending,
-            format!("the parameter {parameter} still holds the secret of {holder}"),
+            format!("the parameter {parameter} is still that of {holder}"),
             format!(
                 "keywell deletes it once {holder} cannot read it; if keywell did not make it, delete it yourself"
             ),
@@ -76,7 +78,6 @@ pub(crate) struct Desired<P: Rules> {
     /// The pattern for a token's `sub`.
     pub subject: String,
     pub grant: Grant<P::Settings>,
-    pub custody: Custody,
 }
 
 /// The identities that the manifest wants at a connection to `party`, by name.
@@ -98,7 +99,6 @@ pub(crate) fn desired<P: Rules>(scope: &Scope<'_>, party: &Name) -> Result<Vec<D
             name: name.clone(),
             subject: identity.subject(),
             grant: grant.parse()?,
-            custody: scope.custody.get(name).cloned().unwrap_or_default(),
         });
     }
     Ok(all)

@@ -96,6 +96,11 @@ pub(crate) trait Planner: Rules {
     /// the steps are applied, planning again gives none.
     fn plan_object(plan: &mut ObjectPlan<Self::Write>, pair: &Pair<'_, Self>) -> Result<()>;
 
+    /// The parameter for the identity's secret, if it holds another identity's, and that identity.
+    fn occupant(_: &Pair<'_, Self>) -> Option<(String, Name)> {
+        None
+    }
+
     /// Deletes one object, or takes its marker and keywell's secrets off it.
     fn remove(scope: &Scope<'_>, removal: &Removal<'_, Self>) -> Writes<Self>;
 

@@ -39,7 +39,7 @@ impl Owners<'_> {
         // Where the three disagree on whether to keep the object, it is kept.
         if let Some((recorded_for, resource)) = recorded {
             ownership = ownership.max(resource.ownership);
-            if scope.grant(scope.manifest, identity).is_none() {
+            if resource.is_renamed || scope.grant(scope.manifest, identity).is_none() {
                 identity = recorded_for;
             }
         }
@@ -55,7 +55,7 @@ impl Scope<'_> {
         let manifests = self.last_manifest.iter().chain(&self.manifest);
         let names = (self.recorded.objects().map(|(name, _)| name))
             .chain(self.lineage.renamed.keys())
-            .chain(self.lineage.replaced.keys())
+            .chain(self.lineage.replaced.iter().map(|it| &it.former))
             .chain(manifests.flat_map(|manifest| manifest.identities.keys()));
         Owners { scope: self, labelled: names.map(|name| (Marker::label(name), name)).collect() }
     }
@@ -63,6 +63,25 @@ impl Scope<'_> {
     /// Whether an object is worth reading in full: it is recorded, or marked as the issuer's.
     pub(crate) fn may_own(&self, id: &str, marker: &str) -> bool {
         marker.starts_with(&self.marker) || self.recorded.with_id(id).is_some()
+    }
+
+    /// The issuer's other connection that a marker is of. Both then lead to the same server.
+    pub(crate) fn sibling(&self, marker: &str) -> Option<&Name> {
+        let mut others = self.connections.iter().filter(|&other| other != self.connection);
+        others.find(|other| marker.starts_with(&self.stack.connection_marker(self.issuer, other)))
+    }
+
+    /// The terms on which the identity had this object at a connection that it has left for this one.
+    pub(super) fn brought_along(&self, identity: &Name, marker: &str) -> Option<Ownership> {
+        let former = self.sibling(marker)?;
+        let marker = Marker::parse(&self.stack.connection_marker(self.issuer, former), marker)?;
+        let grants = &self.manifest?.identities.get(identity)?.grants;
+        (marker.label == Marker::label(identity) && grants.at(former).is_none())
+            .then_some(marker.ownership)
+    }
+
+    pub(crate) fn is_wanted(&self, connection: &Name) -> bool {
+        self.manifest.is_some_and(|manifest| manifest.connections().contains_key(connection))
     }
 
     fn grant<'m>(&self, manifest: Option<&'m Manifest>, identity: &Name) -> Option<&'m Grant> {

@@ -6,7 +6,7 @@ use keywell_model::state::{Marker, Ownership, Resource};
 use keywell_model::{Name, Problem, Reason, Result};
 
 use super::owner::{Owner, asked_ownership};
-use super::{Desired, Observed, Planner, Scope};
+use super::{Custody, Desired, Observed, Planner, Scope};
 
 /// An object at a party, whoever made it.
 #[derive(Clone)]
@@ -66,6 +66,10 @@ impl<P: Planner> Pair<'_, P> {
     /// The object, if it was adopted. It keeps whatever the manifest does not state.
     pub(crate) fn adopted(&self) -> Option<&P::Object> {
         self.current.filter(|_| self.ownership == Ownership::Adopted)
+    }
+
+    pub(crate) fn custody(&self) -> Custody {
+        self.scope.custody.get(&self.desired.name).cloned().unwrap_or_default()
     }
 
     /// Whether keywell [answers for](Resource::own) a setting. It lifts no other restriction.
@@ -216,8 +220,9 @@ fn take<'a, P: Planner>(
         };
     };
     let current = Some(found.object.as_ref().map_err(Clone::clone)?);
-    match owner {
-        Some(owner) if owner.ownership == Ownership::Adopted => pair(current, Ownership::Adopted),
+    let ownership = owner.as_ref().map(|owner| owner.ownership);
+    match ownership.or_else(|| scope.brought_along(&desired.name, &found.marker)) {
+        Some(Ownership::Adopted) => pair(current, Ownership::Adopted),
         Some(_) => pair(current, asked),
         None if Marker::is_anyones(&found.marker) => Err(another_issuers(&found.title)),
         None if asked == Ownership::Adopted => pair(current, asked),
@@ -248,7 +253,7 @@ pub(crate) fn foreign(object: &str) -> Problem {
 fn another_issuers(object: &str) -> Problem {
     Problem::new(
         Reason::Claimed,
-        format!("{object} belongs to another issuer or stack"),
+        format!("{object} belongs to another connection, issuer or stack"),
         "use another name, or release it there with `deletionPolicy: retain`",
     )
 }

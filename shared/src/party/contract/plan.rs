@@ -39,6 +39,7 @@ pub(crate) fn plan<P: Planner>(
         }
         plan.identities.insert(name.clone(), object);
     }
+    plan.occupants = pairing.pairs.values().flatten().filter_map(P::occupant).collect();
     let in_use = observed.found.iter().filter(|found| pairing.in_use.contains(&found.address));
     plan.managed = in_use.map(|found| found.title.clone()).collect();
 

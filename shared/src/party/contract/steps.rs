@@ -20,6 +20,8 @@ pub(crate) struct Plan<W> {
     pub held: BTreeSet<String>,
     /// The titles of the objects that identities have.
     pub managed: BTreeSet<String>,
+    /// The parameters that are seen to hold the secret of another identity than they are to, and whose.
+    pub occupants: BTreeMap<String, Name>,
     /// The party that this is for, and which of its servers.
     pub party: Option<Name>,
     pub server: Option<String>,
@@ -108,7 +110,17 @@ impl<W> Plan<W> {
     }
 
     pub(crate) fn map<V>(self, convert: &impl Fn(W) -> V) -> Plan<V> {
-        let Self { shared, identities, cleanup, departures, held, managed, party, server } = self;
+        let Self {
+            shared,
+            identities,
+            cleanup,
+            departures,
+            held,
+            managed,
+            occupants,
+            party,
+            server,
+        } = self;
         let identities = identities.into_iter().map(|(name, object)| (name, object.map(convert)));
         let departures = departures.into_iter().map(|departure| {
             let Departure { identity, id, steps, leftover, meanwhile } = departure;
@@ -122,6 +134,7 @@ impl<W> Plan<W> {
             departures: departures.collect(),
             held,
             managed,
+            occupants,
             party,
             server,
         }
@@ -130,9 +143,9 @@ impl<W> Plan<W> {
 
 impl<W> Default for Plan<W> {
     fn default() -> Self {
-        let (shared, identities, cleanup, departures, held, managed, party, server) =
+        let (shared, identities, cleanup, departures, held, managed, occupants, party, server) =
             Default::default();
-        Self { shared, identities, cleanup, departures, held, managed, party, server }
+        Self { shared, identities, cleanup, departures, held, managed, occupants, party, server }
     }
 }
 

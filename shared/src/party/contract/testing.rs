@@ -1,6 +1,6 @@
 //! What a planner is given, from the `identities` of a manifest.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use keywell_model::Name;
@@ -31,7 +31,7 @@ impl Scene {
         let manifest = json!({"version": 1, "name": "home", "identities": identities});
         let manifest = serde_json::from_value(manifest).unwrap();
         Self {
-            lineage: Lineage::default().under(&manifest, BTreeMap::new()),
+            lineage: Lineage::default().under(&manifest, BTreeSet::new()),
             cutoff: None,
             stack: Stack::example(),
             connection: Name::literal(party),
@@ -66,6 +66,7 @@ impl Scene {
             url: URL,
             connection: &self.connection,
             marker: self.stack.connection_marker(&self.manifest.name, &self.connection),
+            connections: self.manifest.connections().into_keys().collect(),
             manifest: (!self.is_teardown).then_some(&self.manifest),
             last_manifest: self.is_teardown.then_some(&self.manifest),
             lineage: &self.lineage,

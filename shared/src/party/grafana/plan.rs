@@ -50,7 +50,7 @@ impl Planner for Grafana {
         let settings = &identity.grant.settings;
         let parameter = token_parameter(scope, identity);
         let stored = pair.shared.stored.get(&identity.name);
-        let mut may_store = identity.custody.check_vacant(&parameter);
+        let mut may_store = pair.custody().check_vacant(&parameter);
         if stored.is_some_and(|stored| !stored.is_ours) && pair.ownership != Ownership::Adopted {
             may_store = Err(foreign(&format!("the parameter {parameter}")));
         } else {
@@ -82,6 +82,16 @@ impl Planner for Grafana {
         let chores = rotation.chores(&current.tokens).into_iter();
         plan.steps.extend(chores.map(|chore| chore_step(pair, current, &rotation, chore)));
         Ok(())
+    }
+
+    fn occupant(pair: &Pair<'_, Self>) -> Option<(String, Name)> {
+        let Pair { scope, desired, .. } = pair;
+        let stored = pair.shared.stored.get(&desired.name).filter(|stored| stored.is_ours)?;
+        let holder = scope.lineage.name_of(&stored.holder()?).clone();
+        // The account's own token may be from before a rename that is long forgotten.
+        let mut own = pair.current.into_iter().flat_map(|account| &account.tokens);
+        (holder != desired.name && own.all(|token| Some(&token.name) != stored.name.as_ref()))
+            .then(|| (token_parameter(scope, desired), holder))
     }
 
     fn remove(scope: &Scope<'_>, removal: &Removal<'_, Self>) -> Writes<Self> {

@@ -6,7 +6,7 @@
 //! the versions of a parameter that is made anew start over.
 
 use jiff::Timestamp;
-use keywell_model::Period;
+use keywell_model::{Name, Period};
 
 use super::Grafana;
 use super::account::Token;
@@ -27,6 +27,13 @@ pub(crate) struct StoredToken {
     pub is_exposed: bool,
     /// Whether keywell created the parameter.
     pub is_ours: bool,
+}
+
+impl StoredToken {
+    /// The identity that it was issued for, at whichever connection.
+    pub(super) fn holder(&self) -> Option<Name> {
+        self.name.as_ref()?.strip_prefix("keywell-")?.split(' ').nth(1)?.parse().ok()
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -7,7 +7,7 @@ use keywell_model::{Period, Problem, Reason, Result};
 use serde_json::json;
 
 use super::Vault;
-use super::role::{self, GLOB, Role, split};
+use super::role::{self, GLOB, Role, TokenType, split};
 use super::settings::VaultOutputs;
 use crate::party::contract::Pair;
 
@@ -64,6 +64,7 @@ fn limits(role: &Role) -> Role {
         token_bound_cidrs: role.token_bound_cidrs.clone(),
         token_explicit_max_ttl: role.token_explicit_max_ttl,
         token_num_uses: role.token_num_uses,
+        token_type: Some(role.token_type).filter(|&it| it != TokenType::Batch).unwrap_or_default(),
         token_no_default_policy: role.token_no_default_policy,
         clock_skew_leeway: tighter(role.clock_skew_leeway, 60),
         expiration_leeway: tighter(role.expiration_leeway, 150),

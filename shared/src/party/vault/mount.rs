@@ -44,7 +44,11 @@ pub(super) struct Mount {
 }
 
 impl Mount {
+    /// An issuer has one mount in a Vault, so it passes from a connection that is given up to the next.
     pub(super) fn is_ours(&self, scope: &Scope<'_>) -> bool {
+        if let Some(other) = scope.sibling(&self.description) {
+            return scope.is_wanted(scope.connection) && !scope.is_wanted(other);
+        }
         self.description == scope.marker
             || scope.recorded.shared.as_ref().is_some_and(|recorded| recorded.id == self.accessor)
     }

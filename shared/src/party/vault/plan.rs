@@ -129,7 +129,14 @@ impl Planner for Vault {
             Some(_) if pairing.pairs.values().flatten().all(|pair| pair.adopted().is_some()) => {
                 return Ok(());
             }
-            Some(_) => {
+            Some(found) => {
+                if let Some(other) = scope.sibling(&found.description) {
+                    let message = format!(
+                        "{object} is in use through {other}, which leads to the same Vault"
+                    );
+                    let hint = "give all of the issuer's identities there the same `connection`";
+                    return Err(Problem::new(Reason::Claimed, message, hint));
+                }
                 let hint = "move that mount, or manage a role on it with `adopt: MOUNT/ROLE`";
                 return Err(foreign(&object).with_hint(hint));
             }

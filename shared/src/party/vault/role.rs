@@ -41,12 +41,24 @@ pub(crate) struct Role {
     pub(super) token_explicit_max_ttl: u64,
     pub(super) token_period: u64,
     pub(super) token_num_uses: u64,
+    pub(super) token_type: TokenType,
     pub(super) token_no_default_policy: bool,
     #[serde(deserialize_with = "nullable")]
     pub(super) token_bound_cidrs: BTreeSet<String>,
     pub(super) clock_skew_leeway: i64,
     pub(super) expiration_leeway: i64,
     pub(super) not_before_leeway: i64,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum TokenType {
+    #[default]
+    #[serde(rename = "", alias = "default")]
+    Unset,
+    Service,
+    /// Cannot be revoked.
+    Batch,
 }
 
 impl Role {

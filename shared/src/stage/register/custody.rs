@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use keywell_model::Name;
 use keywell_model::manifest::Manifest;
 use keywell_model::stack::Stack;
-use keywell_model::state::{Purpose, Registered, Secret};
+use keywell_model::state::{Purpose, Registered, Resources, Secret};
 
 use super::outputs::{self, Output};
 use crate::party;
@@ -24,14 +24,20 @@ pub(super) fn of(
     let mut wanted = outputs::desired(stack, manifest, None, &BTreeMap::new());
     wanted.retain(|_, output| output.is_secret);
 
+    let readers = record.connections.values().filter(|it| it.party.iter().any(reads_secrets));
+    let readers = Vec::from_iter(readers.flat_map(Resources::objects));
+
     let mut all = BTreeMap::<Name, Custody>::new();
     for (name, output) in &wanted {
         let Some(identity) = &output.purpose.identity else { continue };
         let custody = all.entry(identity.clone()).or_default();
         let recorded = record.parameters.get(name);
-        if let Some(holder) =
-            recorded.and_then(|it| it.identity.as_ref()).filter(|&it| it != identity)
-        {
+        let readers = readers.iter().filter(|(_, resource)| resource.reads.contains(name));
+        let mut holders = recorded
+            .and_then(|it| it.identity.as_ref())
+            .into_iter()
+            .chain(readers.map(|(reader, _)| *reader));
+        if let Some(holder) = holders.find(|&it| it != identity) {
             custody.occupied.insert(name.clone(), holder.clone());
         } else if secret(output, recorded) == Secret::Held {
             custody.readable.insert(name.clone());
@@ -46,11 +52,9 @@ pub(super) fn of(
             custody.readable.insert(name.clone());
         }
     }
-    for resources in record.connections.values().filter(|it| it.party.iter().any(reads_secrets)) {
-        for (identity, resource) in resources.objects() {
-            if let Some(custody) = all.get_mut(identity) {
-                custody.exposed_until = custody.exposed_until.max(resource.ended_at);
-            }
+    for (identity, resource) in readers {
+        if let Some(custody) = all.get_mut(identity) {
+            custody.exposed_until = custody.exposed_until.max(resource.ended_at);
         }
     }
     all

@@ -60,6 +60,9 @@ impl Issuer {
             }
         }
         recall::follow_renames(&mut record, &published.keyring.lineage);
+        if let Some(manifest) = published.keyring.manifest() {
+            recall::note_retention(&mut record, manifest);
+        }
         let Keyring { confirmation, lifecycle, .. } = &published.keyring;
         let is_confirmed = confirmation.is_some() && *confirmation != record.confirmation;
         // With no record at all, the manifest has passed the guard against its forerunner, or SSM.
@@ -101,6 +104,12 @@ impl Issuer {
         self.custody.values().any(|custody| custody.occupied.contains_key(parameter))
     }
 
+    /// What a party sees in a parameter outweighs the record, which may be a restored one.
+    pub(super) fn recall_occupants(&mut self, stack: &Stack, occupants: BTreeMap<String, Purpose>) {
+        self.record.parameters.extend(occupants);
+        self.custody = self.custody_in(stack, &self.record);
+    }
+
     /// Outputs in SSM say at which connections the issuer has something, whatever the record and the
     /// manifest say. They become the record's unless that would let a restore remove their objects.
     pub(super) fn recall_outputs(&mut self, stack: &Stack, parameters: &Parameters) {
@@ -137,6 +146,12 @@ impl Issuer {
     pub(super) fn abandonment(&self, connection: &Name) -> Option<String> {
         let input = self.keyring().inputs.get(&Input::Abandon(connection.as_str()).to_string())?;
         Some(input.version_id.clone())
+    }
+
+    /// Whether what cannot be removed at the connection is to be forgotten.
+    pub(super) fn abandons(&self, connection: &Name) -> bool {
+        self.keyring().abandoned.contains(connection)
+            && self.abandonment(connection) != self.recorded(connection).spent_abandonment
     }
 
     pub(super) fn keyring(&self) -> &Keyring {
@@ -203,6 +218,7 @@ impl Issuer {
             url: keyring.url.as_deref().or(self.record.url.as_deref()).unwrap_or_default(),
             connection,
             marker: stack.connection_marker(&keyring.name, connection),
+            connections: self.connections(),
             manifest: self.manifest(),
             last_manifest: if self.manifest().is_none() { keyring.manifest() } else { None },
             lineage: &keyring.lineage,

@@ -8,7 +8,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use keywell_model::event::{ReplaceReply, Replacement};
 use keywell_model::keys::{Algorithm, KeySet, PublicKey};
 use keywell_model::stack::layout;
-use keywell_model::state::{Claim, Phase, Resources};
+use keywell_model::state::{Claim, Phase, Purpose, Resources};
 use keywell_model::text::join;
 use keywell_model::{Name, Problem, Reason, Result};
 
@@ -41,6 +41,7 @@ pub(super) struct ObservedParty {
     pub owners: BTreeMap<Claim, Name>,
     /// What would be recorded if every step ran.
     prospect: Resources,
+    occupants: BTreeMap<String, Purpose>,
 }
 
 impl Register {
@@ -58,6 +59,8 @@ impl Register {
         let served = &Cache::default();
         let parties = self.observe_parties(&issuer, issuer.connections(), served, freshness);
         let (mut parties, values) = tokio::join!(parties, self.parameter_values(&issuer));
+        let occupants = parties.values().flatten().flat_map(|party| party.occupants.clone());
+        issuer.recall_occupants(&self.env.stack, occupants.collect());
         let parameters = async {
             let mut parameters = Parameters::new(values?);
             let seen =
@@ -186,7 +189,10 @@ impl Register {
             owners = self.claims().rivals(claims, issuer.name()).await?;
         }
         let prospect = Outcome::expected(&plan, scope.recorded).resources;
-        Ok(ObservedParty { observation, barrier, notice, owners, prospect })
+        let occupants = plan.occupants.into_iter();
+        let occupants =
+            occupants.map(|(name, holder)| (name, Purpose::of(&holder, connection))).collect();
+        Ok(ObservedParty { observation, barrier, notice, owners, prospect, occupants })
     }
 
     /// Trust is widened only in an issuer that this function has itself just fetched.

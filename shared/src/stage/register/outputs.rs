@@ -6,9 +6,12 @@ use keywell_model::change::{Action, Change};
 use keywell_model::manifest::Manifest;
 use keywell_model::stack::{Stack, layout};
 use keywell_model::state::{Claim, Purpose, Resource, Resources};
+use keywell_model::text::join;
 use keywell_model::{Name, Problem, Reason};
 
 use crate::party;
+
+const STORED_AT: &str = "stored-at";
 
 /// A parameter that the manifest calls for.
 #[derive(Debug, Default)]
@@ -119,6 +122,19 @@ pub(super) fn desired(
                 may_adopt: grant.adopt.is_some(),
             };
             outputs.insert(grant.parameter(&stack.name, &manifest.name, identity, field), output);
+        }
+        // Only what lies under the issuer's path leads to an object once the state is lost.
+        if info.outputs.iter().all(|&field| grant.parameters.contains_key(field)) {
+            let name = layout::output_parameter(
+                &stack.name,
+                &manifest.name,
+                identity,
+                connection,
+                STORED_AT,
+            );
+            let value = resource.map(|_| join(grant.parameters.values()));
+            let purpose = Purpose::of(identity, connection);
+            outputs.insert(name, Output { purpose, value, ..Output::default() });
         }
     }
     outputs

@@ -87,7 +87,11 @@ impl<'a> Progress<'a> {
             let has_lapsed = issuer.keyring().lifecycle == Lifecycle::Destroyed
                 && !matches!(resources.doubt, Some(Doubt::Until(until)) if now < until)
                 && resources.is_empty();
-            if is_done || has_lapsed || issuer.keyring().abandoned.contains(connection) {
+            let is_waiting = manifest.is_some()
+                && problems
+                    .iter()
+                    .any(|it| matches!(it.reason, Reason::Pending | Reason::RemovalHeld));
+            if is_done || has_lapsed || (issuer.abandons(connection) && !is_waiting) {
                 self.record.connections.insert(connection.clone(), resources);
                 recall::abandon(&mut self.record, connection);
                 self.unobserved.remove(connection);
@@ -109,6 +113,14 @@ impl<'a> Progress<'a> {
         if !self.unobserved.contains(connection) {
             resources.abandonment = issuer.abandonment(connection);
         }
+        let is_taken_up = manifest.is_some_and(|it| it.connections().contains_key(connection))
+            && ((succeeded && !was_settled) || issuer.recorded(connection).party.is_none())
+            && !self.unobserved.contains(connection);
+        resources.spent_abandonment = if is_taken_up {
+            issuer.abandonment(connection)
+        } else {
+            issuer.recorded(connection).spent_abandonment.clone()
+        };
         // A connection where nothing was ever tried is left out, so that a misspelt one can go.
         if succeeded || self.record.connections.contains_key(connection) {
             self.record.connections.insert(connection.clone(), resources);
@@ -248,7 +260,8 @@ impl<'a> Progress<'a> {
         }
         // The role has been let at the new parameter in this pass, or an earlier one.
         let readable = self.issuer.custody.get(identity).map(|custody| &custody.readable);
-        let mut successors = desired.iter().filter(|(_, it)| it.purpose.grant() == purpose.grant());
+        let mut successors =
+            desired.iter().filter(|(_, it)| it.is_secret && it.purpose.grant() == purpose.grant());
         let has_moved = self.is_served(identity, connection)
             && self.reader_is_ready(identity)
             && successors.all(|(name, _)| readable.is_some_and(|it| it.contains(name)));

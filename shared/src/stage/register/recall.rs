@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use keywell_model::Name;
-use keywell_model::state::{Leftover, Lineage, Purpose, Registered, Status};
+use keywell_model::manifest::{DeletionPolicy, Manifest};
+use keywell_model::state::{Leftover, Lineage, Ownership, Purpose, Registered, Resource, Status};
 
 use crate::party;
 
@@ -40,6 +41,7 @@ pub(super) fn follow_renames(record: &mut Registered, lineage: &Lineage) {
     for resources in record.connections.values_mut() {
         for (former, heir) in &lineage.renamed {
             let Some(resource) = resources.identities.remove(former) else { continue };
+            let resource = Resource { is_renamed: true, ..resource };
             if resources.identities.contains_key(heir) {
                 resources.outgoing.push((heir.clone(), resource));
             } else {
@@ -51,6 +53,17 @@ pub(super) fn follow_renames(record: &mut Registered, lineage: &Lineage) {
     let holders = record.parameters.values_mut().flat_map(|purpose| &mut purpose.identity);
     for identity in outgoing.map(|(identity, _)| identity).chain(holders) {
         *identity = lineage.name_of(identity).clone();
+    }
+}
+
+/// A `retain` counts once it is accepted, although the party may be down until the identity is gone.
+pub(super) fn note_retention(record: &mut Registered, manifest: &Manifest) {
+    let grants = manifest.grants().filter(|(_, it)| it.deletion_policy == DeletionPolicy::Retain);
+    for (identity, grant) in grants {
+        let resources = record.connections.get_mut(grant.connection());
+        if let Some(resource) = resources.and_then(|it| it.identities.get_mut(identity)) {
+            resource.ownership = resource.ownership.max(Ownership::Retained);
+        }
     }
 }
 

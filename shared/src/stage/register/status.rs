@@ -52,6 +52,7 @@ pub(super) fn build(
         name: keyring.name.clone(),
         uid: keyring.uid.clone(),
         url: keyring.url.clone(),
+        former_url: registered.url.clone().filter(|_| keyring.lifecycle == Lifecycle::Destroyed),
         generation: keyring.generation,
         ready: conditions.iter().all(|condition| condition.status),
         lifecycle: keyring.lifecycle,

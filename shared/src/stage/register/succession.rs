@@ -42,7 +42,7 @@ pub(super) fn judge(
             |problem: &Problem| issuer.is_preview() && problem.reason == Reason::RemovalHeld;
         plan.judge(|identity| obstacle(identity).is_some_and(|it| !is_shown(it)));
         for (identity, object) in &mut plan.identities {
-            object.notice = obstacle(identity).cloned();
+            object.notice = obstacle(identity).cloned().or(object.notice.take());
         }
     }
     obstacles.values().any(|problem| problem.reason == Reason::Pending)
@@ -56,22 +56,24 @@ impl Judge<'_> {
         connection: &Name,
         party: Option<&Name>,
     ) -> Option<Problem> {
-        let issuer = self.issuer;
-        let manifest = issuer.manifest()?;
-        let heir = issuer.keyring().lineage.replaced.get(identity).unwrap_or(identity);
-        let grants = manifest.identities.get(heir).map(|heir| &heir.grants);
-        let moved = || grants?.iter().find(|grant| Some(&grant.party) == party);
-        if let Some(grant) = grants.and_then(|grants| grants.at(connection)).or_else(moved) {
-            let at = grant.connection();
-            return (!self.is_in_service(heir, at)).then(|| {
-                let message = format!("the old object stays until {heir} is in service at {at}");
-                Problem::new(
-                    Reason::Pending,
-                    message,
-                    "mend what keeps that from working, or undo the change",
-                )
-            });
+        let manifest = self.issuer.manifest()?;
+        if let Some(problem) = self.unknown(identity, connection) {
+            return Some(problem);
         }
+        let heir = self.issuer.keyring().lineage.heir(identity, connection);
+        let grants = &manifest.identities.get(heir)?.grants;
+        let moved = || grants.iter().find(|grant| Some(&grant.party) == party);
+        let at = grants.at(connection).or_else(moved)?.connection();
+        (!self.is_in_service(heir, at)).then(|| {
+            let message = format!("the old object stays until {heir} is in service at {at}");
+            let hint = "mend what keeps that from working, or undo the change";
+            Problem::new(Reason::Pending, message, hint)
+        })
+    }
+
+    /// Fails for an object that is newer than the record, and may be in service.
+    fn unknown(&self, identity: &Name, connection: &Name) -> Option<Problem> {
+        let issuer = self.issuer;
         if issuer.knows_of(identity, connection) {
             return None;
         }

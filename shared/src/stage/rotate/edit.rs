@@ -1,9 +1,10 @@
 //! What a new manifest does to the objects of the one in force.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use keywell_model::Name;
 use keywell_model::manifest::{Identity, Manifest};
+use keywell_model::state::Succession;
 
 use super::draft::Draft;
 
@@ -65,10 +66,12 @@ impl<'a> Edit<'a> {
         })
     }
 
-    /// The identities that lose an object, each with one that gains its like there.
-    pub(super) fn look_alikes(&self) -> BTreeMap<Name, Name> {
-        let pair =
-            |old: &Object| Some((old.identity.clone(), self.look_alike(old)?.identity.clone()));
+    /// The objects that go while another identity gains their like.
+    pub(super) fn look_alikes(&self) -> BTreeSet<Succession> {
+        let pair = |old: &Object| {
+            let Object { identity: heir, connection } = self.look_alike(old)?.clone();
+            Some(Succession { former: old.identity.clone(), connection, heir })
+        };
         self.removed.iter().filter_map(pair).collect()
     }
 

@@ -1,5 +1,7 @@
 //! Manifests that are more often a slip than meant, and so wait for a confirmation.
 
+use std::collections::BTreeSet;
+
 use keywell_model::manifest::{KeySource, Manifest};
 use keywell_model::stack::layout::Input;
 use keywell_model::state::Phase;
@@ -48,7 +50,8 @@ fn mass_removal(edit: &Edit<'_>) -> Option<String> {
 
 /// What looks like a rename, and would lose the objects.
 fn doubtful_renames(edit: &Edit<'_>) -> Vec<String> {
-    let look_alikes = edit.look_alikes().into_iter().map(|(old, new)| {
+    let pairs = BTreeSet::from_iter(edit.look_alikes().into_iter().map(|it| (it.former, it.heir)));
+    let look_alikes = pairs.into_iter().map(|(old, new)| {
         let remedy = match edit.manifest.identities.get(&old) {
             Some(_) => format!("name them in {new}'s `adopt`"),
             None => format!("give {new} `renamedFrom: {old}`"),
