@@ -102,8 +102,8 @@ impl Console for Iam {
 
     fn plant(&mut self, url: &str, subject: &str) -> String {
         let (stack, name) = (Stack::example(), format!("theirs-{}", self.made));
-        let trust =
-            Policy::of([Principal::new(&stack, url).statement(subject, &["ci".to_owned()])]);
+        let audiences = ["ci", super::DEFAULT_AUDIENCE].map(str::to_owned);
+        let trust = Policy::of([Principal::new(&stack, url).statement(subject, &audiences)]);
         let path = role::workload_path(&stack);
         self.create(Role { name: name.clone(), path, trust, ..Role::default() });
         name
