@@ -124,7 +124,7 @@ class World:
     def delete(self, key: str, bucket: str | None = None) -> None:
         self.aws.s3.delete_object(Bucket=bucket or self.stack.control_bucket, Key=key)
 
-    def restore(self, issuer, backup):
+    def restore(self, issuer: str, backup: dict[str, bytes]) -> None:
         """Puts the issuer's part of the bucket back as it was, and lets the stack catch up."""
         self.erase(issuer)
         with self.stack.events_paused():

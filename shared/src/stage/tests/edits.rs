@@ -69,6 +69,8 @@ enum Edit {
     Drop,
     /// Of every workload.
     DropParty,
+    /// After the first workload.
+    CutShort,
     Rename,
     RenameWithoutSaying,
     ForgetRename,
@@ -93,6 +95,7 @@ fn turn() -> impl Strategy<Value = Turn> {
         Remove,
         Drop,
         DropParty,
+        CutShort,
         Rename,
         Rename,
         RenameWithoutSaying,
@@ -287,6 +290,7 @@ impl Game {
             (Edit::Remove, _) => drop(all.remove(&number)),
             (Edit::Drop, _) => drop(workload.grants.remove(party)),
             (Edit::DropParty, _) => all.values_mut().for_each(|it| drop(it.grants.remove(party))),
+            (Edit::CutShort, _) => all.retain(|it, _| *it == numbers[0]),
             (Edit::Rename, _) => {
                 workload.renamed_from = in_force;
                 workload.names.extend(new.names);
