@@ -145,7 +145,9 @@ def test_retain_leaves_the_objects_and_lets_go_of_them(world, issuer, key, how):
 
     after = world.trust(issuer)
     assert [found["subject"] for found in after["tailscale"]] == [SUBJECT]
-    assert after["roles"] == {"web": before["roles"]["web"] | {"tags": []}}
+    role = after["roles"]["web"]
+    assert role == before["roles"]["web"] | {"tags": [], "inline": role["inline"]}
+    assert role["inline"].keys() == before["roles"]["web"]["inline"].keys() - {"keywell-secrets"}
     assert "provider" not in after, "it must not outlive the documents"
     assert after["vault"] == before["vault"]
     assert len(after["grafana"]) == 1
