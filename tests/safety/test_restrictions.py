@@ -440,3 +440,14 @@ def test_a_vault_role_goes_back_to_tokens_that_can_be_revoked(world, issuer, key
 
     assert world.vault.read(path)["token_type"] == "default"
     assert_idle(world, issuer)
+
+
+def test_a_role_that_a_boundary_locks_can_be_let_go(world, issuer, key):
+    web, role = identity("grafana", aws={"deletionPolicy": "retain"}), world.role_name(issuer)
+    world.stack.apply(manifest(issuer, {"web": web}), key.jwks)
+    world.aws.iam.put_role_permissions_boundary(RoleName=role, PermissionsBoundary=DENY_ALL)
+
+    world.stack.destroy(issuer)
+
+    assert world.role(role)["boundary"] == DENY_ALL
+    assert "keywell-secrets" not in world.role(role)["inline"]

@@ -243,11 +243,13 @@ def test_a_restored_bucket_keeps_an_object_that_has_moved_since(world, issuer, k
     assert condition(world.status(issuer), "Registered")["reason"] == "RemovalHeld"
 
 
-def test_an_object_waits_for_its_look_alike_although_its_identity_stays(world, issuer, key):
+@pytest.mark.parametrize("name", ["web", "renamed"])
+def test_an_object_waits_for_its_look_alike_although_its_identity_stays(world, issuer, key, name):
     stack = world.stack
     stack.apply(manifest(issuer, {"web": identity("tailscale", "aws")}), key.jwks)
     before = world.identities(issuer)
-    split = manifest(issuer, {"web": identity("aws"), "site": identity("tailscale")})
+    staying = identity("aws") | ({} if name == "web" else {"renamedFrom": "web"})
+    split = manifest(issuer, {name: staying, "site": identity("tailscale")})
 
     with world.proxy.fail(400, **CREATE):
         confirm(world, stack.apply(split, ready=False))
@@ -306,3 +308,29 @@ def test_an_adopted_object_moves_to_another_connection_to_its_server(world, issu
     assert [found["id"] for found in world.identities(issuer)] == [theirs]
     assert status["outputs"]["web"].keys() == {issuer}
     assert status["leftBehind"] == []
+
+
+def test_a_restored_bucket_keeps_the_role_that_has_replaced_its_own(world, issuer, key):
+    stack, old, new = world.stack, f"old-{issuer}", f"new-{issuer}"
+    stack.apply(manifest(issuer, {"web": identity(aws={"roleName": old})}), key.jwks)
+    backup = world.backup(issuer)
+    stack.apply(manifest(issuer, {"web": identity(aws={"roleName": new})}))
+    before = world.role(new)
+
+    world.restore(issuer, backup)
+
+    assert world.role(new) == before
+    assert condition(world.status(issuer), "Registered")["reason"] == "RemovalHeld"
+
+
+def test_a_vault_mount_that_passes_on_is_not_deleted_with_its_last_role(world, issuer, key):
+    stack = world.stack
+    stack.connect(issuer, world.vault.connection())
+    stack.apply(manifest(issuer, {"web": identity("vault")} | OTHER), key.jwks)
+    job = identity(account="apps/job", vault={"connection": issuer})
+
+    with world.proxy.record() as calls:
+        stack.apply(manifest(issuer, {"job": job} | OTHER))
+
+    assert not any("sys/auth" in call.target for call in calls if call.request.method == "DELETE")
+    assert world.vault.read(f"{world.mount_path(issuer)}/role/job")

@@ -176,7 +176,21 @@ def test_a_restore_after_a_swap_shows_neither_role_the_others_token(world, issue
     sessions = {"viewer": Workload(stack, issuer, key, "viewer", "apps/viewer").assume_role()}
 
     with watching(world, sessions, [one]) as seen:
-        world.restore(issuer, backup)
+        with world.proxy.fail(403, service="grafana"):
+            world.restore(issuer, backup)
+        stack.sweep(issuer)
 
     assert admins not in seen["viewer"]
     assert world.grafana.whoami(read(sessions["viewer"], one))["role"] == "Viewer"
+
+
+def test_a_restore_keeps_the_token_of_a_parameters_newer_holder(world, issuer, key):
+    stack, one, two = world.stack, f"/safety-extra/{issuer}/one", f"/safety-extra/{issuer}/two"
+    stack.apply(manifest(issuer, {"viewer": storing(one, "Viewer", "apps/viewer")}), key.jwks)
+    backup = world.backup(issuer)
+    stack.apply(pair(issuer, two, one))
+
+    world.restore(issuer, backup)
+
+    assert world.grafana.whoami(read(world.aws, one))["role"] == "Admin"
+    assert read(Workload(stack, issuer, key, "viewer", "apps/viewer").assume_role(), one) is None

@@ -52,7 +52,9 @@ impl Lineage {
             .iter()
             .filter_map(|(name, identity)| Some((identity.renamed_from.clone()?, name.clone())));
         let step = Self { renamed: renames.collect(), replaced };
-        let mut next = step.clone();
+        let named =
+            |it: &Succession| Succession { former: step.name_of(&it.former).clone(), ..it.clone() };
+        let mut next = Self { replaced: step.replaced.iter().map(named).collect(), ..step.clone() };
         for (former, heir) in &self.renamed {
             next.renamed.entry(former.clone()).or_insert(step.name_of(heir).clone());
             let inherited = step.replaced.iter().filter(|it| it.former == *heir);

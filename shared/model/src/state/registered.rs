@@ -134,6 +134,8 @@ pub enum Secret {
     Awaited,
     /// It can hold none but the identity's.
     Held,
+    /// The identity's secret was seen there, although no known manifest has put it there.
+    Found,
 }
 
 /// One object at a party.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use keywell_model::hash::short_hash;
 use keywell_model::iam::{Policy, Statement};
+use keywell_model::stack::PARAMETER_CONTEXT;
 use keywell_model::state::{Ownership, Resource};
 use keywell_model::{Problem, Reason, Result};
 
@@ -12,7 +13,7 @@ use super::role::{self, Role};
 use super::settings::{self, AwsOutputs};
 use super::trust::{self, Principal};
 use super::{Aws, guard};
-use crate::party::contract::{Pair, Scope};
+use crate::party::contract::{Custody, Pair, Scope};
 
 pub(super) struct Target<'a> {
     pair: &'a Pair<'a, Aws>,
@@ -129,7 +130,13 @@ impl<'a> Target<'a> {
 
     fn plan_inline(&mut self) {
         let Pair { scope, desired, .. } = self.pair;
-        let secrets = &self.pair.custody().readable;
+        let Custody { readable, unseen, .. } = self.pair.custody();
+        let allowed =
+            self.current.inline_policy(SECRETS_POLICY).condition_values(PARAMETER_CONTEXT);
+        let may_read = |name: &String| {
+            !unseen.contains(name) || allowed.contains(&scope.stack.parameter_arn(name))
+        };
+        let secrets = &readable.into_iter().filter(may_read).collect();
         self.resource.reads.clone_from(secrets);
         let stated = desired.grant.settings.inline_policy.as_ref().map(policy::inline);
         self.resource.own.extend(stated.iter().flat_map(Policy::denies).map(deny));
@@ -221,7 +228,10 @@ pub(super) fn released(scope: &Scope<'_>, role: &Role) -> Role {
     if let Some(secrets) = role.inline.get_mut(SECRETS_POLICY) {
         *secrets = policy::with_denies(&Policy::default(), secrets.denies());
     }
-    if let Some(present) = role.inline.get_mut(GUARD_POLICY) {
+    // IAM lets keywell put no policy under someone else's boundary.
+    if role.boundary == scope.stack.role_boundary_arn
+        && let Some(present) = role.inline.get_mut(GUARD_POLICY)
+    {
         let closed = guard::policy(scope.stack, scope.url, &BTreeSet::new());
         *present = policy::with_denies(&closed, present.denies().filter(|&it| !guard::has(it)));
     }

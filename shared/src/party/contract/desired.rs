@@ -44,6 +44,8 @@ pub(crate) struct Scope<'a> {
 pub(crate) struct Custody {
     /// The parameters that its workload may read, since they can hold no one else's secret.
     pub readable: BTreeSet<String>,
+    /// Those of them that only the record vouches for in this run. No role is newly let at one.
+    pub unseen: BTreeSet<String>,
     /// The parameters that it is to have, each with the identity whose secret or reader is still there.
     pub occupied: BTreeMap<String, Name>,
     /// When the sessions that could read its secrets were last ended.

@@ -30,7 +30,7 @@ pub(crate) use self::ownership::{
 pub(crate) use self::plan::{cutoff, plan};
 pub(crate) use self::server::{check_party, check_server};
 pub(crate) use self::services::{Cloud, Services};
-pub(crate) use self::steps::{Effect, ObjectPlan, Plan, Step};
+pub(crate) use self::steps::{Departure, Effect, ObjectPlan, Plan, Step};
 use crate::io::cache::Freshness;
 
 /// How many calls one issuer has under way at one service.
@@ -96,7 +96,7 @@ pub(crate) trait Planner: Rules {
     /// the steps are applied, planning again gives none.
     fn plan_object(plan: &mut ObjectPlan<Self::Write>, pair: &Pair<'_, Self>) -> Result<()>;
 
-    /// The parameter for the identity's secret, if it holds another identity's, and that identity.
+    /// The parameter for the identity's secret, and whose secret is there. If none is, it is the identity's.
     fn occupant(_: &Pair<'_, Self>) -> Option<(String, Name)> {
         None
     }

@@ -20,7 +20,7 @@ pub(crate) struct Plan<W> {
     pub held: BTreeSet<String>,
     /// The titles of the objects that identities have.
     pub managed: BTreeSet<String>,
-    /// The parameters that are seen to hold the secret of another identity than they are to, and whose.
+    /// The parameters for secrets that were looked into, each with the identity whose secret it holds.
     pub occupants: BTreeMap<String, Name>,
     /// The party that this is for, and which of its servers.
     pub party: Option<Name>,

@@ -86,12 +86,12 @@ impl Planner for Grafana {
 
     fn occupant(pair: &Pair<'_, Self>) -> Option<(String, Name)> {
         let Pair { scope, desired, .. } = pair;
-        let stored = pair.shared.stored.get(&desired.name).filter(|stored| stored.is_ours)?;
-        let holder = scope.lineage.name_of(&stored.holder()?).clone();
+        let stored = pair.shared.stored.get(&desired.name).filter(|stored| stored.is_ours);
         // The account's own token may be from before a rename that is long forgotten.
         let mut own = pair.current.into_iter().flat_map(|account| &account.tokens);
-        (holder != desired.name && own.all(|token| Some(&token.name) != stored.name.as_ref()))
-            .then(|| (token_parameter(scope, desired), holder))
+        let others = stored.filter(|it| own.all(|token| Some(&token.name) != it.name.as_ref()));
+        let holder = others.and_then(StoredToken::holder).unwrap_or(desired.name.clone());
+        Some((token_parameter(scope, desired), scope.lineage.name_of(&holder).clone()))
     }
 
     fn remove(scope: &Scope<'_>, removal: &Removal<'_, Self>) -> Writes<Self> {

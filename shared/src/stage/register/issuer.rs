@@ -9,7 +9,7 @@ use keywell_model::manifest::Manifest;
 use keywell_model::stack::Stack;
 use keywell_model::stack::layout::{self, Input};
 use keywell_model::state::{
-    Keyring, Lifecycle, Published, Purpose, Registered, Resources, Status, Versioned,
+    Keyring, Lifecycle, Published, Purpose, Registered, Resources, Secret, Status, Versioned,
 };
 
 use super::outputs::{self, Output, Parameters};
@@ -106,8 +106,24 @@ impl Issuer {
 
     /// What a party sees in a parameter outweighs the record, which may be a restored one.
     pub(super) fn recall_occupants(&mut self, stack: &Stack, occupants: BTreeMap<String, Purpose>) {
-        self.record.parameters.extend(occupants);
+        let Some(manifest) = self.manifest() else { return };
+        let wanted = outputs::desired(stack, manifest, None, &BTreeMap::new());
+        for (name, output) in &wanted {
+            if let Some(found) = occupants.get(name).filter(|&found| *found != output.purpose) {
+                let purpose = Purpose { secret: Some(Secret::Found), ..found.clone() };
+                let recorded = self.record.parameters.entry(name.clone()).or_default();
+                if recorded.grant() != purpose.grant() {
+                    *recorded = purpose;
+                }
+            }
+        }
         self.custody = self.custody_in(stack, &self.record);
+        let is_unseen = |name: &&String| {
+            wanted.get(*name).is_some_and(|it| it.is_custom) && !occupants.contains_key(*name)
+        };
+        for custody in self.custody.values_mut() {
+            custody.unseen = custody.readable.iter().filter(is_unseen).cloned().collect();
+        }
     }
 
     /// Outputs in SSM say at which connections the issuer has something, whatever the record and the
@@ -136,9 +152,10 @@ impl Issuer {
     /// Whether a manifest that this control bucket has seen can have asked for such an object.
     pub(super) fn knows_of(&self, identity: &Name, connection: &Name) -> bool {
         let shown = self.status().and_then(|status| status.outputs.get(identity));
-        self.removes_unknown
-            || self.recorded(connection).objects().any(|(name, _)| name == identity)
-            || self.record.parameters.values().any(|it| it.grant() == Some((identity, connection)))
+        let mut asked_for =
+            self.record.parameters.values().filter(|it| it.secret != Some(Secret::Found));
+        self.recorded(connection).objects().any(|(name, _)| name == identity)
+            || asked_for.any(|it| it.grant() == Some((identity, connection)))
             || shown.is_some_and(|connections| connections.contains_key(connection))
     }
 

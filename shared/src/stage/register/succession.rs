@@ -9,7 +9,7 @@ use super::issuer::Issuer;
 use super::outputs::Parameters;
 use super::progress::PartyPlans;
 use crate::party;
-use crate::party::contract::Step;
+use crate::party::contract::{Departure, Step};
 
 struct Judge<'a> {
     stack: &'a Stack,
@@ -29,13 +29,20 @@ pub(super) fn judge(
     let mut obstacles = BTreeMap::new();
     for (connection, plan) in plans.iter().filter_map(|(name, it)| Some((name, it.as_ref().ok()?)))
     {
-        for identity in plan.departures.iter().map(|departure| &departure.identity) {
-            let obstacle = judge.obstacle(identity, connection, plan.party.as_ref());
+        for Departure { identity, id, .. } in &plan.departures {
+            let obstacle = judge.unknown(identity, connection, id);
+            let obstacle =
+                obstacle.or_else(|| judge.successor(identity, connection, plan.party.as_ref()));
             obstacles.extend(obstacle.map(|it| ((connection.clone(), identity.clone()), it)));
         }
     }
+    let handovers =
+        BTreeMap::from_iter(plans.keys().filter_map(|it| Some((it.clone(), judge.handover(it)?))));
     for (connection, plan) in plans.iter_mut() {
         let Ok(plan) = plan else { continue };
+        if let Some(problem) = handovers.get(connection) {
+            (plan.cleanup, plan.shared.notice) = (None, Some(problem.clone()));
+        }
         let obstacle = |identity: &Name| obstacles.get(&(connection.clone(), identity.clone()));
         // As for a held manifest, a preview shows what would follow the confirmation.
         let is_shown =
@@ -45,21 +52,32 @@ pub(super) fn judge(
             object.notice = obstacle(identity).cloned().or(object.notice.take());
         }
     }
-    obstacles.values().any(|problem| problem.reason == Reason::Pending)
+    obstacles.values().chain(handovers.values()).any(|problem| problem.reason == Reason::Pending)
 }
 
 impl Judge<'_> {
-    /// Why an identity's unwanted object at a connection has to stay for now.
-    fn obstacle(
+    /// Why a shared object has to stay: another connection to its server may be taking it over.
+    fn handover(&self, connection: &Name) -> Option<Problem> {
+        let old = self.plans.get(connection)?.as_ref().ok().filter(|it| it.cleanup.is_some())?;
+        let (heir, _) = self.plans.iter().find(|(other, plan)| {
+            *other != connection
+                && plan.as_ref().is_ok_and(|new| {
+                    (&new.party, &new.server) == (&old.party, &old.server)
+                        && !new.shared.steps.is_empty()
+                })
+        })?;
+        let message = format!("what the identities shared stays until {heir} has taken it over");
+        Some(Problem::new(Reason::Pending, message, "the next run looks again"))
+    }
+
+    /// Why an identity's unwanted object at a connection has to wait for its successor.
+    fn successor(
         &self,
         identity: &Name,
         connection: &Name,
         party: Option<&Name>,
     ) -> Option<Problem> {
         let manifest = self.issuer.manifest()?;
-        if let Some(problem) = self.unknown(identity, connection) {
-            return Some(problem);
-        }
         let heir = self.issuer.keyring().lineage.heir(identity, connection);
         let grants = &manifest.identities.get(heir)?.grants;
         let moved = || grants.iter().find(|grant| Some(&grant.party) == party);
@@ -71,9 +89,23 @@ impl Judge<'_> {
         })
     }
 
-    /// Fails for an object that is newer than the record, and may be in service.
-    fn unknown(&self, identity: &Name, connection: &Name) -> Option<Problem> {
-        let issuer = self.issuer;
+    /// Why an object has to stay that may be newer than the record, and in service.
+    fn unknown(&self, identity: &Name, connection: &Name, id: &str) -> Option<Problem> {
+        let (issuer, recorded) = (self.issuer, self.issuer.recorded(connection));
+        let held = || {
+            Problem::new(
+                Reason::RemovalHeld,
+                "keywell made it, and no manifest that the control bucket knows of has it, as after a restore",
+                "apply the latest manifest; to remove it, pass --allow-removal, or upload the manifest's version ID as `confirm`",
+            )
+        };
+        if issuer.removes_unknown || recorded.with_id(id).is_some() {
+            return None;
+        }
+        let wanted = issuer.manifest()?.identities.get(identity);
+        if wanted.is_some_and(|it| it.grants.at(connection).is_some()) {
+            return Some(held());
+        }
         if issuer.knows_of(identity, connection) {
             return None;
         }
@@ -83,13 +115,7 @@ impl Judge<'_> {
         }
         let mut unknown = issuer.unknown_outputs.values();
         let has_outputs = unknown.any(|purpose| purpose.grant() == Some((identity, connection)));
-        (has_outputs || issuer.recorded(connection).doubt.is_none()).then(|| {
-            Problem::new(
-                Reason::RemovalHeld,
-                "keywell made it, and no manifest that the control bucket knows of has it, as after a restore",
-                "apply the latest manifest; to remove it, pass --allow-removal, or upload the manifest's version ID as `confirm`",
-            )
-        })
+        (has_outputs || recorded.doubt.is_none()).then(held)
     }
 
     /// Whether the identity's object is as the manifest says, and workloads can find it. A preview

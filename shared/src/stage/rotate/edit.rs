@@ -77,10 +77,14 @@ impl<'a> Edit<'a> {
 
     /// Those that neither stay nor are renamed.
     pub(super) fn removed_identities(&self) -> BTreeSet<&Name> {
+        self.removed.iter().map(|old| &old.identity).filter(|it| !self.keeps(it)).collect()
+    }
+
+    /// Whether an identity stays, under whichever name.
+    pub(super) fn keeps(&self, identity: &Name) -> bool {
         let identities = &self.manifest.identities;
-        let renamed = identities.values().filter_map(|identity| identity.renamed_from.as_ref());
-        let staying = BTreeSet::from_iter(identities.keys().chain(renamed));
-        self.removed.iter().map(|old| &old.identity).filter(|it| !staying.contains(it)).collect()
+        identities.contains_key(identity)
+            || identities.values().any(|it| it.renamed_from.as_ref() == Some(identity))
     }
 
     pub(super) fn had(&self, identity: &Name) -> bool {
@@ -94,7 +98,7 @@ impl<'a> Edit<'a> {
             let adopts = identity.grants.at(&new.connection).is_some_and(|it| it.adopt.is_some());
             subject.as_ref().is_none_or(|subject| *subject == identity.subject())
                 // That is how one object passes from an identity that stays to another.
-                && !(adopts && self.manifest.identities.contains_key(&old.identity))
+                && !(adopts && self.keeps(&old.identity))
         })
     }
 

@@ -52,9 +52,10 @@ fn mass_removal(edit: &Edit<'_>) -> Option<String> {
 fn doubtful_renames(edit: &Edit<'_>) -> Vec<String> {
     let pairs = BTreeSet::from_iter(edit.look_alikes().into_iter().map(|it| (it.former, it.heir)));
     let look_alikes = pairs.into_iter().map(|(old, new)| {
-        let remedy = match edit.manifest.identities.get(&old) {
-            Some(_) => format!("name them in {new}'s `adopt`"),
-            None => format!("give {new} `renamedFrom: {old}`"),
+        let remedy = if edit.keeps(&old) {
+            format!("name them in {new}'s `adopt`")
+        } else {
+            format!("give {new} `renamedFrom: {old}`")
         };
         format!("replaces objects of {old} with new ones of {new} for the same subject: to keep their IDs, {remedy}")
     });

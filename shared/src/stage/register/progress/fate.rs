@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use keywell_model::state::Purpose;
+use keywell_model::state::{Purpose, Secret};
 use keywell_model::{Name, Reason};
 
 use super::Progress;
@@ -17,12 +17,15 @@ impl Progress<'_> {
         purpose: &Purpose,
         desired: &BTreeMap<String, Output>,
     ) -> Fate {
+        let is_held = self.problems.iter().any(|it| it.reason == Reason::RemovalHeld);
+        if is_held && purpose.secret == Some(Secret::Found) {
+            return Fate::Stays;
+        }
         let Some((identity, connection)) = purpose.grant() else {
             let resources =
                 purpose.connection.as_ref().and_then(|at| self.record.connections.get(at));
             let shared = resources.and_then(|resources| resources.shared.as_ref());
             // After a restore, the record may not know of the object that held ones share.
-            let is_held = self.problems.iter().any(|it| it.reason == Reason::RemovalHeld);
             return if is_held || shared.is_some_and(|it| !it.outputs.is_empty()) {
                 Fate::Stays
             } else {
