@@ -114,11 +114,17 @@ class Callers:
         self._pids: weakref.WeakKeyDictionary[Peer, int | None] = weakref.WeakKeyDictionary()
         self._process_role: dict[int, str] = {}
         self._process_issuer: dict[int, str] = {}
+        # To learn who shares a provider, `register` lists and reads the other issuers' records.
+        self._surveying: set[int | None] = set()
 
     def identify(self, call: Call) -> None:
         call.role = self.role(call.request)
         call.pid = self._pid(call.request.peer)
-        if named := call.service == "s3" and _ISSUER.search(call.target):
+        named = call.service == "s3" and _ISSUER.search(call.target)
+        if call.target.endswith("/state/published/"):
+            self._surveying.add(call.pid)
+        elif named and not (call.pid in self._surveying and "/published/" in call.target):
+            self._surveying.discard(call.pid)
             call.issuer = named[1]
         if call.pid is not None:
             with self._lock:
