@@ -63,3 +63,12 @@ fn a_rename_passes_only_if_it_keeps_the_objects() {
     assert!(beside_api(app("c", Some("wbe"))).contains("names no identity"));
     assert!(held(before(), json!({"api": app("b", Some("web"))})).contains("objects of its own"));
 }
+
+#[test]
+fn all_objects_of_a_replaced_identity_wait_for_its_heir() {
+    let mut draft = in_force(json!({"web": {"subject": "a", "aws": {}, "vault": {}}}));
+    let site = json!({"site": {"subject": "a", "aws": {}, "vault": {"connection": "valut"}}});
+    draft.accept(manifest(site), Vec::new(), None).unwrap();
+    let [web, vault] = ["web", "vault"].map(Name::literal);
+    assert_eq!(draft.keyring.lineage.heir(&web, &vault).as_str(), "site");
+}
