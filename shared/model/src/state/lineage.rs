@@ -37,11 +37,12 @@ impl Lineage {
         self.renamed.get(identity).unwrap_or(identity)
     }
 
-    /// Whose object is to succeed the identity's at a connection.
-    pub fn heir<'a>(&'a self, identity: &'a Name, connection: &Name) -> &'a Name {
-        let mut all = self.replaced.iter();
-        let found = all.find(|it| it.former == *identity && it.connection == *connection);
-        found.map_or(identity, |it| &it.heir)
+    /// Whose object may succeed the identity's at a connection, best first. An object that already
+    /// waited for a move when its identity was replaced has no heir at its own connection.
+    pub fn heirs<'a>(&'a self, identity: &'a Name, connection: &Name) -> Vec<&'a Name> {
+        let all = self.replaced.iter().filter(|it| it.former == *identity);
+        let here = all.clone().filter(|it| it.connection == *connection).map(|it| &it.heir);
+        here.chain([identity]).chain(all.map(|it| &it.heir)).collect()
     }
 
     /// The lineage once `manifest` is in force, which makes these replacements.
@@ -62,15 +63,12 @@ impl Lineage {
                 .extend(inherited.map(|it| Succession { former: former.clone(), ..it.clone() }));
         }
         for Succession { former, connection, heir } in &self.replaced {
-            let mut heir = step.name_of(step.heir(heir, connection));
-            // It may have moved to another connection before it was replaced in turn.
-            if !identities.contains_key(heir) {
-                let mut all = step.replaced.iter();
-                heir = all.find(|it| it.former == *heir).map_or(heir, |it| &it.heir);
+            let mut heirs = step.heirs(heir, connection).into_iter().map(|it| step.name_of(it));
+            if let Some(heir) = heirs.find(|&it| identities.contains_key(it)) {
+                let [former, connection, heir] =
+                    [step.name_of(former), connection, heir].map(Name::clone);
+                next.replaced.insert(Succession { former, connection, heir });
             }
-            let [former, connection, heir] =
-                [step.name_of(former), connection, heir].map(Name::clone);
-            next.replaced.insert(Succession { former, connection, heir });
         }
         next.renamed
             .retain(|old, new| !identities.contains_key(old) && identities.contains_key(new));

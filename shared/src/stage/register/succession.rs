@@ -78,10 +78,12 @@ impl Judge<'_> {
         party: Option<&Name>,
     ) -> Option<Problem> {
         let manifest = self.issuer.manifest()?;
-        let heir = self.issuer.keyring().lineage.heir(identity, connection);
-        let grants = &manifest.identities.get(heir)?.grants;
-        let moved = || grants.iter().find(|grant| Some(&grant.party) == party);
-        let at = grants.at(connection).or_else(moved)?.connection();
+        let heirs = self.issuer.keyring().lineage.heirs(identity, connection);
+        let (heir, at) = heirs.into_iter().find_map(|heir| {
+            let grants = &manifest.identities.get(heir)?.grants;
+            let moved = || grants.iter().find(|grant| Some(&grant.party) == party);
+            Some((heir, grants.at(connection).or_else(moved)?.connection()))
+        })?;
         (!self.is_in_service(heir, at)).then(|| {
             let message = format!("the old object stays until {heir} is in service at {at}");
             let hint = "mend what keeps that from working, or undo the change";

@@ -69,12 +69,8 @@ impl<'a> Edit<'a> {
     /// The objects that go while another identity gains their like.
     pub(super) fn look_alikes(&self) -> BTreeSet<Succession> {
         let pair = |old: &Object| {
-            let Object { identity: former, connection } = old.clone();
-            // The heir to an identity that goes may have named another connection for this object.
-            let all =
-                self.removed.iter().filter(|it| it.identity == former && !self.keeps(&former));
-            let heir = [old].into_iter().chain(all).find_map(|it| self.look_alike(it))?;
-            Some(Succession { heir: heir.identity.clone(), former, connection })
+            let Object { identity: heir, connection } = self.look_alike(old)?.clone();
+            Some(Succession { former: old.identity.clone(), connection, heir })
         };
         self.removed.iter().filter_map(pair).collect()
     }

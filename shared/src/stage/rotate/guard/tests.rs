@@ -69,6 +69,6 @@ fn all_objects_of_a_replaced_identity_wait_for_its_heir() {
     let mut draft = in_force(json!({"web": {"subject": "a", "aws": {}, "vault": {}}}));
     let site = json!({"site": {"subject": "a", "aws": {}, "vault": {"connection": "valut"}}});
     draft.accept(manifest(site), Vec::new(), None).unwrap();
-    let [web, vault] = ["web", "vault"].map(Name::literal);
-    assert_eq!(draft.keyring.lineage.heir(&web, &vault).as_str(), "site");
+    let [web, site, vault] = ["web", "site", "vault"].map(Name::literal);
+    assert_eq!(draft.keyring.lineage.heirs(&web, &vault), [&web, &site]);
 }
