@@ -8,8 +8,8 @@ use crate::ui::{Text, bad, bold, caution, dim, outputs, spans};
 
 /// Tear an issuer down: first the trust in it, then its documents and keys
 ///
-/// What was adopted, or has `deletionPolicy: retain`, stays and is listed, and so do revocations. Run it again to
-/// carry on with a teardown that has stalled.
+/// What was adopted, or has `deletionPolicy: retain`, stays and is listed. Revocations stay too.
+/// Run it again to carry on with a teardown that has stalled.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
