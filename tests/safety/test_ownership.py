@@ -8,6 +8,7 @@ from harness.tokens import Key
 from safety.world import (
     DISCOVERY,
     KEY_SET,
+    OTHER,
     PARTIES,
     READ_S3,
     READ_SSM,
@@ -18,8 +19,6 @@ from safety.world import (
 )
 
 SUBJECT = "system:serviceaccount:apps:web"
-# Keeps a manifest from removing all of its identities, which would be held.
-OTHER = {"other": identity("tailscale", account="apps/other")}
 
 
 def make_role(world, name, path):

@@ -4,9 +4,7 @@ import json
 
 from harness.terminal import write
 from harness.tokens import Key
-from safety.world import complaints, identity, manifest
-
-OTHER = {"other": identity("tailscale", account="apps/other")}
+from safety.world import OTHER, complaints, identity, manifest
 
 
 def register_again(world, issuer):

@@ -3,10 +3,8 @@
 import pytest
 
 from harness.terminal import write
-from safety.world import PARTIES, identity, manifest, many, writes
+from safety.world import OTHER, PARTIES, identity, manifest, many, writes
 
-# Keeps a manifest from removing all of its objects, which would be held.
-OTHER = {"other": identity("tailscale", account="apps/other")}
 WEB = identity(*PARTIES)
 RENAMED = {"site": WEB | {"renamedFrom": "web"}}
 

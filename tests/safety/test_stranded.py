@@ -12,10 +12,7 @@ from harness.aws import policy
 from harness.servers import Vault
 from harness.stack import condition
 from harness.tokens import Key
-from safety.world import PARTIES, QUICK_KMS, World, identity, manifest, writes
-
-# Keeps a manifest from removing all of its objects, which would be held.
-OTHER = {"other": identity("tailscale", account="apps/other")}
+from safety.world import OTHER, PARTIES, QUICK_KMS, World, identity, manifest, writes
 
 
 @pytest.fixture(scope="module")

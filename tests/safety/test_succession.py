@@ -6,10 +6,8 @@ from harness.aws import policy
 from harness.stack import condition
 from harness.terminal import write
 from harness.workload import Workload
-from safety.world import PARTIES, complaints, identity, manifest, many, writes
+from safety.world import OTHER, PARTIES, complaints, identity, manifest, many, writes
 
-# Keeps a manifest from removing all of its objects, which would be held.
-OTHER = {"other": identity("tailscale", account="apps/other")}
 CREATE = {"service": "tailscale", "operation": "POST /tailnet/-/keys"}
 
 

@@ -312,3 +312,7 @@ class World:
             for key in ids
             if mine in kms.list_resource_tags(KeyId=key)["Tags"]
         }
+
+
+# Keeps a manifest from removing all of its objects, which would be held.
+OTHER = {"other": identity("tailscale", account="apps/other")}

@@ -42,7 +42,7 @@ impl Grant {
                 // It takes no issuer's tokens.
                 Kind::Grafana => return None,
             };
-            let block = manifest.and_then(|it| it.identities.get(identity)?.grants.at(connection));
+            let block = manifest.and_then(|it| it.grant(identity, connection));
             Some(Self {
                 identity: identity.clone(),
                 connection: connection.clone(),

@@ -71,7 +71,7 @@ impl Workload<'_> {
         let outputs = |name: &Name| Kind::Tailscale.outputs(status, name).into_iter().next();
         let (identity, (connection, TailscaleOutputs { client_id, audience })) =
             choose(status, self.identity.or(usual), Kind::Tailscale.into(), outputs)?;
-        let grant = manifest.and_then(|it| it.identities.get(identity)?.grants.at(&connection));
+        let grant = manifest.and_then(|it| it.grant(identity, &connection));
         let grant = grant.and_then(|grant| grant.parse::<TailscaleSettings>().ok());
         let tags: Vec<_> =
             grant.iter().flat_map(|it| &it.settings.tags).flatten().map(String::as_str).collect();

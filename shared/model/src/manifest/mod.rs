@@ -71,6 +71,16 @@ impl Manifest {
             .flat_map(|(name, identity)| identity.grants.iter().map(move |grant| (name, grant)))
     }
 
+    /// An identity's block for one connection.
+    pub fn grant(&self, identity: &Name, connection: &Name) -> Option<&Grant> {
+        self.identities.get(identity)?.grants.at(connection)
+    }
+
+    /// Whether the manifest wants anything at a connection.
+    pub fn uses(&self, connection: &Name) -> bool {
+        self.connections().contains_key(connection)
+    }
+
     /// The party of each connection at which the manifest wants something.
     pub fn connections(&self) -> BTreeMap<Name, Name> {
         let shared = self.shared.keys().filter_map(|party| party.parse::<Name>().ok());

@@ -73,8 +73,7 @@ impl Lineage {
         next.renamed
             .retain(|old, new| !identities.contains_key(old) && identities.contains_key(new));
         next.replaced.retain(|Succession { former, connection, heir }| {
-            identities.contains_key(heir)
-                && identities.get(former).is_none_or(|it| it.grants.at(connection).is_none())
+            identities.contains_key(heir) && manifest.grant(former, connection).is_none()
         });
         next
     }

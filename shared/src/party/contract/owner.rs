@@ -81,11 +81,11 @@ impl Scope<'_> {
     }
 
     pub(crate) fn is_wanted(&self, connection: &Name) -> bool {
-        self.manifest.is_some_and(|manifest| manifest.connections().contains_key(connection))
+        self.manifest.is_some_and(|manifest| manifest.uses(connection))
     }
 
     fn grant<'m>(&self, manifest: Option<&'m Manifest>, identity: &Name) -> Option<&'m Grant> {
-        manifest?.identities.get(identity)?.grants.at(self.connection)
+        manifest?.grant(identity, self.connection)
     }
 }
 

@@ -106,7 +106,7 @@ impl Issuer {
 
     /// What a party sees in a parameter outweighs the record, which may be a restored one.
     pub(super) fn recall_occupants(&mut self, stack: &Stack, occupants: BTreeMap<String, Purpose>) {
-        let Some(manifest) = self.manifest() else { return };
+        let Some(manifest) = self.manifest().filter(|_| !self.custody.is_empty()) else { return };
         let wanted = outputs::desired(stack, manifest, None, &BTreeMap::new());
         for (name, output) in &wanted {
             if let Some(found) = occupants.get(name).filter(|&found| *found != output.purpose) {

@@ -171,7 +171,7 @@ impl Register {
             barrier = self.check_served(issuer, served).await.err();
         }
         if let Some(accepted) = client.algorithms()
-            && issuer.manifest().is_some_and(|it| it.connections().contains_key(connection))
+            && issuer.manifest().is_some_and(|it| it.uses(connection))
         {
             let used = self.algorithms(issuer, served).await;
             let takes_none = used.iter().all(|algorithm| !accepted.contains(algorithm));

@@ -82,7 +82,7 @@ impl<'a> Progress<'a> {
         resources.doubt = self.doubt(connection, succeeded, now);
 
         let manifest = issuer.manifest();
-        if manifest.is_none_or(|manifest| !manifest.connections().contains_key(connection)) {
+        if manifest.is_none_or(|manifest| !manifest.uses(connection)) {
             // What others still use stays, and has to hear of keys that leave.
             let is_done = succeeded && resources.shared.is_none() && resources.doubt.is_none();
             // A tombstone takes no `abandon`, and its connection may have been deleted.
@@ -115,7 +115,7 @@ impl<'a> Progress<'a> {
         if !self.unobserved.contains(connection) {
             resources.abandonment = issuer.abandonment(connection);
         }
-        let is_taken_up = manifest.is_some_and(|it| it.connections().contains_key(connection))
+        let is_taken_up = manifest.is_some_and(|it| it.uses(connection))
             && ((succeeded && !was_settled) || issuer.recorded(connection).party.is_none())
             && !self.unobserved.contains(connection);
         resources.spent_abandonment = if is_taken_up {

@@ -1,18 +1,21 @@
 //! Make before break: which objects in service may go in this pass. Pure.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
 use keywell_model::stack::Stack;
 use keywell_model::{Name, Problem, Reason, Result};
 
 use super::issuer::Issuer;
-use super::outputs::Parameters;
+use super::outputs::{Output, Parameters};
 use super::progress::PartyPlans;
 use crate::party;
 use crate::party::contract::{Departure, Step};
 
 struct Judge<'a> {
     stack: &'a Stack,
+    /// Worked out only if a successor is asked about.
+    outputs: OnceCell<BTreeMap<String, Output>>,
     issuer: &'a Issuer,
     plans: &'a PartyPlans,
     parameters: &'a Result<Parameters>,
@@ -25,7 +28,7 @@ pub(super) fn judge(
     plans: &mut PartyPlans,
     parameters: &Result<Parameters>,
 ) -> bool {
-    let judge = Judge { stack, issuer, plans, parameters };
+    let judge = Judge { stack, outputs: OnceCell::new(), issuer, plans, parameters };
     let mut obstacles = BTreeMap::new();
     for (connection, plan) in plans.iter().filter_map(|(name, it)| Some((name, it.as_ref().ok()?)))
     {
@@ -104,8 +107,7 @@ impl Judge<'_> {
         if issuer.removes_unknown || recorded.with_id(id).is_some() {
             return None;
         }
-        let wanted = issuer.manifest()?.identities.get(identity);
-        if wanted.is_some_and(|it| it.grants.at(connection).is_some()) {
+        if issuer.manifest()?.grant(identity, connection).is_some() {
             return Some(held());
         }
         if issuer.knows_of(identity, connection) {
@@ -136,7 +138,9 @@ impl Judge<'_> {
             recorded.zip(object.resource.as_ref()).is_some_and(|(recorded, planned)| {
                 (&recorded.id, &recorded.outputs) == (&planned.id, &planned.outputs)
             });
-        let outputs = self.issuer.outputs(self.stack, &self.issuer.record.connections);
+        let outputs = self
+            .outputs
+            .get_or_init(|| self.issuer.outputs(self.stack, &self.issuer.record.connections));
         let mut outputs =
             outputs.iter().filter(|(_, it)| it.purpose.grant() == Some((identity, connection)));
         is_recorded

@@ -37,10 +37,7 @@ impl Progress<'_> {
             let may_go = self.reader_is_ready(identity) && !self.unobserved.contains(connection);
             return if may_go { Fate::Goes } else { Fate::Stays };
         }
-        let grant = self
-            .issuer
-            .manifest()
-            .and_then(|it| it.identities.get(identity)?.grants.at(connection));
+        let grant = self.issuer.manifest().and_then(|it| it.grant(identity, connection));
         let Some(grant) = grant else {
             let is_there =
                 self.has_object(identity, connection) || self.is_in_doubt(identity, connection);
