@@ -5,6 +5,7 @@ import json
 import re
 import secrets
 import shutil
+import subprocess
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -54,13 +55,18 @@ class Server:
 
 
 class Cluster(Server):
-    """kube-apiserver and etcd. `kubeconfig` has one context, named `context`."""
+    """kube-apiserver and etcd. `kubeconfig` has one context, named `context`.
+
+    `flags` are added to the API server's own. Any issuer flags among them replace `issuer`'s.
+    """
 
     context = "home"
 
-    def __init__(self, cloud: Cloud, issuer: str, key: Key | None = None) -> None:
+    def __init__(
+        self, cloud: Cloud, issuer: str, key: Key | None = None, flags: Sequence[str] = ()
+    ) -> None:
         super().__init__(cloud)
-        self.issuer, self.key = issuer, key or Key.rsa()
+        self.issuer, self.key, self.flags = issuer, key or Key.rsa(), flags
         self.url = f"https://127.0.0.1:{self._port}"
         self.admin_token = secrets.token_hex()
         self.kubeconfig = self._directory / "kubeconfig"
@@ -69,16 +75,37 @@ class Cluster(Server):
         self._etcd = f"http://127.0.0.1:{free_port()}"
 
     def restart(
-        self, key: Key | None = None, accept: Sequence[Key] = (), issuer: str | None = None
+        self,
+        key: Key | None = None,
+        accept: Sequence[Key] = (),
+        issuer: str | None = None,
+        flags: Sequence[str] | None = None,
     ) -> None:
         """Start again, signing with `key`, and serving it together with `accept`."""
         self._api.stop()
         self.key, self.issuer = key or self.key, issuer or self.issuer
+        self.flags = self.flags if flags is None else flags
         self._start_api(accept)
 
     def request(self, method: str, path: str, **options: Any) -> requests.Response:
         """Call the API as an administrator."""
         return self._http.request(method, self.url + path, timeout=60, **options)
+
+    def kubectl(
+        self, *arguments: str | Path, input: str = "", code: int | None = 0
+    ) -> subprocess.CompletedProcess[str]:
+        """Run real kubectl as an administrator, and check its exit code unless `code` is None."""
+        done = subprocess.run(
+            [find("kubectl"), f"--context={self.context}", *arguments],
+            env=environment(self._directory, **self.env),
+            input=input,
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+        if code is not None and done.returncode != code:
+            raise AssertionError(f"exit {done.returncode}, not {code}:\n{done.stdout}{done.stderr}")
+        return done
 
     def jwks(self) -> bytes:
         return self.request("GET", "/openid/v1/jwks").content
@@ -130,10 +157,12 @@ class Cluster(Server):
             f"--tls-private-key-file={self._authority.key_path}",
             "--token-auth-file=users.csv",
             "--authorization-mode=RBAC",
-            f"--service-account-issuer={self.issuer}",
             "--service-account-signing-key-file=sa.key",
             "--service-account-key-file=sa.pub",
+            *self.flags,
         ]
+        if not any(flag.startswith("--service-account-issuer=") for flag in self.flags):
+            flags.append(f"--service-account-issuer={self.issuer}")
         self._api = self._spawn("kube-apiserver", flags, f"{self.url}/readyz")
 
     def _write_kubeconfig(self) -> None:
