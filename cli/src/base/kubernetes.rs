@@ -1,5 +1,6 @@
 //! What a cluster gives, as plain values.
 
+use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use keywell_model::Result;
@@ -23,9 +24,43 @@ pub struct ClusterId {
     pub authority: Option<String>,
 }
 
+/// What a cluster shows of its API servers' issuers.
+#[derive(Debug, Clone, Default)]
+pub struct ControlPlane {
+    /// From its discovery document, which it serves only for an https issuer.
+    pub signer: Option<String>,
+    /// The issuer flags of each API server that has a pod. Those of k3s and k0s have none.
+    pub servers: BTreeMap<String, Vec<String>>,
+    /// The ClusterConfiguration as text. Empty if there is none.
+    pub kubeadm_config: String,
+}
+
+impl ControlPlane {
+    /// With repeats, and the one that signs first.
+    pub fn issuers(&self) -> impl Iterator<Item = &str> {
+        self.signer.iter().chain(self.servers.values().flatten()).map(String::as_str)
+    }
+}
+
+/// A service account, and its running pods.
+#[derive(Debug, Clone, Default)]
+pub struct Deployed {
+    pub annotations: BTreeMap<String, String>,
+    pub pods: Vec<Pod>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Pod {
+    pub name: String,
+    pub annotations: BTreeMap<String, String>,
+    /// By container: its variables. A value is empty if it comes from elsewhere.
+    pub containers: BTreeMap<String, BTreeMap<String, String>>,
+}
+
 /// A cluster's service accounts.
 pub trait ServiceAccounts {
     fn names(&self, namespace: &str) -> impl Future<Output = Result<Vec<String>>>;
+    fn deployed(&self, account: &ServiceAccount) -> impl Future<Output = Result<Deployed>>;
     /// A fresh, short-lived token.
     fn token(
         &self,

@@ -6,6 +6,8 @@ mod progress;
 mod words;
 
 pub use self::error::{Error, ErrorKind, Result, unknown_parties};
-pub use self::kubernetes::{ClusterId, Keys, ServiceAccount, ServiceAccounts};
+pub use self::kubernetes::{
+    ClusterId, ControlPlane, Deployed, Keys, Pod, ServiceAccount, ServiceAccounts,
+};
 pub use self::progress::{Progress, Waiting};
 pub use self::words::{count, moment, relative, suggest};

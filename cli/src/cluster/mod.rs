@@ -1,8 +1,10 @@
 //! A Kubernetes API server, reached by a context's name and never as the current one.
 
+mod kubeconfig;
 mod recent;
+mod survey;
+mod transport;
 
-use std::error::Error;
 use std::time::Duration;
 
 use aws_lc_rs::digest::{SHA256, digest};
@@ -15,13 +17,15 @@ use keywell_model::keys::discovery::KEY_SET_PATH;
 use keywell_model::keys::{KeyFile, KeySet};
 use keywell_model::{Problem, Reason, Result};
 use keywell_shared::io::http::root_cause;
+use keywell_shared::io::tls;
 use kube::api::{ListParams, PostParams};
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Api, Client, Config};
+use kube::config::AuthInfo;
+use kube::{Api, Client};
 use secrecy::SecretString;
 
 pub use self::recent::RecentKeys;
-use crate::base::{ClusterId, Keys, ServiceAccount, ServiceAccounts, suggest};
+use self::transport::address;
+use crate::base::{ClusterId, Deployed, Keys, ServiceAccount, ServiceAccounts};
 
 /// The API server answers 406 to `application/json` alone.
 const KEY_SET_TYPES: &str = "application/jwk-set+json, application/json";
@@ -31,49 +35,38 @@ const TOKEN_SECONDS: i64 = 600;
 
 pub struct Cluster {
     context: String,
-    server: String,
+    /// The server's address, and the proxy's.
+    route: String,
     authority: Option<String>,
+    user: AuthInfo,
     client: Client,
 }
 
+/// An API server's status code, and its message.
+type Refusal = (u16, String);
+
 impl Cluster {
     pub async fn open(context: &str) -> Result<Self> {
-        let unusable = |error: &dyn Error| {
-            let message = format!("cannot use the context `{context}`: {}", headline(error));
-            let hint = "check KUBECONFIG, and that kubectl works with this context";
-            Problem::new(Reason::InvalidConnection, message, hint)
-        };
-        let kubeconfig = Kubeconfig::read().map_err(|error| unusable(&error))?;
-        let names = kubeconfig.contexts.iter().map(|known| &known.name);
-        if !names.clone().any(|name| name == context) {
-            let message = format!("the kubeconfig has no context `{context}`");
-            let hint = suggest(context, names).unwrap_or("check KUBECONFIG".into());
-            return Err(Problem::new(Reason::NotFound, message, hint));
-        }
-        let options = KubeConfigOptions { context: Some(context.to_owned()), ..Default::default() };
-        let config = Config::from_custom_kubeconfig(kubeconfig, &options).await;
-        let config = config.map_err(|error| unusable(&error))?;
-        let server = config.cluster_url.to_string().trim_end_matches('/').to_owned();
+        let config = kubeconfig::load(context).await.map_err(|it| about(context, it))?;
+        let mut route = address(&config.cluster_url);
+        route.extend(config.proxy_url.iter().map(|url| format!(" through {}", address(url))));
         let authority = config.root_cert.iter().flatten().next();
         let authority = authority.map(|der| BASE64_URL_SAFE_NO_PAD.encode(digest(&SHA256, der)));
-        let client = Client::try_from(config).map_err(|error| unusable(&error))?;
-        Ok(Self { context: context.to_owned(), server, authority, client })
+        let user = config.auth_info.clone();
+        let client = transport::client(config).map_err(|it| about(context, it))?;
+        Ok(Self { context: context.to_owned(), route, authority, user, client })
     }
 
     /// The keys that the API server verifies service account tokens with.
     pub async fn keys(&self) -> Result<Keys> {
-        let request = Request::get(format!("/{KEY_SET_PATH}")).header(ACCEPT, KEY_SET_TYPES);
-        let request = request.body(Vec::new()).map_err(kube::Error::HttpError);
-        let read = async { self.client.request_text(request?).await };
-        let body = self.send(read).await?.map_err(|(code, _)| self.about(key_set_refusal(code)))?;
+        let reply = self.send(self.get(&format!("/{KEY_SET_PATH}"))).await?;
+        let body = reply.map_err(|it| self.key_set_refusal(it))?;
         let file = KeyFile::read(body.as_bytes()).map_err(|problem| self.about(problem))?;
 
         let namespaces = Api::<core::Namespace>::all(self.client.clone());
-        let uid = match self.send(namespaces.get("kube-system")).await? {
-            Ok(namespace) => namespace.metadata.uid,
-            Err((200 | 403 | 404, _)) => None,
-            Err((code, detail)) => return Err(self.about(refusal(code, &detail))),
-        };
+        let system =
+            self.unless(&[200, 403, 404], self.send(namespaces.get("kube-system")).await?)?;
+        let uid = system.and_then(|namespace| namespace.metadata.uid);
         let cluster = ClusterId { uid, authority: self.authority.clone() };
         Ok(Keys { set: KeySet { keys: file.keys }, cluster })
     }
@@ -82,12 +75,17 @@ impl Cluster {
         Api::namespaced(self.client.clone(), namespace)
     }
 
-    /// The inner error is the API server's refusal: its status code and its message.
+    async fn get(&self, path: &str) -> kube::Result<String> {
+        let request = Request::get(path).header(ACCEPT, KEY_SET_TYPES).body(Vec::new());
+        self.client.request_text(request.map_err(kube::Error::HttpError)?).await
+    }
+
     async fn send<T>(
         &self,
         call: impl Future<Output = kube::Result<T>>,
-    ) -> Result<Result<T, (u16, String)>> {
-        let cause = match tokio::time::timeout(TIMEOUT, call).await {
+    ) -> Result<Result<T, Refusal>> {
+        const IS_IT_UP: &str = "check that the cluster is up, and the address in the kubeconfig";
+        let (cause, hint) = match tokio::time::timeout(TIMEOUT, call).await {
             Ok(Ok(reply)) => return Ok(Ok(reply)),
             Ok(Err(kube::Error::Api(status))) => return Ok(Err((status.code, status.message))),
             // The parser's own message can quote the reply, which may hold a token.
@@ -97,25 +95,84 @@ impl Cluster {
             Ok(Err(kube::Error::BuildRequest(_))) => {
                 return Ok(Err((404, "nothing has such a name".into())));
             }
-            Ok(Err(error @ kube::Error::Auth(_))) => headline(&error),
-            Ok(Err(error)) => root_cause(&error),
-            Err(_) => "no answer in time".to_owned(),
+            Ok(Err(error @ kube::Error::Auth(_))) => {
+                return Err(self.about(transport::no_credential(&error, &self.user)));
+            }
+            Ok(Err(error)) if tls::error_in(&error).is_some() => (
+                root_cause(&error),
+                "check the kubeconfig's `server`, `tls-server-name` and certificates; a rebuilt cluster needs a new one",
+            ),
+            Ok(Err(error)) => (root_cause(&error), IS_IT_UP),
+            Err(_) => ("no answer in time".to_owned(), IS_IT_UP),
         };
-        let message = format!("cannot reach {}: {cause}", self.server);
-        let hint = "check that the cluster is up, and that kubectl works with this context";
+        let message = format!("cannot reach {}: {cause}", self.route);
         Err(self.about(Problem::new(Reason::Unavailable, message, hint)))
     }
 
+    /// `None` for a refusal with one of these codes.
+    fn unless<T>(&self, codes: &[u16], reply: Result<T, Refusal>) -> Result<Option<T>> {
+        match reply {
+            Err((code, _)) if codes.contains(&code) => Ok(None),
+            reply => reply.map(Some).map_err(|it| self.refusal(it)),
+        }
+    }
+
+    fn key_set_refusal(&self, (code, _): Refusal) -> Problem {
+        let (reason, message, hint) = match code {
+            403 => (
+                Reason::Denied,
+                "this user may not read the API server's key set (403)",
+                "bind the ClusterRole system:service-account-issuer-discovery to the user",
+            ),
+            404 => (
+                Reason::NotFound,
+                "the API server serves no key set (404)",
+                "it does so only when its first --service-account-issuer is an https URL; until \
+                 then, use the file that --service-account-key-file names",
+            ),
+            406 => (
+                Reason::Refused,
+                "the key set was refused in the format that was asked for (406)",
+                "have the proxy in front of the API server pass on `Accept: application/jwk-set+json`",
+            ),
+            _ => return self.refusal((code, "it did not give its key set".into())),
+        };
+        self.about(Problem::new(reason, message, hint))
+    }
+
+    fn refusal(&self, (code, detail): Refusal) -> Problem {
+        let (reason, hint) = match code {
+            401 => {
+                let hint = match self.user.auth_provider {
+                    Some(_) => {
+                        "if its stored token has expired, any one kubectl call with this context renews it"
+                    }
+                    None => "it is missing, wrong or expired: renew it",
+                };
+                let message = "the API server does not accept the credential (401)";
+                return self.about(Problem::new(Reason::Denied, message, hint));
+            }
+            403 => (Reason::Denied, "grant that to the user, or use another context"),
+            429 | 500.. => (Reason::Unavailable, "try again once the API server is healthy"),
+            _ => (Reason::Refused, "check that the address is an API server's"),
+        };
+        self.about(Problem::new(reason, format!("the API server answered {code}: {detail}"), hint))
+    }
+
     fn about(&self, problem: Problem) -> Problem {
-        problem.about(format_args!("context `{}`", self.context))
+        about(&self.context, problem)
     }
 }
 
 impl ServiceAccounts for Cluster {
     async fn names(&self, namespace: &str) -> Result<Vec<String>> {
         let reply = self.send(self.accounts(namespace).list(&ListParams::default())).await?;
-        let list = reply.map_err(|(code, detail)| self.about(refusal(code, &detail)))?;
+        let list = reply.map_err(|it| self.refusal(it))?;
         Ok(list.into_iter().filter_map(|account| account.metadata.name).collect())
+    }
+
+    async fn deployed(&self, account: &ServiceAccount) -> Result<Deployed> {
+        self.running_as(account).await
     }
 
     async fn token(&self, account: &ServiceAccount, audience: &str) -> Result<SecretString> {
@@ -124,62 +181,19 @@ impl ServiceAccounts for Cluster {
         request.spec.audiences = vec![audience.to_owned()];
         request.spec.expiration_seconds = Some(TOKEN_SECONDS);
         let (accounts, options) = (self.accounts(namespace), PostParams::default());
-        let reply = self.send(accounts.create_token_request(name, &options, &request)).await?;
-        let problem = match reply {
-            Ok(TokenRequest { status: Some(status), .. }) => return Ok(status.token.into()),
-            Ok(_) => refusal(200, "the reply holds no token"),
-            Err((404, _)) => Problem::new(
+        match self.send(accounts.create_token_request(name, &options, &request)).await? {
+            Ok(TokenRequest { status: Some(status), .. }) => Ok(status.token.into()),
+            Ok(_) => Err(self.refusal((200, "the reply holds no token".into()))),
+            Err((404, _)) => Err(self.about(Problem::new(
                 Reason::NotFound,
                 format!("there is no service account {namespace}/{name}"),
                 "create it, or name the one that the workload runs as",
-            ),
-            Err((code, detail)) => refusal(code, &detail),
-        };
-        Err(self.about(problem))
+            ))),
+            Err(refusal) => Err(self.refusal(refusal)),
+        }
     }
 }
 
-/// Why an API server answered `code` for its key set.
-fn key_set_refusal(code: u16) -> Problem {
-    let (reason, message, hint) = match code {
-        403 => (
-            Reason::Denied,
-            "this user may not read the API server's key set (403)",
-            "bind the ClusterRole system:service-account-issuer-discovery to the user",
-        ),
-        404 => (
-            Reason::NotFound,
-            "the API server serves no key set (404)",
-            "it does so only when its first --service-account-issuer is an https URL; until \
-             then, use the file that --service-account-key-file names",
-        ),
-        406 => (
-            Reason::Refused,
-            "the key set was refused in the format that was asked for (406)",
-            "have the proxy in front of the API server pass on `Accept: application/jwk-set+json`",
-        ),
-        _ => return refusal(code, "it did not give its key set"),
-    };
-    Problem::new(reason, message, hint)
-}
-
-fn refusal(code: u16, detail: &str) -> Problem {
-    let (reason, hint) = match code {
-        401 => {
-            let message = "the API server does not accept the credential (401)";
-            let hint = "it is missing, wrong or expired: renew it";
-            return Problem::new(Reason::Denied, message, hint);
-        }
-        403 => (Reason::Denied, "grant that to the user, or use another context"),
-        429 | 500.. => (Reason::Unavailable, "try again once the API server is healthy"),
-        _ => (Reason::Refused, "check that the address is an API server's"),
-    };
-    Problem::new(reason, format!("the API server answered {code}: {detail}"), hint)
-}
-
-/// Cuts off where an error goes on to quote the kubeconfig, or a credential plugin's output.
-fn headline(error: &dyn Error) -> String {
-    let text = error.to_string();
-    let end = ["\n", "Output {"].iter().filter_map(|mark| text.find(mark)).min();
-    text[..end.unwrap_or(text.len())].trim_end_matches([':', ' ']).to_owned()
+fn about(context: &str, problem: Problem) -> Problem {
+    problem.about(format_args!("context `{context}`"))
 }

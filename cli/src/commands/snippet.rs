@@ -1,19 +1,22 @@
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use keywell::base::{Error, Progress, Result, ServiceAccount, unknown_parties};
-use keywell::snippet::{self, Distribution, Phase, Workload};
+use keywell::cluster::Cluster;
+use keywell::snippet::{self, Distribution, IssuerChange, Phase, PolicyVersion, Snippet, Workload};
 use keywell_model::state::{ConditionType, Lifecycle};
 use keywell_model::{Name, Reason};
 
-use super::common::Context;
+use super::common::{Context, is_plain_word};
 use crate::ui::caution;
 
-/// Print settings to paste: API server flags, Helm values, a pod, a systemd unit
+/// Print settings to paste: API server flags, Helm values, an admission policy, a systemd unit
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
-  keywell snippet home kubeadm
-  keywell snippet home talos --current-issuer https://10.0.0.5:6443 --phase accept
+  keywell snippet home kubeadm-patch --context home
+  keywell snippet home kubeadm-patch --context home --phase sign
+  keywell snippet home talos --current-issuer https://10.0.0.5:6443
+  keywell snippet home pod-identity --context home | kubectl --context home apply -f -
   keywell snippet home tailscale-operator > values.yaml
   keywell snippet home aws-pod --identity backup
   keywell snippet home systemd --context home")]
@@ -23,7 +26,10 @@ pub(crate) struct Args {
     /// What to print
     #[arg(value_parser = kinds())]
     kind: Kind,
-    /// Print one phase of the change of issuer [default: both]
+    /// The cluster's kubeconfig context: what is printed is fitted to that cluster
+    #[arg(long, value_name = "NAME", required_if_eq("kind", "systemd"))]
+    context: Option<String>,
+    /// The phase of the change of issuer [default: accept]
     #[arg(long, help_heading = "For an API server")]
     phase: Option<Phase>,
     /// The issuer that signs today; repeat it for others that are accepted
@@ -41,10 +47,12 @@ pub(crate) struct Args {
     /// A ClusterSecretStore to read them through [default: the identity's own role]
     #[arg(long, value_name = "NAME", help_heading = "For a workload")]
     store: Option<String>,
-    /// The kubeconfig context to follow
-    #[arg(long, value_name = "NAME", help_heading = "For systemd")]
-    #[arg(required_if_eq("kind", "systemd"))]
-    context: Option<String>,
+    /// The policy's API version [default: the one that --context serves, or v1beta1]
+    #[arg(long, value_name = "VERSION", help_heading = "For pod-identity")]
+    api_version: Option<PolicyVersion>,
+    /// Look only at service accounts with this label, which is faster in a namespace with hundreds
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse_label, help_heading = "For pod-identity")]
+    selector: Option<(String, String)>,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -57,6 +65,8 @@ enum Kind {
 enum Other {
     /// Helm values for the Tailscale operator
     TailscaleOperator,
+    /// An admission policy that gives a role to the pods of annotated service accounts
+    PodIdentity,
     /// A pod with a projected token and the variables for AWS
     #[value(aliases = ["pod", "aws"])]
     AwsPod,
@@ -76,20 +86,34 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
     }
     let region = context.aws().await?.region().map_or("", AsRef::as_ref);
     let (identity, account) = (args.identity.as_ref(), args.service_account.as_ref());
-    let workload = Workload { status, region, identity, account };
-    let text = match args.kind {
+    let manifest = match args.kind {
+        Kind::Other(Other::TailscaleOperator | Other::ExternalSecrets) => {
+            issuer.manifest(status).await?
+        }
+        _ => None,
+    };
+    let workload = Workload { status, manifest: manifest.as_ref(), region, identity, account };
+    let Snippet { text, warnings } = match args.kind {
         Kind::ApiServer(distribution) => {
-            let text = snippet::api_server(status, distribution, args.phase, &args.current_issuer)?;
+            let cluster = match &args.context {
+                Some(name) => Some(Cluster::open(name).await?.control_plane().await?),
+                None => None,
+            };
+            let (phase, current) = (args.phase, &args.current_issuer);
+            let change = IssuerChange { distribution, phase, current, cluster: cluster.as_ref() };
+            let text = snippet::api_server(status, &change)?;
             let mut conditions = status.conditions.iter();
             if !conditions.any(|it| it.kind == ConditionType::Published && it.status) {
                 ui.warn(&format!("{name} is not published yet, so no party can verify its tokens"));
             }
-            text
+            text.into()
         }
-        Kind::Other(Other::TailscaleOperator) => {
-            workload.tailscale_operator(issuer.manifest(status).await?.as_ref())?
+        Kind::Other(Other::PodIdentity) => {
+            let version = policy_version(args).await?;
+            snippet::pod_identity(status, version, region, args.selector.as_ref())?.into()
         }
-        Kind::Other(Other::AwsPod) => workload.aws_pod()?,
+        Kind::Other(Other::TailscaleOperator) => workload.tailscale_operator()?,
+        Kind::Other(Other::AwsPod) => workload.aws_pod()?.into(),
         Kind::Other(Other::ExternalSecrets) => {
             workload.external_secrets(args.connection.as_ref(), args.store.as_deref())?
         }
@@ -100,7 +124,7 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
                 ("region", Some(region)),
                 ("profile", context.globals.profile.as_deref()),
             ];
-            snippet::systemd(status, &flags)?
+            snippet::systemd(status, &flags)?.into()
         }
     };
     if let Kind::Other(Other::TailscaleOperator | Other::AwsPod) = args.kind {
@@ -108,7 +132,39 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
             ui.problem(caution("warning"), &problem);
         }
     }
+    for problem in &warnings {
+        ui.problem(caution("warning"), problem);
+    }
     ui.show_file("snippet", &text)
+}
+
+async fn policy_version(args: &Args) -> Result<PolicyVersion> {
+    let (None, Some(context)) = (args.api_version, &args.context) else {
+        return Ok(args.api_version.unwrap_or(PolicyVersion::V1beta1));
+    };
+    let cluster = Cluster::open(context).await?;
+    for &version in PolicyVersion::value_variants() {
+        let group = format!("admissionregistration.k8s.io/{version}");
+        if cluster.serves(&group, "MutatingAdmissionPolicy").await? {
+            return Ok(version);
+        }
+    }
+    Err(Error::failed(
+        Reason::NotFound,
+        format!("the cluster of `{context}` serves no MutatingAdmissionPolicy"),
+        "on Kubernetes 1.34 and 1.35, give the API server --feature-gates=MutatingAdmissionPolicy=true \
+         and --runtime-config=admissionregistration.k8s.io/v1beta1=true; before that, use the snippet `aws-pod`",
+    ))
+}
+
+fn parse_label(text: &str) -> Result<(String, String), &'static str> {
+    let is_word = |word: &str| word.split('/').all(is_plain_word);
+    match text.split_once('=') {
+        Some((key, value)) if is_word(key) && is_plain_word(value) => {
+            Ok((key.into(), value.into()))
+        }
+        _ => Err("write one label as KEY=VALUE, in letters, digits, `-`, `_` and `.`"),
+    }
 }
 
 fn kinds() -> impl TypedValueParser<Value = Kind> {

@@ -41,7 +41,7 @@ fn unanswered(url: &str, cause: &NoReply) -> (String, &'static str) {
         "S3 website endpoints have no https: use the bucket's own URL, or a CDN"
     } else if host.ends_with(".amazonaws.com") && bucket.contains('.') {
         "S3's certificate cannot match a bucket name with dots: use a bucket without, or a CDN"
-    } else if cause.certificate.is_some() {
+    } else if cause.is_tls {
         "serve a whole, current certificate chain for this name, from a CA that verifiers \
          trust; SSL_CERT_FILE names a private CA for this command"
     } else {
@@ -124,7 +124,6 @@ fn not_json(body: &[u8], error: &serde_json::Error) -> (String, &'static str) {
 #[cfg(test)]
 mod tests {
     use keywell_model::{Problem, Reason};
-    use keywell_shared::io::http::CertificateError;
 
     use super::super::fixtures::{canned, findings};
     use super::*;
@@ -159,7 +158,7 @@ mod tests {
             url: format!("https://{host}"),
             reply: Err(NoReply {
                 problem: Problem::new(Reason::Unavailable, "invalid peer certificate", ""),
-                certificate: Some(CertificateError::UnknownIssuer),
+                is_tls: true,
             }),
         });
         let all = answered.iter().chain(&unanswered);

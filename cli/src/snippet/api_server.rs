@@ -1,28 +1,13 @@
-//! The API server's issuer flags, as each distribution takes them.
+//! Which issuers an API server is to list, and whether that is safe to print.
 
 use clap::ValueEnum;
+use keywell_model::Reason;
+use keywell_model::text::join;
 
-use super::quote::yaml;
+use super::distribution::Distribution;
+use crate::base::{ControlPlane, Error, Result};
 
-const FLAG: &str = "service-account-issuer";
-
-#[derive(Debug, Clone, Copy, ValueEnum)]
-pub enum Distribution {
-    /// kubeadm's ClusterConfiguration
-    Kubeadm,
-    /// The same as a patch, for a kubeadm that sorts repeated flags
-    KubeadmPatch,
-    /// k3s's config.yaml
-    K3s,
-    /// RKE2's config.yaml
-    Rke2,
-    /// k0s's ClusterConfig
-    K0s,
-    /// A Talos machine configuration patch
-    Talos,
-}
-
-#[derive(Debug, Clone, Copy, ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Phase {
     /// Accept both issuers, and go on signing as the old one
     #[value(alias = "1")]
@@ -32,128 +17,155 @@ pub enum Phase {
     Sign,
 }
 
-impl Distribution {
-    /// Talos has none that is the same everywhere.
-    pub(super) fn default_issuer(self) -> Option<&'static str> {
-        match self {
-            Self::K0s => Some("https://kubernetes.default.svc"),
-            Self::Talos => None,
-            _ => Some("https://kubernetes.default.svc.cluster.local"),
-        }
-    }
-
-    fn place(self) -> &'static str {
-        match self {
-            Self::Kubeadm => "Merge into kubeadm's configuration (v1beta4, from Kubernetes 1.31).",
-            Self::KubeadmPatch => {
-                "Save as kube-apiserver+json.yaml in the directory that kubeadm's --patches names."
-            }
-            Self::K3s => "Merge into /etc/rancher/k3s/config.yaml on each server, and restart k3s.",
-            Self::Rke2 => {
-                "Merge into /etc/rancher/rke2/config.yaml on each server, and restart rke2-server."
-            }
-            Self::K0s => "Merge into /etc/k0s/k0s.yaml on each controller, and restart k0s.",
-            Self::Talos => {
-                "Patch each control plane node's machine configuration (from Talos 1.13)."
-            }
-        }
-    }
-
-    /// `signer` goes into new tokens, and the `others` are only accepted.
-    fn settings(self, signer: &str, others: &[&str]) -> String {
-        let all = || std::iter::once(signer).chain(others.iter().copied());
-        let flags = || others.iter().map(|issuer| yaml(&format!("--{FLAG}={issuer}")));
-        match self {
-            Self::Kubeadm => {
-                let entries = each(all(), |issuer| {
-                    format!("    - name: {FLAG}\n      value: {}\n", yaml(issuer))
-                });
-                let caution = if all().is_sorted() { "" } else { KUBEADM_SORTS };
-                format!(
-                    "{caution}apiVersion: kubeadm.k8s.io/v1beta4\nkind: ClusterConfiguration\napiServer:\n  extraArgs:\n{entries}"
-                )
-            }
-            Self::KubeadmPatch => format!(
-                "# In apiServer.extraArgs, set {FLAG} once, to {}\n{}",
-                yaml(signer),
-                each(flags(), |flag| format!(
-                    "- op: add\n  path: /spec/containers/0/command/-\n  value: {flag}\n"
-                )),
-            ),
-            Self::K3s | Self::Rke2 => {
-                let entries =
-                    each(all(), |issuer| format!("  - {}\n", yaml(&format!("{FLAG}={issuer}"))));
-                format!("kube-apiserver-arg:\n{entries}")
-            }
-            Self::K0s => format!(
-                "spec:\n  api:\n    extraArgs:\n      {FLAG}: {}\n    rawArgs:\n{}",
-                yaml(signer),
-                each(flags(), |flag| format!("      - {flag}\n")),
-            ),
-            Self::Talos => {
-                let entries = each(all(), |issuer| format!("        - {}\n", yaml(issuer)));
-                format!("cluster:\n  apiServer:\n    extraArgs:\n      {FLAG}:\n{entries}")
-            }
-        }
-    }
+/// A change of an API server's issuers, as it was asked for.
+pub struct IssuerChange<'a> {
+    pub distribution: Distribution,
+    pub phase: Option<Phase>,
+    /// The issuers that the user names, the one that signs first.
+    pub current: &'a [String],
+    pub cluster: Option<&'a ControlPlane>,
 }
 
-const KUBEADM_SORTS: &str = "\
-# Caution: kubeadm before 1.36, unless it has the backported fix, sorts these by value, and the
-# wrong one would sign. The snippet `kubeadm-patch` does not depend on that.
-";
+impl IssuerChange<'_> {
+    pub(super) fn render(&self, new: &str) -> Result<String> {
+        if let Some(cluster) = self.cluster {
+            self.check(cluster, new)?;
+        }
+        let (phase, old) = (self.phase.unwrap_or(Phase::Accept), self.old(new)?);
+        let mut all = old.clone();
+        all.insert(if phase == Phase::Sign { 0 } else { old.len() }, new);
+        if self.distribution == Distribution::Kubeadm && !all.is_sorted() {
+            return Err(Error::usage(
+                "kubeadm before 1.36 may sort these issuers, and the wrong one would then sign",
+                "use the snippet `kubeadm-patch`, for both phases",
+            ));
+        }
+        Ok(self.distribution.render(phase, new, &old))
+    }
 
-/// One phase, or with `None` both. That is still one document: the first phase is a comment.
-pub(super) fn render(
-    distribution: Distribution,
-    phase: Option<Phase>,
-    new: &str,
-    old: &str,
-    more: &[&str],
-) -> String {
-    let settings = |first, second| distribution.settings(first, &[&[second], more].concat());
-    let accept =
-        "# Phase 1: accept both issuers. Finish it on every API server before phase 2 starts.\n";
-    let sign = "# Phase 2: sign as the new issuer. Keep the old one listed: running pods hold its tokens.\n";
-    let phases = match phase {
-        Some(Phase::Accept) => format!("{accept}{}", settings(old, new)),
-        Some(Phase::Sign) => format!("{sign}{}", settings(new, old)),
-        None => format!(
-            "{accept}# A new cluster, or one with a single API server, can skip it. `--phase accept` prints it:\n{}\n{sign}{}",
-            each(settings(old, new).lines(), |line| format!("#   {line}\n")),
-            settings(new, old),
-        ),
-    };
-    format!(
-        "# {}\n# This assumes that the cluster's issuer today is {}\n# If it is another, pass --current-issuer. Leave --api-audiences as it is.\n\n{phases}",
-        distribution.place(),
-        yaml(old),
-    )
-}
+    /// The issuers from before keywell's, the one that signs first.
+    fn old(&self, new: &str) -> Result<Vec<&str>> {
+        let mut old: Vec<&str> = Vec::new();
+        for issuer in self.current {
+            // An API server with the same issuer twice does not start.
+            if issuer == new || old.contains(&issuer.as_str()) {
+                let hint = "give --current-issuer each issuer from before keywell's, once";
+                return Err(Error::usage(format!("{issuer} would be listed twice"), hint));
+            }
+            old.push(issuer);
+        }
+        for issuer in self.cluster.iter().flat_map(|cluster| cluster.issuers()) {
+            if issuer != new && !old.contains(&issuer) {
+                old.push(issuer);
+            }
+        }
+        if old.is_empty() && self.distribution.lists_old_issuers() {
+            let hint = match self.cluster {
+                Some(_) => "the cluster does not show it: pass it as --current-issuer",
+                None => {
+                    "pass --context to read it from the cluster, or name it with --current-issuer"
+                }
+            };
+            let message =
+                "these settings must list the cluster's own issuer, or every pod is locked out";
+            return Err(Error::usage(message, hint));
+        }
+        Ok(old)
+    }
 
-fn each<T>(items: impl Iterator<Item = T>, entry: impl Fn(T) -> String) -> String {
-    items.map(entry).collect()
+    /// Refuses what the cluster shows to be wrong.
+    fn check(&self, cluster: &ControlPlane, new: &str) -> Result<()> {
+        let refuse = |message: String, hint| Err(Error::failed(Reason::Refused, message, hint));
+        let signer = cluster.signer.as_deref();
+        if signer == Some(new) && self.phase.is_none() {
+            let hint = "nothing is left to do; `--phase sign` prints the settings again, and `--phase accept` goes back";
+            return refuse(format!("the cluster already signs as {new}"), hint);
+        }
+        if let (Some(signer), Some(named)) = (signer, self.current.first())
+            && signer != new
+            && signer != named
+        {
+            let hint = "correct --current-issuer, or check --context";
+            return refuse(format!("the cluster signs as {signer}, not as {named}"), hint);
+        }
+        let lists_new = |issuers: &[String]| issuers.iter().any(|issuer| issuer == new);
+        let behind = cluster.servers.iter().filter(|(_, issuers)| !lists_new(issuers));
+        let behind = join(behind.map(|(name, _)| name));
+        if self.phase == Some(Phase::Sign) && cluster.servers.len() > 1 && !behind.is_empty() {
+            let hint = "finish `--phase accept` on every API server first";
+            return refuse(format!("the new issuer's tokens would be refused by {behind}"), hint);
+        }
+        let mut configured = cluster.kubeadm_config.split(|c: char| " \n\"'".contains(c));
+        if self.distribution == Distribution::KubeadmPatch && configured.any(|word| word == new) {
+            let hint = "take it out of `extraArgs` there first; that alone restarts nothing";
+            let message = format!(
+                "the ConfigMap kubeadm-config lists {new}, so the patch would list it twice"
+            );
+            return refuse(message, hint);
+        }
+        Ok(())
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    #[test]
-    fn both_phases_for_each_distribution() {
-        let snippets = Distribution::value_variants().iter().map(|&distribution| {
-            let old = distribution.default_issuer().unwrap_or("https://10.0.0.5:6443");
-            render(distribution, None, "https://id.example/home", old, &[])
-        });
-        insta::assert_snapshot!(snippets.collect::<Vec<_>>().join("\n========\n"));
+    const NEW: &str = "https://id.example/home";
+    const OLD: &str = "https://kubernetes.default.svc.home.lan";
+
+    fn cluster(servers: &[&[&str]]) -> ControlPlane {
+        let flags = |issuers: &[&str]| issuers.iter().map(ToString::to_string).collect();
+        ControlPlane {
+            signer: Some(servers[0][0].to_owned()),
+            servers: (1..).zip(servers).map(|(n, it)| (format!("api-{n}"), flags(it))).collect(),
+            kubeadm_config: String::new(),
+        }
+    }
+
+    fn render(
+        distribution: Distribution,
+        phase: Option<Phase>,
+        cluster: &ControlPlane,
+    ) -> Result<String, String> {
+        let change = IssuerChange { distribution, phase, current: &[], cluster: Some(cluster) };
+        change.render(NEW).map_err(|error| error.problem.message)
     }
 
     #[test]
-    fn one_phase_keeps_every_old_issuer() {
-        let phases = [Phase::Accept, Phase::Sign].map(|phase| {
-            let new = "https://id.example/home";
-            render(Distribution::K0s, Some(phase), new, "https://old", &["https://older"])
+    fn each_phase_for_each_distribution() {
+        let cluster = cluster(&[&[OLD, "https://older.example"]]);
+        let snippets = Distribution::value_variants().iter().flat_map(|&distribution| {
+            [None, Some(Phase::Sign)].map(|phase| render(distribution, phase, &cluster))
         });
-        insta::assert_snapshot!(phases.join("\n========\n"));
+        let snippets = snippets.map(|it| it.unwrap_or_else(|refusal| refusal + "\n"));
+        insta::assert_snapshot!(snippets.collect::<Vec<_>>().join("========\n"));
+    }
+
+    #[test]
+    fn no_server_signs_before_all_accept() {
+        let sign =
+            |servers| render(Distribution::KubeadmPatch, Some(Phase::Sign), &cluster(servers));
+        assert!(sign(&[&[OLD, NEW], &[OLD]]).unwrap_err().ends_with("refused by api-2"));
+        assert!(sign(&[&[OLD, NEW], &[NEW, OLD]]).is_ok());
+        assert!(sign(&[&[OLD]]).is_ok());
+    }
+
+    #[test]
+    fn a_cluster_goes_back_only_when_told_to() {
+        let done = cluster(&[&[NEW, OLD]]);
+        assert!(render(Distribution::Talos, None, &done).unwrap_err().contains("already signs"));
+        assert!(render(Distribution::Talos, Some(Phase::Accept), &done).unwrap().contains(OLD));
+    }
+
+    #[test]
+    fn a_patch_never_doubles_what_kubeadm_lists() {
+        let patch = |listed: &str| {
+            let kubeadm_config = format!("  - name: service-account-issuer\n    value: {listed}\n");
+            let cluster = ControlPlane { kubeadm_config, ..cluster(&[&[OLD]]) };
+            render(Distribution::KubeadmPatch, None, &cluster)
+        };
+        assert!(patch(NEW).unwrap_err().contains("twice"));
+        assert!(patch(&format!("{NEW}-2")).is_ok());
     }
 }

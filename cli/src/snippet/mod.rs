@@ -1,47 +1,61 @@
 //! An issuer's values, picked out of its status and filled into what other tools read.
 
 mod api_server;
+mod distribution;
+mod pod_identity;
 mod quote;
 mod workload;
 
 use keywell_model::manifest::{KeySource, Manifest};
 use keywell_model::state::Status;
 use keywell_model::text::join;
-use keywell_model::{Name, Reason, pattern};
+use keywell_model::{Name, Period, Problem, Reason, pattern};
 use keywell_shared::party::Kind;
 use keywell_shared::party::aws::AwsOutputs;
+use keywell_shared::party::grafana::GrafanaSettings;
 use keywell_shared::party::tailscale::{TailscaleOutputs, TailscaleSettings};
+use serde::de::DeserializeOwned;
 
-pub use self::api_server::{Distribution, Phase};
+pub use self::api_server::{IssuerChange, Phase};
+pub use self::distribution::Distribution;
+pub use self::pod_identity::PolicyVersion;
 pub use self::quote::yaml;
-use self::workload::{Role, Store};
+use self::workload::{Operator, Role, Store};
 use crate::base::{Error, Result, ServiceAccount, suggest, unknown_parties};
 
-/// `current` lists the API server's issuers today, the one that signs first.
-pub fn api_server(
-    status: &Status,
-    distribution: Distribution,
-    phase: Option<Phase>,
-    current: &[String],
-) -> Result<String> {
+/// What the Tailscale operator's chart calls its service account.
+const OPERATOR_ACCOUNT: &str = "operator";
+const USUAL_REFRESH: Period = Period::from_secs(600);
+
+/// Text for another program, and what the user must see to besides.
+#[derive(Debug)]
+pub struct Snippet {
+    pub text: String,
+    pub warnings: Vec<Problem>,
+}
+
+impl From<String> for Snippet {
+    fn from(text: String) -> Self {
+        Self { text, warnings: Vec::new() }
+    }
+}
+
+pub fn api_server(status: &Status, change: &IssuerChange) -> Result<String> {
     let (name, sources) = (&status.name, [KeySource::Upload, KeySource::Url]);
     require_source(status, &sources, "signed by an API server of yours")?;
-    let url =
-        status.url.as_deref().ok_or(Error::pending(name, format!("{name} has no URL yet")))?;
-    let mut current = current.iter().map(String::as_str);
-    let old = current.next().or(distribution.default_issuer()).ok_or(Error::usage(
-        "on Talos the issuer today is the control plane's endpoint, and it must stay accepted",
-        "pass it as --current-issuer; `kubectl get --raw /.well-known/openid-configuration` shows it",
-    ))?;
-    let more: Vec<_> = current.collect();
-    // An API server with the same issuer twice does not start.
-    let mut all = [&[url, old], &more[..]].concat();
-    all.sort_unstable();
-    if let Some(pair) = all.windows(2).find(|pair| pair[0] == pair[1]) {
-        let hint = "give --current-issuer each issuer from before keywell's, once";
-        return Err(Error::usage(format!("{} would be listed twice", pair[0]), hint));
-    }
-    Ok(api_server::render(distribution, phase, url, old, &more))
+    let url = status.url.as_deref();
+    change.render(url.ok_or(Error::pending(name, format!("{name} has no URL yet")))?)
+}
+
+pub fn pod_identity(
+    status: &Status,
+    version: PolicyVersion,
+    region: &str,
+    label: Option<&(String, String)>,
+) -> Result<String> {
+    let sources = [KeySource::Upload, KeySource::Url, KeySource::External];
+    require_source(status, &sources, "signed by a cluster")?;
+    Ok(pod_identity::render(version, region, label))
 }
 
 /// A unit that runs `keys push --watch` with those of `flags` that have a value.
@@ -57,6 +71,8 @@ pub fn systemd(status: &Status, flags: &[(&str, Option<&str>)]) -> Result<String
 /// The workload that a snippet is for.
 pub struct Workload<'a> {
     pub status: &'a Status,
+    /// `None` if the last upload was refused.
+    pub manifest: Option<&'a Manifest>,
     pub region: &'a str,
     /// Needed if several would do.
     pub identity: Option<&'a Name>,
@@ -65,17 +81,55 @@ pub struct Workload<'a> {
 }
 
 impl Workload<'_> {
-    pub fn tailscale_operator(&self, manifest: Option<&Manifest>) -> Result<String> {
+    pub fn tailscale_operator(&self) -> Result<Snippet> {
         let status = self.status;
         let usual = status.outputs.keys().find(|name| name.as_str() == "tailscale-operator");
         let outputs = |name: &Name| Kind::Tailscale.outputs(status, name).into_iter().next();
         let (identity, (connection, TailscaleOutputs { client_id, audience })) =
             choose(status, self.identity.or(usual), Kind::Tailscale.into(), outputs)?;
-        let grant = manifest.and_then(|it| it.grant(identity, &connection));
-        let grant = grant.and_then(|grant| grant.parse::<TailscaleSettings>().ok());
-        let tags: Vec<_> =
-            grant.iter().flat_map(|it| &it.settings.tags).flatten().map(String::as_str).collect();
-        Ok(workload::tailscale_operator(self.subject(identity), &client_id, &audience, &tags))
+        // The chart's own tags would be used in the place of those that are left out.
+        let settings: TailscaleSettings = self.settings(identity, &connection)?;
+        let tags = settings.tags.unwrap_or_default();
+        let owned = settings.tag_owners.iter();
+        let owned =
+            owned.filter(|(tag, owners)| !tags.contains(*tag) && !owners.is_disjoint(&tags));
+        let proxy_tags = Vec::from_iter(owned.map(|(tag, _)| tag.as_str()));
+
+        let subject = self.subject(identity);
+        let account = self.account(identity).ok().or(ServiceAccount::of_subject(subject));
+        let namespace = account.map(|it| it.namespace).filter(|it| is_dns_label(it));
+        let mut warnings = Vec::new();
+        let mut warn = |message: String, hint: &str| {
+            warnings.push(Problem::new(Reason::InvalidManifest, message, hint));
+        };
+        let runs_as = ServiceAccount::new(namespace.as_deref().unwrap_or("*"), OPERATOR_ACCOUNT);
+        if !pattern::matches(subject, &runs_as.subject()) {
+            warn(
+                format!(
+                    "{identity} trusts {subject}, and the chart calls its account `{OPERATOR_ACCOUNT}`"
+                ),
+                &format!(
+                    "write `serviceAccount: {}/{OPERATOR_ACCOUNT}` in the manifest",
+                    runs_as.namespace
+                ),
+            );
+        }
+        if proxy_tags.is_empty() {
+            warn(
+                format!(
+                    "the tags of {identity} own no other in `tagOwners`, so proxies get the chart's tag:k8s"
+                ),
+                "add the proxies' tag to `tagOwners`, with the operator's tag as its owner",
+            );
+        }
+        let text = workload::tailscale_operator(&Operator {
+            namespace: namespace.as_deref(),
+            client_id: &client_id,
+            audience: &audience,
+            tags: &tags,
+            proxy_tags: &proxy_tags,
+        });
+        Ok(Snippet { text, warnings })
     }
 
     pub fn aws_pod(&self) -> Result<String> {
@@ -89,7 +143,7 @@ impl Workload<'_> {
         &self,
         connection: Option<&Name>,
         store: Option<&str>,
-    ) -> Result<String> {
+    ) -> Result<Snippet> {
         let is_meant = |name: &Name| match connection {
             Some(meant) => meant == name,
             None => Kind::of(self.status, name) != Some(Kind::Aws),
@@ -101,7 +155,7 @@ impl Workload<'_> {
         };
         let what = connection.map_or("a party other than AWS", Name::as_str);
         let (identity, connections) = choose(self.status, self.identity, what, copyable)?;
-        let [(_, fields)] = connections[..] else {
+        let [(connection, fields)] = connections[..] else {
             let names = join(connections.iter().map(|(name, _)| name));
             let hint = format!("pass --connection with one of {names}");
             return Err(Error::usage(format!("{identity} has several connections"), hint));
@@ -116,7 +170,30 @@ impl Workload<'_> {
                 Error::usage(format!("{identity} has no role to read SSM with"), hint)
             })?),
         };
-        Ok(workload::external_secrets(identity, &self.account(identity)?, &store, &parameters))
+        let (mut refresh, mut warnings) = (USUAL_REFRESH, Vec::new());
+        if Kind::of(self.status, connection) == Some(Kind::Grafana) {
+            // A replaced token works for half of `rotateEvery`. One refresh in that time may fail.
+            let settings: GrafanaSettings = self.settings(identity, connection)?;
+            refresh = refresh.min(Period::from_secs((settings.rotate_every.as_secs() / 5).max(1)));
+        } else if matches!(store, Store::Own(_)) {
+            warnings.push(Problem::new(
+                Reason::Denied,
+                format!("keywell does not let the role of {identity} read these parameters"),
+                "allow ssm:GetParameter on them in its `inlinePolicy`, or pass --store",
+            ));
+        }
+        let account = &self.account(identity)?;
+        let text = workload::external_secrets(identity, account, &store, &parameters, refresh);
+        Ok(Snippet { text, warnings })
+    }
+
+    fn settings<S: DeserializeOwned>(&self, identity: &Name, connection: &Name) -> Result<S> {
+        let issuer = &self.status.name;
+        let grant = self.manifest.and_then(|it| it.grant(identity, connection));
+        let message = format!(
+            "the uploaded manifest of {issuer} is not the one in force, and these values depend on it"
+        );
+        Ok(grant.ok_or(Error::pending(issuer, message))?.parse()?.settings)
     }
 
     fn account(&self, identity: &Name) -> Result<ServiceAccount> {
@@ -180,6 +257,11 @@ fn choose<'a, T>(
             format!("pass --identity with one of {}", join(fitting.iter().map(|(name, _)| name))),
         )),
     }
+}
+
+fn is_dns_label(text: &str) -> bool {
+    !text.is_empty()
+        && text.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-')
 }
 
 fn require_source(status: &Status, sources: &[KeySource], how: &str) -> Result<()> {

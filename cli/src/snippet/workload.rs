@@ -1,8 +1,8 @@
 //! What a workload needs in order to use its identity.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use keywell_model::Name;
+use keywell_model::{Name, Period};
 
 use super::quote::{systemd, yaml};
 use crate::base::ServiceAccount;
@@ -21,27 +21,39 @@ pub(super) enum Store<'a> {
     Shared(&'a str),
 }
 
-pub(super) fn tailscale_operator(
-    subject: &str,
-    client_id: &str,
-    audience: &str,
-    tags: &[&str],
-) -> String {
-    let tags: String = tags.iter().map(|tag| format!("    - {}\n", yaml(tag))).collect();
-    let tags =
-        if tags.is_empty() { tags } else { format!("operatorConfig:\n  defaultTags:\n{tags}") };
-    format!(
+pub(super) struct Operator<'a> {
+    /// `None` if the identity leaves it open.
+    pub namespace: Option<&'a str>,
+    pub client_id: &'a str,
+    pub audience: &'a str,
+    pub tags: &'a BTreeSet<String>,
+    pub proxy_tags: &'a [&'a str],
+}
+
+pub(super) fn tailscale_operator(operator: &Operator) -> String {
+    let namespace = operator.namespace.unwrap_or("\"$NAMESPACE\"");
+    let (client_id, audience) = (yaml(operator.client_id), yaml(operator.audience));
+    let mut values = format!(
         "\
-# Helm values for the Tailscale operator, 1.92 or later. Set no oauth.clientSecret or oauthSecretVolume.
-# The release's namespace and name must give the operator the subject {}
+# Helm values for the Tailscale operator 1.92 or later, except 1.98.0 to 1.98.3, which cannot federate.
+# Set no oauth.clientSecret or oauthSecretVolume. Save this as values.yaml, add the repository
+# https://pkgs.tailscale.com/helmcharts as `tailscale`, and run:
+#   $ helm upgrade --install tailscale-operator tailscale/tailscale-operator --namespace {namespace} --create-namespace --values values.yaml
 oauth:
-  clientId: {}
-  audience: {}
-{tags}",
-        yaml(subject),
-        yaml(client_id),
-        yaml(audience),
-    )
+  clientId: {client_id}
+  audience: {audience}
+"
+    );
+    if !operator.tags.is_empty() {
+        values += "operatorConfig:\n  defaultTags:\n";
+        values.extend(operator.tags.iter().map(|tag| format!("    - {}\n", yaml(tag))));
+    }
+    if !operator.proxy_tags.is_empty() {
+        // Unlike the operator's, the chart takes these as one string.
+        values +=
+            &format!("proxyConfig:\n  defaultTags: {}\n", yaml(&operator.proxy_tags.join(",")));
+    }
+    values
 }
 
 pub(super) fn aws_pod(identity: &Name, account: &ServiceAccount, role: &Role) -> String {
@@ -92,6 +104,7 @@ pub(super) fn external_secrets(
     account: &ServiceAccount,
     store: &Store,
     parameters: &BTreeMap<String, String>,
+    refresh: Period,
 ) -> String {
     let (name, namespace) = (yaml(identity.as_str()), yaml(&account.namespace));
     let (preamble, kind, store) = match store {
@@ -105,14 +118,16 @@ pub(super) fn external_secrets(
     let data: String = parameters.iter().map(entry).collect();
     format!(
         "\
-# Copies the identity's parameters from SSM into a Secret. The store's role must be allowed to read them.
+# For External Secrets 0.16 or later: copies the identity's parameters from SSM into a Secret.
+# The store's role must be allowed to read them. Of the Tailscale operator, only the `Tailnet`
+# resource (from 1.102) reads an audience from a Secret.
 {preamble}apiVersion: external-secrets.io/v1
 kind: ExternalSecret
 metadata:
   name: {name}
   namespace: {namespace}
 spec:
-  refreshInterval: 10m
+  refreshInterval: {refresh}
   secretStoreRef:
     kind: {kind}
     name: {store}
@@ -128,15 +143,10 @@ fn own_store(store: &str, account: &ServiceAccount, role: &Role) -> String {
     let (arn, audience, region) = (yaml(&role.arn), yaml(&role.audience), yaml(role.region));
     format!(
         "\
-apiVersion: v1
-kind: ServiceAccount
-metadata:
-  name: {account}
-  namespace: {namespace}
-  annotations:
-    eks.amazonaws.com/role-arn: {arn}
-    eks.amazonaws.com/audience: {audience}
----
+# Add these to the service account {account}, in the chart or the manifest that makes it:
+#   annotations:
+#     eks.amazonaws.com/role-arn: {arn}
+#     eks.amazonaws.com/audience: {audience}
 apiVersion: external-secrets.io/v1
 kind: SecretStore
 metadata:
@@ -161,7 +171,9 @@ pub(super) fn systemd_unit(issuer: &Name, command: &[&str]) -> String {
     let command = command.iter().map(|word| systemd(word)).collect::<Vec<_>>().join(" ");
     format!(
         "\
-# Save as /etc/systemd/system/keywell-{issuer}.service, then: systemctl enable --now keywell-{issuer}
+# Save this as /etc/systemd/system/keywell-{issuer}.service, and run:
+#   $ sudo install \"$(command -v keywell)\" /usr/local/bin/keywell
+#   $ sudo systemctl enable --now keywell-{issuer}
 [Unit]
 Description=Publish the signing keys of the keywell issuer {issuer}
 Wants=network-online.target
@@ -194,16 +206,18 @@ mod tests {
         let parameters = [("token".to_owned(), "/lab/grafana".to_owned())].into();
         let arn = "arn:aws:iam::111122223333:role/keywell/workloads/keywell-home-web".into();
         let role = Role { arn, audience: "sts.amazonaws.com".into(), region: "eu-west-1" };
+        let refresh = Period::from_secs(150);
         let snippets = [
-            tailscale_operator(
-                "system:serviceaccount:tailscale:operator",
-                "T1-k1",
-                "api.tailscale.com/T1-k1",
-                &["tag:k8s-operator"],
-            ),
+            tailscale_operator(&Operator {
+                namespace: Some("tailscale"),
+                client_id: "T1-k1",
+                audience: "api.tailscale.com/T1-k1",
+                tags: &["tag:k8s-operator".to_owned()].into(),
+                proxy_tags: &["tag:k8s", "tag:web"],
+            }),
             aws_pod(&name, &account, &role),
-            external_secrets(&name, &account, &Store::Own(role), &parameters),
-            external_secrets(&name, &account, &Store::Shared("ssm"), &parameters),
+            external_secrets(&name, &account, &Store::Own(role), &parameters, refresh),
+            external_secrets(&name, &account, &Store::Shared("ssm"), &parameters, refresh),
             systemd_unit(&name, &["/opt/my tools/keywell", "keys", "push", "--context=100%"]),
         ];
         insta::assert_snapshot!(snippets.join("\n========\n"));

@@ -24,7 +24,7 @@ impl Environment {
     /// Reads the environment variables. It makes no call.
     pub(crate) async fn load() -> Result<Self> {
         let stack = stack_from_env()?;
-        let http = Http::new([])?;
+        let http = Http::new(Vec::new())?;
         let sdk = sdk::loader(&http)
             .region(Region::new(stack.region.clone()))
             .credentials_provider(EnvironmentVariableCredentialsProvider::new());

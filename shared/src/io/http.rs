@@ -9,15 +9,14 @@ use jiff::Timestamp;
 use keywell_model::{Problem, Reason, Result};
 use reqwest::header::HeaderMap;
 use rustls::RootCertStore;
-use rustls::crypto::aws_lc_rs::kx_group::{SECP256R1, SECP384R1, X25519, X25519MLKEM768};
-use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use serde::de::DeserializeOwned;
 use url::{Host, Url};
 
+use super::tls::{self, Verifier};
+
 pub use reqwest::{Method, RequestBuilder, StatusCode};
-pub use rustls::CertificateError;
 
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(8);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
@@ -30,58 +29,49 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(15);
 #[derive(Debug, Clone)]
 pub struct Http {
     client: reqwest::Client,
-    roots: Arc<RootCertStore>,
+    /// What is trusted besides the public CAs.
+    given: Arc<[CertificateDer<'static>]>,
 }
 
 impl Http {
     /// Trusts the public CAs that are compiled in (which need no parsing at start-up), the files
-    /// named by `SSL_CERT_FILE` and `AWS_CA_BUNDLE`, and `extra_roots`.
-    pub fn new(extra_roots: impl IntoIterator<Item = CertificateDer<'static>>) -> Result<Self> {
-        let mut roots = RootCertStore { roots: webpki_roots::TLS_SERVER_ROOTS.to_vec() };
-        roots.add_parsable_certificates(extra_roots);
+    /// named by `SSL_CERT_FILE` and `AWS_CA_BUNDLE`, and `given`.
+    pub fn new(mut given: Vec<CertificateDer<'static>>) -> Result<Self> {
         let variables = ["SSL_CERT_FILE", "AWS_CA_BUNDLE"];
         let mut files: Vec<_> = variables.iter().filter_map(std::env::var_os).collect();
         files.dedup();
         for file in files {
             match CertificateDer::pem_file_iter(&file) {
-                Ok(certificates) => drop(roots.add_parsable_certificates(certificates.flatten())),
+                Ok(certificates) => given.extend(certificates.flatten()),
                 Err(error) => tracing::warn!(?file, %error, "cannot read a CA bundle"),
             }
         }
-        Self::with_roots(roots)
+        Self::with(given)
     }
 
-    /// A client that also trusts the CAs in `ca_pem`.
+    /// A client that also trusts the certificates in `ca_pem`.
     pub fn trusting(&self, ca_pem: Option<&str>) -> Result<Self> {
         let Some(ca_pem) = ca_pem else {
             return Ok(self.clone());
         };
-        let mut roots = RootCertStore::clone(&self.roots);
-        let certificates = CertificateDer::pem_slice_iter(ca_pem.as_bytes()).flatten();
-        match roots.add_parsable_certificates(certificates) {
-            (0, _) => Err(Problem::new(
-                Reason::InvalidConnection,
-                "the CA holds no certificate",
-                "give it as PEM, starting with -----BEGIN CERTIFICATE-----",
-            )),
-            _ => Self::with_roots(roots),
+        let more = Vec::from_iter(CertificateDer::pem_slice_iter(ca_pem.as_bytes()).flatten());
+        match RootCertStore::empty().add_parsable_certificates(more.clone()) {
+            (0, _) => Err(tls::no_certificate()),
+            _ => Self::with([&self.given[..], &more].concat()),
         }
     }
 
-    fn with_roots(roots: RootCertStore) -> Result<Self> {
+    fn with(given: Vec<CertificateDer<'static>>) -> Result<Self> {
         let broken = |error: &dyn Error| {
             let message = format!("cannot set up TLS: {error}");
             Problem::new(Reason::InvalidStack, message, "check the proxy and CA variables")
         };
-        let roots = Arc::new(roots);
-        // Every handshake also sends a share of the first classical group. X25519's comes free with
-        // the hybrid; the default, P-384, is much of a cold start.
-        let kx_groups = vec![X25519MLKEM768, X25519, SECP256R1, SECP384R1];
-        let provider = Arc::new(CryptoProvider { kx_groups, ..aws_lc_rs::default_provider() });
-        let tls = rustls::ClientConfig::builder_with_provider(provider)
+        let public = RootCertStore { roots: webpki_roots::TLS_SERVER_ROOTS.to_vec() };
+        let tls = rustls::ClientConfig::builder_with_provider(tls::provider())
             .with_safe_default_protocol_versions()
             .map_err(|error| broken(&error))?
-            .with_root_certificates(Arc::clone(&roots))
+            .dangerous()
+            .with_custom_certificate_verifier(Arc::new(Verifier::new(public, given.clone())?))
             .with_no_client_auth();
         let client = reqwest::Client::builder()
             .tls_backend_preconfigured(tls)
@@ -93,7 +83,7 @@ impl Http {
             .user_agent(concat!("keywell/", env!("CARGO_PKG_VERSION")))
             .build()
             .map_err(|error| broken(&error))?;
-        Ok(Self { client, roots })
+        Ok(Self { client, given: given.into() })
     }
 
     pub fn request(&self, method: Method, url: &str) -> RequestBuilder {
@@ -116,7 +106,7 @@ impl Http {
             let hint = "check the URL and the credential";
             NoReply {
                 problem: Problem::new(Reason::InvalidConnection, message, hint),
-                certificate: None,
+                is_tls: false,
             }
         })?;
         let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(150));
@@ -195,8 +185,8 @@ impl Reply {
 
 pub struct NoReply {
     pub problem: Problem,
-    /// What was wrong with the server's certificate, if that is the cause.
-    pub certificate: Option<CertificateError>,
+    /// Whether the server was reached, and the handshake failed.
+    pub is_tls: bool,
 }
 
 /// Checks a URL that a credential or a token will be sent to.
@@ -237,11 +227,8 @@ impl Failure {
     fn at(self, url: &Url) -> NoReply {
         let message = format!("{}: {self}", url.origin().ascii_serialization());
         let hint = "check that the address is right and reachable, and that its CA is trusted";
-        let certificate = match &self {
-            Self::Connect(error) => certificate_error(error),
-            _ => None,
-        };
-        NoReply { problem: Problem::new(Reason::Unavailable, message, hint), certificate }
+        let is_tls = matches!(&self, Self::Connect(error) if tls::error_in(error).is_some());
+        NoReply { problem: Problem::new(Reason::Unavailable, message, hint), is_tls }
     }
 }
 
@@ -272,22 +259,12 @@ fn retry_after(outcome: &Result<Reply, Failure>, repeat: Repeat) -> Option<Durat
     }
 }
 
-fn certificate_error(error: &(dyn Error + 'static)) -> Option<CertificateError> {
-    if let Some(rustls::Error::InvalidCertificate(flaw)) = error.downcast_ref() {
-        return Some(flaw.clone());
-    }
-    match error.downcast_ref::<std::io::Error>() {
-        // Its `source` skips the error that it wraps.
-        Some(wrapper) => certificate_error(wrapper.get_ref()?),
-        None => certificate_error(error.source()?),
-    }
-}
-
-pub fn root_cause(error: &dyn Error) -> String {
+pub fn root_cause(error: &(dyn Error + 'static)) -> String {
     let causes = std::iter::successors(Some(error), |&error| error.source());
-    let text = causes.last().map(ToString::to_string).unwrap_or_default();
-    // rustls gives the time of day with an expired certificate, which would make each status differ.
-    text.split(": verification time").next().unwrap_or_default().to_owned()
+    tls::error_in(error)
+        .map(tls::explain)
+        .or(causes.last().map(ToString::to_string))
+        .unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -12,5 +12,6 @@ pub mod sdk;
 pub(crate) mod store;
 #[cfg(test)]
 pub(crate) mod testing;
+pub mod tls;
 
 pub(crate) use self::environment::Environment;

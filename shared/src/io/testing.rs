@@ -48,7 +48,7 @@ impl Fakes {
         let env = Environment {
             control: Control { bucket: s3.bucket(&stack.control_bucket), clock: now },
             stack,
-            http: Http::new([]).unwrap(),
+            http: Http::new(Vec::new()).unwrap(),
             sdk: SdkConfig::builder().build(),
         };
         Self { env: Rc::new(env), s3, kms: Rc::default(), parameters: Rc::default() }

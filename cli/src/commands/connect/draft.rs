@@ -137,11 +137,16 @@ pub(super) fn read_ca(path: Option<&Path>) -> Result<Option<String>> {
         return Ok(None);
     };
     let bytes = files::read(path)?;
-    if holds_private_material(&bytes) {
-        let message = format!("{} holds a private key", files::name(path));
+    refuse_key(&files::name(path), &bytes)?;
+    Ok(Some(files::decode(path, &bytes)?))
+}
+
+pub(super) fn refuse_key(name: &str, ca: &[u8]) -> Result<()> {
+    if holds_private_material(ca) {
+        let message = format!("{name} holds a private key");
         return Err(Error::failed(Reason::PrivateKey, message, "give the CA's certificate alone"));
     }
-    Ok(Some(files::decode(path, &bytes)?))
+    Ok(())
 }
 
 pub(super) fn parse_url(text: &str) -> Result<String, String> {

@@ -3,6 +3,7 @@ mod grafana;
 mod key_source;
 mod tailscale;
 mod vault;
+mod vault_env;
 
 use keywell::base::Result;
 use keywell_shared::party::Kind;

@@ -1,7 +1,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use keywell::base::Result;
+use keywell::base::{Error, Result};
 use keywell::client::OwnIdentity;
 use keywell_model::Reason;
 use keywell_shared::party::vault::{VaultConnection, VaultSettings};
@@ -9,12 +9,14 @@ use keywell_shared::party::{self, Kind};
 use serde_json::json;
 
 use super::draft::{PartyArgs, parse_url, read_ca};
+use super::vault_env;
 use crate::commands::common::{Context, files, is_plain_word};
 use crate::ui::Text;
 
 /// Connect a Vault or OpenBao server
 ///
 /// It must be reachable from AWS. If keywell cannot log in yet, this prints the commands that let it.
+/// VAULT_CACERT, VAULT_CACERT_BYTES or VAULT_CAPATH stands in for `--ca`.
 /// With `-f`, their policy also covers the roles that the manifests adopt.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
@@ -26,7 +28,7 @@ pub(crate) struct Args {
     /// The server's address
     #[arg(long, env = "VAULT_ADDR", hide_env_values = true, value_parser = parse_url)]
     url: String,
-    /// The namespace to work in
+    /// The namespace to work in [default: VAULT_NAMESPACE]
     #[arg(long, value_parser = parse_path)]
     namespace: Option<String>,
     /// Use a token, read from a prompt or stdin
@@ -49,13 +51,17 @@ pub(crate) struct Args {
 }
 
 pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
+    connect(context, args).await.map_err(vault_env::explain)
+}
+
+async fn connect(context: &Context, args: &Args) -> Result<()> {
     let ui = &context.ui;
     let draft = args.party.draft::<VaultSettings>(ui, Kind::Vault)?;
     let stack = context.stack().await?;
     let mut settings = VaultConnection {
         url: args.url.clone(),
-        ca_pem: draft.ca_pem.clone(),
-        namespace: args.namespace.clone(),
+        ca_pem: draft.ca_pem.clone().map_or_else(vault_env::ca_pem, |pem| Ok(Some(pem)))?,
+        namespace: namespace(context, args)?,
         issuer_ca_pem: read_ca(args.issuer_ca.as_deref())?,
         ..VaultConnection::default()
     };
@@ -88,6 +94,16 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
         stack.try_out(&draft.with(&settings), ui).await??;
     }
     draft.store(context, &settings).await
+}
+
+fn namespace(context: &Context, args: &Args) -> Result<Option<String>> {
+    let (None, Some((name, value))) = (&args.namespace, vault_env::variable("NAMESPACE")) else {
+        return Ok(args.namespace.clone());
+    };
+    let namespace = parse_path(&value)
+        .map_err(|hint| Error::usage(format!("{name} is not a namespace"), hint))?;
+    context.ui.tell(format!("Working in the namespace {namespace}, as {name} says."));
+    Ok(Some(namespace))
 }
 
 /// The commands that give keywell its own mounts, and on others the roles that it is to adopt.
