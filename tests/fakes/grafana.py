@@ -51,6 +51,7 @@ class Grafana(Server):
     def __init__(self, authority: Authority) -> None:
         super().__init__(authority, self._handle)
         self.max_seconds_to_live: int | None = None
+        self.token_expiration_day_limit: int | None = None
         self.page_limit = 1000
         self._lock = threading.RLock()
         self._ids = itertools.count(2)
@@ -176,6 +177,8 @@ class Grafana(Server):
             case "POST", ["tokens"]:
                 body = _json_body(request, named=True)
                 seconds = self._checked_lifetime(body.get("secondsToLive") or 0)
+                if self._is_past_the_day_limit(seconds):
+                    return Response(400, b"The expiration date input exceeds the limit")
                 token = self._issue(account["id"], body["name"], seconds)
                 return Response.of({"id": token.id, "name": token.name, "key": token.key})
             case "DELETE", ["tokens", token_id] if token_id.isdigit():
@@ -212,6 +215,11 @@ class Grafana(Server):
                 400, "Number of seconds before expiration is out of the global limit"
             )
         return seconds
+
+    def _is_past_the_day_limit(self, seconds: int) -> bool:
+        days, now = self.token_expiration_day_limit, _now()
+        last = (now + timedelta(seconds=seconds)).date()
+        return days is not None and last > (now + timedelta(days=days)).date()
 
     def _issue(self, account_id: int, name: str, seconds: int) -> _Token:
         with self._lock:

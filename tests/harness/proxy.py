@@ -82,11 +82,11 @@ class Proxy:
         """Puts the proxy before a fake, at the fake's own address."""
         fake.handler = self._before(type(fake).__name__.lower(), fake.handler)
 
-    def front(self, service: str, upstream: str) -> str:
+    def front(self, service: str, upstream: str, authority: Authority | None = None) -> str:
         """Puts the proxy before a plain HTTP server, and returns the new address."""
         server = _Upstream(upstream)
         self._running.callback(server.close)
-        front = Server(self._authority, self._before(service, server.send))
+        front = Server(authority or self._authority, self._before(service, server.send))
         return self._running.enter_context(front).url
 
     @contextmanager

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 from ministack.core import iam_actions, iam_evaluator
 from ministack.core.responses import get_account_id
-from ministack.services import cloudwatch_logs, iam, kms, sts, tagging
+from ministack.services import cloudwatch_logs, iam, kms, tagging
 
 from .patching import Patch, query, replaces
 
@@ -114,11 +114,3 @@ def _tags(arn: str) -> dict[str, str]:
     if group := re.search(r":log-group:([^:]+)", arn):
         return dict(cloudwatch_logs._log_groups.get(group[1], {}).get("tags", {}))
     return tagging.resource_tags(arn) or {}
-
-
-@replaces(sts, "_web_identity_principal")
-def _audience(original: Patch, *request: Any) -> Any:
-    """A token's `aud` may be a list of one, as Kubernetes' is."""
-    provider, keys = original(*request)
-    single = {key: v[0] for key, v in keys.items() if isinstance(v, list) and len(v) == 1}
-    return provider, keys | single
