@@ -7,7 +7,7 @@ version: 1
 name: home
 identities:
   tailscale-operator:
-    serviceAccount: tailscale-operator/operator
+    serviceAccount: tailscale/operator
     tailscale:
       scopes: [auth_keys, devices:core, services]
       tags: [tag:k8s-operator]

@@ -26,7 +26,7 @@ def test_a_real_clusters_token_opens_tailscale_and_aws(cloud, stack, tailscale, 
     assert granted.status == 200, tailscale.refusals
     assert set(granted.json()["scope"].split()) == {"auth_keys", "devices:core", "services"}
     for refused in (
-        cluster.token("tailscale-operator/other", audience),
+        cluster.token("tailscale/other", audience),
         cluster.token(OPERATOR, STS),
         Key.rsa().token(cluster.issuer, OPERATOR, audience),
     ):

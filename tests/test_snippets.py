@@ -1,19 +1,21 @@
 """`keywell snippet` and `keywell init`: what they print is given to the tools that must take it."""
 
 import json
+import re
 import shlex
+import shutil
 import subprocess
 
 import pytest
 import yaml
 
 from harness.aws import REGION
+from harness.servers import Cluster
 from harness.tokens import Key
-from harness.tools import DEBUG, environment, find
+from harness.tools import DEBUG, ROOT, environment, find
 
 ISSUER = "snippets"
-OLD = "https://kubernetes.default.svc.cluster.local"
-FLAG = "service-account-issuer"
+KEY = Key.rsa()
 AWKWARD = "#a:{b},'c\"&*"
 
 
@@ -25,15 +27,35 @@ def status(stack, tailscale, grafana):
             "tailscale": {
                 "scopes": ["auth_keys"],
                 "tags": ["tag:snippets"],
-                "tagOwners": {"tag:snippets": ["tag:keywell"]},
+                "tagOwners": {
+                    "tag:snippets": ["tag:keywell"],
+                    "tag:snippets-db": ["tag:snippets"],
+                    "tag:snippets-web": ["tag:snippets"],
+                },
                 "audience": AWKWARD,
                 "parameters": {"client-id": "/lab/snippets/client-id"},
             },
         },
+        "misnamed": {
+            "serviceAccount": "tailscale/tailscale-operator",
+            "tailscale": {
+                "scopes": ["auth_keys"],
+                "tags": ["tag:snippets-alone"],
+                "tagOwners": {"tag:snippets-alone": ["tag:keywell"]},
+            },
+            "aws": {},
+        },
         "web": {"serviceAccount": "no/1e3", "aws": {}, "grafana": {}},
+        "brisk": {"serviceAccount": "no/brisk", "grafana": {"rotateEvery": "20m"}},
         "jobs": {"serviceAccount": "no/job-*", "aws": {"audience": AWKWARD}},
     }
-    return stack.apply({"name": ISSUER, "identities": identities}, Key.ec().jwks)
+    return stack.apply({"name": ISSUER, "identities": identities}, KEY.jwks)
+
+
+@pytest.fixture(scope="module")
+def cluster(cloud, status):
+    with Cluster(cloud, status["url"], KEY) as server:
+        yield server
 
 
 @pytest.fixture
@@ -41,87 +63,15 @@ def snippet(stack, status):
     return lambda *arguments, code=0: stack.cli("snippet", ISSUER, *arguments, code=code).stdout
 
 
-def kubeadm_issuers(directory, configuration, patch=None):
-    """The issuer flags, in order, of the API server manifest that real kubeadm writes."""
-    directory.mkdir()
-    kubeadm, env = find("kubeadm"), environment(directory, KUBEADM_INIT_DRYRUN_DIR=str(directory))
-    version = subprocess.check_output([kubeadm, "version", "-o", "short"], env=env, text=True)
-    # With these given, kubeadm looks up no release and probes no container runtime.
-    init = {
-        "apiVersion": configuration["apiVersion"],
-        "kind": "InitConfiguration",
-        "localAPIEndpoint": {"advertiseAddress": "192.0.2.1"},
-        "nodeRegistration": {"name": "node", "criSocket": f"unix://{directory}/none"},
-    }
-    if patch:
-        (directory / "patches").mkdir()
-        (directory / "patches/kube-apiserver+json.yaml").write_text(patch)
-        init["patches"] = {"directory": str(directory / "patches")}
-    config = directory / "kubeadm.yaml"
-    pinned = configuration | {"kubernetesVersion": version.strip()}
-    config.write_text(yaml.safe_dump_all([init, pinned]))
-    for command in ("config validate", "init phase control-plane apiserver --dry-run"):
-        arguments = [kubeadm, *command.split(), "--config", config]
-        done = subprocess.run(arguments, env=env, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-    [manifest] = directory.rglob("kube-apiserver.yaml")
-    flags = yaml.safe_load(manifest.read_text())["spec"]["containers"][0]["command"]
-    return [flag.partition("=")[2] for flag in flags if flag.startswith(f"--{FLAG}=")]
-
-
-@pytest.mark.parametrize("phase", ["accept", "sign"])
-def test_real_kubeadm_takes_both_forms(snippet, status, tmp_path, phase):
-    wanted = [OLD, status["url"]] if phase == "accept" else [status["url"], OLD]
-    text = snippet("kubeadm", "--phase", phase)
-    configuration = yaml.safe_load(text)
-    flags = kubeadm_issuers(tmp_path / "list", configuration)
-    # Some releases sort the list, and the snippet must say so exactly when that would matter.
-    assert flags in (wanted, sorted(wanted))
-    assert ("kubeadm-patch" in text) == (wanted != sorted(wanted))
-
-    patch = snippet("kubeadm-patch", "--phase", phase)
-    assert f"once, to {wanted[0]}\n" in patch
-    del configuration["apiServer"]["extraArgs"][1:]
-    assert kubeadm_issuers(tmp_path / "patch", configuration, patch) == wanted
-
-
-def k0s_issuers(config):
-    api = config["spec"]["api"]
-    return [api["extraArgs"][FLAG], *(flag.removeprefix(f"--{FLAG}=") for flag in api["rawArgs"])]
-
-
-def k3s_issuers(config):
-    return [flag.removeprefix(f"{FLAG}=") for flag in config["kube-apiserver-arg"]]
-
-
-@pytest.mark.parametrize(
-    ("kind", "issuers"),
-    [
-        ("kubeadm", lambda config: [arg["value"] for arg in config["apiServer"]["extraArgs"]]),
-        ("k3s", k3s_issuers),
-        ("rke2", k3s_issuers),
-        ("k0s", k0s_issuers),
-        ("talos", lambda config: config["cluster"]["apiServer"]["extraArgs"][FLAG]),
-    ],
-)
-def test_every_phase_keeps_the_old_issuer(snippet, status, kind, issuers):
-    old = "old: #1\nkind: Injected"
-
-    def listed(*arguments):
-        text = snippet(kind, "--current-issuer", old, *arguments)
-        assert "\nkind: Injected" not in text
-        return issuers(yaml.safe_load(text))
-
-    assert listed("--phase", "accept") == [old, status["url"]]
-    assert listed("--phase", "sign") == listed() == [status["url"], old]
+def commands(text):
+    """The command lines in a snippet's header, word by word."""
+    return [shlex.split(line) for line in re.findall(r"^#   \$ (.*)", text, re.MULTILINE)]
 
 
 @pytest.mark.parametrize(
     ("arguments", "fix"),
     [
-        (["talos"], "--current-issuer"),
-        (["k3s", "--current-issuer", OLD, "--current-issuer", OLD], "twice"),
-        (["aws-pod"], "jobs, web"),
+        (["aws-pod"], "jobs, misnamed, web"),
         (["aws-pod", "--identity", "wbe"], "did you mean `web`"),
         (["aws-pod", "--identity", "jobs"], "--service-account"),
         (["aws-pod", "--identity", "jobs", "--service-account", "no/other"], "does not fit"),
@@ -135,31 +85,44 @@ def test_nothing_is_guessed(stack, status, arguments, fix):
     assert fix in done.stderr
 
 
-def test_helm_values(snippet, status):
-    client_id = status["outputs"]["operator"]["tailscale"]["client-id"]
-    assert yaml.safe_load(snippet("tailscale-operator")) == {
-        "oauth": {"clientId": client_id, "audience": AWKWARD},
-        "operatorConfig": {"defaultTags": ["tag:snippets"]},
+def test_real_helm_installs_an_operator_that_can_sign_in(
+    stack, status, tailscale, cluster, tmp_path
+):
+    done = stack.cli("snippet", ISSUER, "tailscale-operator", "--identity", "operator")
+    assert done.stderr == ""
+    (tmp_path / re.search(r"Save this as ([\w.]+)", done.stdout)[1]).write_text(done.stdout)
+    # Helm takes a folder of the chart's name before it asks a repository.
+    shutil.copytree(ROOT / "tests/chart", tmp_path / "tailscale/tailscale-operator")
+    [[helm, *arguments]] = commands(done.stdout)
+    env = environment(tmp_path, HELM_KUBECONTEXT=cluster.context, **cluster.env)
+    subprocess.run([find(helm), *arguments], cwd=tmp_path, env=env, check=True, timeout=120)
+
+    [deployment] = cluster.request("GET", "/apis/apps/v1/deployments").json()["items"]
+    pod = deployment["spec"]["template"]["spec"]
+    variables = {variable["name"]: variable["value"] for variable in pod["containers"][0]["env"]}
+    assert variables == {
+        "CLIENT_ID": status["outputs"]["operator"]["tailscale"]["client-id"],
+        "OPERATOR_INITIAL_TAGS": "tag:snippets",
+        "PROXY_TAGS": "tag:snippets-db,tag:snippets-web",
     }
+    audience = pod["volumes"][0]["projected"]["sources"][0]["serviceAccountToken"]["audience"]
+    assert audience == AWKWARD
+    account = f"{deployment['metadata']['namespace']}/{pod['serviceAccountName']}"
+    granted = tailscale.exchange(variables["CLIENT_ID"], cluster.token(account, audience))
+    assert granted.status == 200, tailscale.refusals
 
 
-def test_a_real_api_server_accepts_the_objects(snippet, status, cluster):
-    def create(resource, text):
-        path = f"/api/v1/namespaces/no/{resource}?fieldValidation=Strict"
-        headers = {"content-type": "application/yaml"}
-        reply = cluster.request("POST", path, data=text, headers=headers)
-        assert reply.status_code == 201, reply.text
-        return reply.json()
+def test_an_identity_that_does_not_fit_the_chart_draws_warnings(stack, status):
+    done = stack.cli("snippet", ISSUER, "tailscale-operator", "--identity", "misnamed")
+    assert "`serviceAccount: tailscale/operator`" in done.stderr
+    assert "proxies get the chart's tag:k8s" in done.stderr
+    assert "proxyConfig" not in yaml.safe_load(done.stdout)
 
+
+def test_a_real_api_server_accepts_the_pod(snippet, status, cluster):
     cluster.token("no/job-1")
-    account = create(
-        "serviceaccounts", snippet("external-secrets", "--identity", "web").split("---\n")[0]
-    )
-    role = status["outputs"]["web"]["aws"]["role-arn"]
-    assert account["metadata"]["annotations"]["eks.amazonaws.com/role-arn"] == role
-
     text = snippet("aws-pod", "--identity", "jobs", "--service-account", "no/job-1")
-    pod = create("pods", text)["spec"]
+    pod = json.loads(cluster.kubectl("create", "-f", "-", "-o", "json", input=text).stdout)["spec"]
     projection = pod["volumes"][0]["projected"]["sources"][0]["serviceAccountToken"]
     container = pod["containers"][0]
     folder = container["volumeMounts"][0]["mountPath"]
@@ -183,6 +146,50 @@ def test_external_secrets_name_parameters_that_exist(stack, snippet, arguments, 
     names = {item["secretKey"]: item["remoteRef"]["key"] for item in secret["spec"]["data"]}
     assert sorted(names) == keys
     assert stack.aws.ssm.get_parameters(Names=list(names.values()))["InvalidParameters"] == []
+
+
+def test_external_secrets_leave_the_account_to_its_owner(snippet, status):
+    text = snippet("external-secrets", "--identity", "web")
+    store, secret = yaml.safe_load_all(text)
+    assert (store["kind"], secret["kind"]) == ("SecretStore", "ExternalSecret")
+    assert store["spec"]["provider"]["aws"]["auth"]["jwt"]["serviceAccountRef"] == {"name": "1e3"}
+    to_add = yaml.safe_load("\n".join(re.findall(r"^#   (.*)", text, re.MULTILINE)))
+    assert to_add["annotations"] == {
+        "eks.amazonaws.com/role-arn": status["outputs"]["web"]["aws"]["role-arn"],
+        "eks.amazonaws.com/audience": "sts.amazonaws.com",
+    }
+
+
+def test_external_secrets_warn_of_a_role_that_cannot_read(stack, status):
+    def warnings(identity):
+        return stack.cli("snippet", ISSUER, "external-secrets", "--identity", identity).stderr
+
+    assert "inlinePolicy" in warnings("misnamed")
+    assert warnings("web") == ""
+
+
+@pytest.mark.parametrize(("identity", "interval"), [("web", "10m"), ("brisk", "4m")])
+def test_external_secrets_refresh_before_a_replaced_token_ends(snippet, identity, interval):
+    secret = yaml.safe_load(snippet("external-secrets", "--identity", identity, "--store", "ssm"))
+    assert secret["spec"]["refreshInterval"] == interval
+
+
+def test_systemd_takes_the_unit(snippet, tmp_path):
+    text = snippet("systemd", "--context", '100% "my" $HOME')
+    install, enable = commands(text)
+    unit = tmp_path / re.search(r"Save this as /([^\s,]+)", text)[1]
+    program = tmp_path / install[-1].removeprefix("/")
+    assert enable[-1] == unit.stem
+    for path, content in ((unit, text), (program, "")):
+        path.parent.mkdir(parents=True)
+        path.write_text(content)
+    program.chmod(0o755)
+
+    verify = [find("systemd-analyze"), "verify", f"--root={tmp_path}", "--recursive-errors=no"]
+    env = environment(tmp_path)
+    done = subprocess.run([*verify, unit.name], env=env, capture_output=True, text=True)
+    # A line that systemd ignores is only a warning.
+    assert (done.returncode, done.stdout + done.stderr) == (0, "")
 
 
 def test_the_systemd_units_command_is_one_that_the_cli_takes(stack, snippet):

@@ -9,7 +9,7 @@ from harness.tools import ROOT
 EXAMPLES = ROOT / "examples"
 
 # The service accounts that examples/home.yaml trusts.
-OPERATOR = "tailscale-operator/operator"
+OPERATOR = "tailscale/operator"
 CROSSPLANE = "crossplane-system/provider-terraform-bb61cbfc5270"
 
 

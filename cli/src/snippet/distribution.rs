@@ -111,12 +111,15 @@ impl Distribution {
 }
 
 const KUBEADM_PATCH: &str = "\
-For kubeadm 1.22 or later. On each control plane node, one at a time:
+For kubeadm 1.22 or later. As root on each control plane node, one at a time:
 1. Save this as /etc/kubernetes/patches/kube-apiserver-keywell+json.yaml
+   Any patches that you use already must be in the same folder.
 2. Make sure that neither `extraArgs` nor another patch lists this issuer: twice stops the API server.
-3. Have kubeadm write the manifests again from the ConfigMap kubeadm-config. It puts the old ones
-   back if the API server does not return. Edits made by hand in /etc/kubernetes/manifests are lost.
+3. Have kubeadm write the manifests again from the ConfigMap kubeadm-config. Edits made by hand in
+   /etc/kubernetes/manifests are lost, an issuer among them too: move them into the ConfigMap first.
   $ kubeadm upgrade node phase control-plane --patches /etc/kubernetes/patches --etcd-upgrade=false --certificate-renewal=false
+4. kubeadm does not wait for the API server to be ready, so do that before the next node:
+  $ kubectl --namespace kube-system wait pods --selector component=kube-apiserver --for condition=Ready --timeout 5m
 Give the same --patches to every `kubeadm upgrade`, and as `patches.directory` to init and join.";
 
 const KUBEADM: &str = "\
@@ -124,9 +127,11 @@ For kubeadm 1.31 or later (v1beta4). This is only a part of a ClusterConfigurati
 1. Put it in yours, in place of any service-account-issuer there. In a running cluster that is:
   $ kubectl --namespace kube-system edit configmap kubeadm-config
 2. Remove any patch that lists an issuer: twice stops the API server.
-3. On each control plane node, one at a time, with your --patches if you have any. Edits made by
-   hand in /etc/kubernetes/manifests are lost.
-  $ kubeadm upgrade node phase control-plane --etcd-upgrade=false --certificate-renewal=false";
+3. As root on each control plane node, one at a time, with your --patches if you have any. Edits
+   made by hand in /etc/kubernetes/manifests are lost.
+  $ kubeadm upgrade node phase control-plane --etcd-upgrade=false --certificate-renewal=false
+4. kubeadm does not wait for the API server to be ready, so do that before the next node:
+  $ kubectl --namespace kube-system wait pods --selector component=kube-apiserver --for condition=Ready --timeout 5m";
 
 const K0S: &str = "\
 For k0s 1.34.1 or later. An older one does not start with this, and can list only one issuer.
@@ -142,10 +147,10 @@ Save this as keywell.yaml. For each control plane node, one at a time:
 fn rancher(name: &str, unit: &str) -> String {
     format!(
         "\
-For {name} 1.32 or later. On each server, one at a time:
+For {name} 1.24 or later. On each server, one at a time:
 1. Save this as /etc/rancher/{name}/config.yaml.d/90-keywell.yaml
 2. Make sure that no other file there, nor config.yaml, lists this issuer: twice stops the API server.
-   A --kube-apiserver-arg in the service's command line hides the files: move it into config.yaml.
+   If the service's command line names any issuer, move that into config.yaml, or it stops signing.
 3. Restart:
   $ systemctl restart {unit}"
     )
