@@ -41,7 +41,8 @@ Parameters:
     Default: rate(15 minutes)
     Description: How often every issuer is checked, and so how soon keys move on and drift is repaired.
     AllowedPattern: ^(rate|cron)\(.+\)$
-    ConstraintDescription: an EventBridge rate(...) or cron(...) expression
+    # SAM cuts a value at its first space, unless it is quoted twice.
+    ConstraintDescription: a rate(...) or cron(...) expression, quoted for SAM as in 'SweepSchedule="rate(5 minutes)"'
   SweepAlarmSeconds:
     Type: Number
     Default: 3600
@@ -143,6 +144,7 @@ Globals:
             - https://${Bucket}.s3.${AWS::Region}.${AWS::URLSuffix}
             - Bucket: !If [OwnsBucket, !Ref PublicBucket, !Ref ExistingBucket]
         KEYWELL_MANAGE_PUBLIC_ACCESS: !If [ManagesAccess, "true", "false"]
+        KEYWELL_ENABLE_MINT: !Ref EnableMint
         KEYWELL_EXTRA_PARAMETER_PREFIX: !Ref ExtraParameterPrefix
         KEYWELL_ROLE_BOUNDARY_ARN: !If [OwnsBoundary, !Ref WorkloadBoundary, !Ref RoleBoundaryArn]
         KEYWELL_ROTATE_ROLE_ARN: !Sub arn:${AWS::Partition}:iam::${AWS::AccountId}:role/${Name}-rotate
@@ -665,7 +667,7 @@ Resources:
                 Effect: Allow
                 Action: [iam:ListRoles, iam:GetRole]
                 Resource: "*"
-              # To tell a policy that someone attached to lock a role down from one that grants.
+              # To tell a policy that locks a role down from one that grants, and what the boundary cuts.
               - Sid: ReadPolicies
                 Effect: Allow
                 Action: [iam:GetPolicy, iam:GetPolicyVersion]
@@ -1056,6 +1058,22 @@ Resources:
       AlarmActions: [!Ref Alarms]
       Namespace: keywell
       MetricName: PrivateKeyUploads
+      Dimensions: [{Name: Stack, Value: !Ref Name}]
+      Statistic: Sum
+      Period: 300
+      EvaluationPeriods: 1
+      ComparisonOperator: GreaterThanThreshold
+      Threshold: 0
+      TreatMissingData: notBreaching
+
+  ClientIdAlarm:
+    Type: AWS::CloudWatch::Alarm
+    Properties:
+      AlarmName: !Sub ${Name}-client-id-changed
+      AlarmDescription: An identity was made anew, and copies of its client ID are stale. `keywell status` names the old one.
+      AlarmActions: [!Ref Alarms]
+      Namespace: keywell
+      MetricName: ClientIdsChanged
       Dimensions: [{Name: Stack, Value: !Ref Name}]
       Statistic: Sum
       Period: 300

@@ -3,6 +3,7 @@
 mod error;
 mod kubernetes;
 mod progress;
+mod sweeps;
 mod words;
 
 pub use self::error::{Error, ErrorKind, Result, unknown_parties};
@@ -10,4 +11,5 @@ pub use self::kubernetes::{
     ClusterId, ControlPlane, Deployed, Keys, Pod, ServiceAccount, ServiceAccounts,
 };
 pub use self::progress::{Progress, Waiting};
+pub use self::sweeps::{Schedule, Sweep, Sweeps};
 pub use self::words::{count, moment, relative, suggest};

@@ -16,6 +16,8 @@ pub struct Plan {
     pub changes: Vec<Change>,
     /// What would not work, or not yet. The rest of the plan stands.
     pub problems: Vec<Problem>,
+    /// What would work only in part.
+    pub warnings: Vec<Problem>,
 }
 
 impl Plan {
@@ -48,20 +50,21 @@ impl Issuer<'_> {
     /// Fails if the uploads themselves would be refused.
     pub(super) async fn plan(&self, manifest: String, source: Option<&Source>) -> Result<Plan> {
         let preview = accepted(self.preview(Some(manifest), source).await?)?;
-        let Preview { mut changes, mut problems, keyring, .. } = preview;
+        let Preview { mut changes, mut problems, mut warnings, keyring, .. } = preview;
         if let Some(keyring) = keyring {
             let event = json!({"plan": PreviewRequest::Keyring(keyring)});
             let ask = |stage| self.stack.invoke::<Preview>(stage, event.clone());
             let (publish, register) =
                 tokio::try_join!(ask(StageName::Publish), ask(StageName::Register))?;
             changes.extend(publish.changes.into_iter().chain(register.changes));
+            warnings.extend(register.warnings);
             for problem in publish.problems.into_iter().chain(register.problems) {
                 if !problems.contains(&problem) {
                     problems.push(problem);
                 }
             }
         }
-        Ok(Plan { issuer: self.name.clone(), changes, problems })
+        Ok(Plan { issuer: self.name.clone(), changes, problems, warnings })
     }
 
     /// What `rotate` would do if these were uploaded.

@@ -6,7 +6,9 @@ use std::time::Duration;
 use aws_config::timeout::TimeoutConfig;
 use aws_config::{Region, SdkConfig};
 use aws_sdk_cloudformation::error::SdkError;
+use aws_sdk_cloudformation::types::Stack as Description;
 use aws_sdk_lambda::primitives::Blob;
+use jiff::Timestamp;
 use keywell_model::stack::StageName;
 use keywell_model::{Name, Problem, Reason, Result};
 use keywell_shared::io::sdk::SdkResult;
@@ -14,7 +16,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::base::Progress;
+use crate::base::{Progress, Schedule};
 
 /// A little over a stage's own time limit.
 const INVOKE_TIMEOUT: Duration = Duration::from_secs(310);
@@ -24,6 +26,7 @@ pub struct Stack {
     pub name: String,
     /// `None` unless the stack has `mint`.
     pub mint_url: Option<String>,
+    pub(super) schedule: Schedule,
     pub(super) register_role_arn: String,
     pub(super) control_bucket: String,
     pub(super) aws: SdkConfig,
@@ -50,11 +53,16 @@ pub(super) struct Object {
 
 impl Stack {
     pub async fn find(aws: &SdkConfig, stack: &str, region: &Region) -> Result<Self> {
-        let outputs = outputs(aws, stack, region).await?;
+        let found = describe(aws, stack, region).await?;
         let output = |key| {
             let message = format!("the stack `{stack}` has no output {key}");
             let hint = "let its deployment finish, or name a keywell stack with --stack";
-            outputs.get(key).cloned().ok_or(Problem::new(Reason::InvalidStack, message, hint))
+            let output = found.outputs().iter().find(|it| it.output_key() == Some(key));
+            output.and_then(|it| it.output_value.clone()).ok_or(Problem::new(
+                Reason::InvalidStack,
+                message,
+                hint,
+            ))
         };
         let timeouts = TimeoutConfig::builder().read_timeout(INVOKE_TIMEOUT).build();
         let lambda = aws_sdk_lambda::config::Builder::from(aws).timeout_config(timeouts).build();
@@ -62,6 +70,7 @@ impl Stack {
             control_bucket: output("ControlBucket")?,
             name: output("Name")?,
             register_role_arn: output("RegisterRoleArn")?,
+            schedule: schedule(&found),
             mint_url: output("MintUrl").ok(),
             functions: [
                 output("RotateFunction")?,
@@ -136,7 +145,18 @@ impl Issuer<'_> {
     }
 }
 
-async fn outputs(aws: &SdkConfig, stack: &str, region: &Region) -> Result<HashMap<String, String>> {
+fn schedule(stack: &Description) -> Schedule {
+    const DEFAULT_ALARM_SECONDS: u64 = 3600;
+    let parameter = |key| {
+        let found = stack.parameters().iter().find(|it| it.parameter_key() == Some(key));
+        found.and_then(|it| it.parameter_value()).unwrap_or_default()
+    };
+    let created = stack.creation_time().and_then(|at| Timestamp::from_second(at.secs()).ok());
+    let window = parameter("SweepAlarmSeconds").parse().unwrap_or(DEFAULT_ALARM_SECONDS);
+    Schedule::new(created.unwrap_or_default(), parameter("SweepSchedule"), window)
+}
+
+async fn describe(aws: &SdkConfig, stack: &str, region: &Region) -> Result<Description> {
     let cloudformation = aws_sdk_cloudformation::Client::new(aws);
     let reply = cloudformation.describe_stacks().stack_name(stack).send().await;
     // This is a command's first call to AWS, so it is where wrong settings show.
@@ -155,10 +175,8 @@ async fn outputs(aws: &SdkConfig, stack: &str, region: &Region) -> Result<HashMa
         let cause = message.split(" in chain. Attempted:").next().unwrap_or_default();
         Problem::new(reason, cause, hint)
     })?;
-    let found = found.and_then(|reply| reply.stacks?.pop()).ok_or_else(|| {
+    found.and_then(|reply| reply.stacks?.pop()).ok_or_else(|| {
         let hint = "deploy it with `sam deploy`, or check --stack, --region and --profile";
         Problem::new(Reason::NotFound, format!("there is no stack `{stack}` in {region}"), hint)
-    })?;
-    let outputs = found.outputs.into_iter().flatten();
-    Ok(outputs.filter_map(|output| output.output_key.zip(output.output_value)).collect())
+    })
 }

@@ -1,6 +1,7 @@
 //! A client for a context. kube's own refuses certificates that kubectl takes, and has no hook
 //! for that, so its parts are put together here.
 
+use std::io::ErrorKind;
 use std::sync::Arc;
 
 use http::Uri;
@@ -135,10 +136,17 @@ pub(super) fn no_credential(error: &kube::Error, user: &AuthInfo) -> Problem {
             ),
             "run kubectl once with this context, or change to an `exec` plugin",
         ),
-        (kube::Error::Auth(AuthError::AuthExecStart(cause)), _) => (
-            format!("cannot run its credential plugin `{plugin}`: {cause}"),
-            "install it on the PATH",
-        ),
+        (kube::Error::Auth(AuthError::AuthExecStart(cause)), _) => {
+            let why = if cause.kind() == ErrorKind::NotFound {
+                "is not installed"
+            } else {
+                "cannot be run"
+            };
+            (
+                format!("its credential plugin `{plugin}` {why}"),
+                "put it on the PATH, as an executable",
+            )
+        }
         (kube::Error::Auth(AuthError::AuthExecRun { out, .. }), _) => {
             (format!("its credential plugin `{plugin}` failed ({})", out.status), run_it)
         }
@@ -147,6 +155,12 @@ pub(super) fn no_credential(error: &kube::Error, user: &AuthInfo) -> Problem {
                 "a certificate of its authority is malformed, or it has none and the system neither",
             );
         }
+        (kube::Error::RustlsTls(_), _) => (
+            format!(
+                "the certificate from its credential plugin `{plugin}` is an X.509 v1, or does not fit its key"
+            ),
+            "put the two in the kubeconfig, as `client-certificate` and `client-key`",
+        ),
         _ if plugin.is_empty() => {
             return unusable(
                 "its token, or the user to impersonate, has a character that no header may",

@@ -116,6 +116,7 @@ fn render(status: &Status) -> Text {
     let mut text = Text::from(spans![bold(&status.name), " is ", good("ready")]);
     text.gap();
     text.append(ui::outputs::render(status));
+    text.section("Warnings", status.warnings.iter().map(|warning| spans![warning]));
     text
 }
 

@@ -1,3 +1,4 @@
+use std::collections::BTreeSet;
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
@@ -7,11 +8,12 @@ use keywell::cluster::Cluster;
 use keywell::doctor::{Check, Examination, Observed, Outcome, Outside, Report, RoleArn};
 use keywell_model::event::Access;
 use keywell_model::manifest::KeySource;
+use keywell_model::text::join;
 use keywell_model::{Name, Problem};
 use secrecy::ExposeSecret;
 
 use super::common::{Context, Exit, files};
-use crate::ui::{Text, accent, bad, bold, caution, good, spans};
+use crate::ui::{Text, accent, bad, bold, caution, dim, good, spans};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -119,7 +121,8 @@ async fn observe(context: &Context, args: &Args, name: &Name) -> Result<Observed
         let message = format!("KMS signs the tokens of {name}, not a cluster");
         return Err(Error::usage(message, "pipe the output of `keywell token` in"));
     }
-    Observed::new(status, issuer.drift().await, args.identity.as_ref(), args.connection.as_ref())
+    let (drift, sweeps) = tokio::join!(issuer.drift(), issuer.stack.sweeps());
+    Observed::new(status, drift, sweeps, args.identity.as_ref(), args.connection.as_ref())
 }
 
 impl Outside for Context {
@@ -143,9 +146,10 @@ fn exit(report: &Report) -> Exit {
 fn render(report: &Report) -> Text {
     let mut text = Text::default();
     let width = report.checks.iter().map(|check| check.name.len()).max().unwrap_or(0);
-    for Check { name, outcome, message, hint } in &report.checks {
+    for Check { name, outcome, message, hint, .. } in &report.checks {
         let mark = match outcome {
             Outcome::Pass => good("ok  "),
+            Outcome::Skip => dim("skip"),
             Outcome::Warn => caution("warn"),
             Outcome::Wait => caution("wait"),
             Outcome::Fail => bad("FAIL"),
@@ -163,6 +167,11 @@ fn render(report: &Report) -> Text {
         Some(Check { name, .. }) => spans!["The first broken link is ", bold(name), "."],
         None => spans!["No broken link was found."],
     });
+    let skipped = report.checks.iter().filter(|check| check.outcome == Outcome::Skip);
+    let skipped = BTreeSet::from_iter(skipped.map(|check| &check.name));
+    if !skipped.is_empty() {
+        text.push(spans!["Not checked: ", join(skipped), "."]);
+    }
     text
 }
 

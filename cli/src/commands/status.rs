@@ -1,15 +1,15 @@
 use jiff::Timestamp;
-use keywell::base::{Result, relative};
-use keywell::client::problem_of;
+use keywell::base::{Result, Sweeps, count, relative};
+use keywell::client::{problem_of, unserved};
 use keywell_model::state::{KeyState, Lifecycle, Status};
-use keywell_model::{Name, Reason};
+use keywell_model::{Name, Problem, Reason};
 
 use super::common::{Context, Exit};
 use crate::ui::{Span, Text, accent, bad, bold, caution, dim, good, keys, outputs, spans};
 
 /// Show all issuers at a glance, or one in depth
 ///
-/// Exits with 4 if an issuer that it shows is not ready.
+/// Exits with 4 if an issuer that it shows is not ready. None is once sweeps have stopped.
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
 Examples:
@@ -22,23 +22,47 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
+    let (stack, now) = (context.stack().await?, Timestamp::now());
     if let Some(name) = &args.issuer {
-        let status = context.issuer(name).await?.status_or_tombstone().await?;
-        context.ui.show(&status, in_depth(&status, Timestamp::now()))?;
+        let issuer = context.issuer(name).await?;
+        let (status, sweeps) = tokio::join!(issuer.status_or_tombstone(), stack.sweeps());
+        let mut status = status?;
+        let unserved = unserved(context.http().await?, &status).await;
+        overrule(&mut status, sweeps.stopped(now).iter().chain(&unserved));
+        context.ui.show(&status, in_depth(&status, &sweeps, now))?;
         return Ok(if status.ready { Exit::Fine } else { Exit::NotReady });
     }
-    let (statuses, problems) = context.stack().await?.statuses().await?;
+    let (listed, sweeps) = tokio::join!(stack.statuses(), stack.sweeps());
+    let (mut statuses, problems) = listed?;
     for problem in &problems {
         context.ui.problem(bad("error"), problem);
     }
-    context.ui.show(&statuses, at_a_glance(&statuses))?;
+    let stopped = sweeps.stopped(now);
+    statuses.iter_mut().for_each(|status| overrule(status, &stopped));
+    context.ui.show(&statuses, at_a_glance(&statuses, &sweeps, now))?;
     if !problems.is_empty() {
         return Ok(Exit::Failed);
     }
     Ok(if statuses.iter().all(|status| status.ready) { Exit::Fine } else { Exit::NotReady })
 }
 
-fn at_a_glance(statuses: &[Status]) -> Text {
+/// The stored status says what the last sweep saw, and `news` what is known to have gone wrong since.
+fn overrule<'a>(status: &mut Status, news: impl IntoIterator<Item = &'a Problem>) {
+    for problem in news {
+        status.ready = false;
+        status.warnings.push(format!("{problem}; {}", problem.hint));
+    }
+}
+
+fn last_checked(sweeps: &Sweeps, now: Timestamp) -> Text {
+    let mut text = Text::from(spans![dim("Last checked: "), sweeps.describe(now)]);
+    if let Some(doubt) = sweeps.doubts() {
+        text.push(spans![caution("warning"), ": ", doubt.message]);
+    }
+    text
+}
+
+fn at_a_glance(statuses: &[Status], sweeps: &Sweeps, now: Timestamp) -> Text {
     if statuses.is_empty() {
         return "No issuer yet. Write a manifest with `keywell init`, and `keywell apply` it."
             .into();
@@ -58,12 +82,19 @@ fn at_a_glance(statuses: &[Status]) -> Text {
     for status in statuses {
         if let Some(problem) = status.conditions.iter().find_map(problem_of) {
             text.push(spans![bold(&status.name), ": ", problem.message]);
+        } else if !status.warnings.is_empty() && status.ready {
+            text.push(spans![bold(&status.name), ": ", count(status.warnings.len(), "warning")]);
         }
+    }
+    text.append(last_checked(sweeps, now));
+    if let Some(Problem { message, hint, .. }) = sweeps.stopped(now) {
+        text.push(spans![bad("problem"), ": ", message]);
+        text.push(spans![accent("next"), ": ", hint]);
     }
     text
 }
 
-fn in_depth(status: &Status, now: Timestamp) -> Text {
+fn in_depth(status: &Status, sweeps: &Sweeps, now: Timestamp) -> Text {
     let mut text = Text::from(spans![bold(&status.name), " is ", state(status)]);
     if status.lifecycle == Lifecycle::Destroyed {
         text.section("Revoked for good", status.keys.iter().map(|key| keys::row(key, now)));
@@ -72,16 +103,27 @@ fn in_depth(status: &Status, now: Timestamp) -> Text {
     }
     text.facts(2, &[("URL", status.url.clone()), ("IAM provider", status.provider_arn.clone())]);
 
+    let has_stopped = sweeps.stopped(now).is_some();
     let stages = status.conditions.iter().map(|condition| {
         let mark = match problem_of(condition).map(|problem| problem.reason) {
+            None if has_stopped => caution("was ok"),
             None => good("ok"),
             Some(why) if why.is_transient() || why == Reason::Destroying => caution("waiting"),
             Some(_) => bad("failed"),
         };
-        let since = dim(relative(condition.last_transition_time, now));
+        let since = dim(format!("changed {}", relative(condition.last_transition_time, now)));
         spans![format!("{:?}", condition.kind), mark, since, &condition.message]
     });
     text.section("Stages", stages);
+    text.gap();
+    text.append(last_checked(sweeps, now));
+    text.push(spans![
+        dim("Not checked: "),
+        format!(
+            "that workloads' tokens are accepted, which `keywell doctor {}` tries",
+            status.name
+        )
+    ]);
 
     let inputs = status.inputs.iter().map(|(path, input)| {
         let mark = if input.accepted { good("accepted") } else { bad("refused") };
@@ -127,23 +169,39 @@ fn state(status: &Status) -> Span {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use insta::assert_snapshot;
+    use keywell::base::{Schedule, Sweep};
+    use keywell_model::stack::StageName;
+    use strum::VariantArray;
 
     use super::*;
     use crate::samples;
 
+    fn sweeps(seconds_ago: u64) -> Sweeps {
+        let finished_at = samples::now() - Duration::from_secs(seconds_ago);
+        let last = |&stage| (stage, Ok(Some(Sweep { finished_at, failed: 0, skipped: 0 })));
+        let schedule = Schedule::new(finished_at, "rate(15 minutes)", 3600);
+        Sweeps { last: StageName::VARIANTS.iter().map(last).collect(), schedule }
+    }
+
     #[test]
     fn all_issuers() {
-        assert_snapshot!(at_a_glance(&[samples::ready(), samples::troubled()]));
+        assert_snapshot!(at_a_glance(
+            &[samples::ready(), samples::troubled()],
+            &sweeps(300),
+            samples::now()
+        ));
     }
 
     #[test]
     fn a_ready_issuer() {
-        assert_snapshot!(in_depth(&samples::ready(), samples::now()));
+        assert_snapshot!(in_depth(&samples::ready(), &sweeps(300), samples::now()));
     }
 
     #[test]
     fn a_troubled_issuer() {
-        assert_snapshot!(in_depth(&samples::troubled(), samples::now()));
+        assert_snapshot!(in_depth(&samples::troubled(), &sweeps(7200), samples::now()));
     }
 }

@@ -6,7 +6,7 @@ use keywell_shared::party::reader;
 use serde::Serialize;
 
 use super::common::{Context, Exit, files};
-use crate::ui::{Line, Text, bad, good, spans};
+use crate::ui::{Line, Text, bad, dim, good, spans};
 
 /// Check manifests offline, and report every mistake with its line
 ///
@@ -49,6 +49,9 @@ pub(crate) fn run(context: &Context, args: &Args) -> Result<Exit> {
         files.push(FileReport { file, valid, findings: reading.findings });
     }
     let valid = files.iter().all(|file| file.valid);
+    if valid {
+        text.push(spans![dim("Not checked: that the policies, connections and issuers that are named exist, and what the boundary cuts. `keywell plan` does that.")]);
+    }
     context.ui.show(&Report { valid, files }, text)?;
     Ok(if valid { Exit::Fine } else { Exit::Failed })
 }

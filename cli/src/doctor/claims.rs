@@ -1,17 +1,19 @@
 //! What a token shows by itself: its algorithm, claims, times and issuer.
 
 use jiff::Timestamp;
+use keywell_shared::party::Kind;
 use keywell_shared::party::aws::DEFAULT_AUDIENCE as AWS_AUDIENCE;
 use serde_json::Value;
 use strum::EnumMessage;
 use url::Url;
 
 use super::address::{Reach, web_url};
-use super::check::{Check, Outcome};
+use super::check::Check;
 use super::difference::{aside, quote, quote_all};
 use super::token::Token;
 
 const LEGACY_ISSUER: &str = "kubernetes/serviceaccount";
+const TIMES: [&str; 3] = ["iat", "nbf", "exp"];
 /// How far AWS STS lets a clock be off. Vault allows less.
 const STS_LEEWAY: i64 = 300;
 /// Less than any verifier minds.
@@ -25,7 +27,8 @@ pub(super) fn judge(token: &Token, now: Timestamp) -> Vec<Check> {
     let mut checks = vec![token.form(), algorithm(token), required(token)];
     checks.extend(lifetime(token, now.as_second()));
     checks.extend(audience(token));
-    checks
+    checks.extend(for_sts(token).into_iter().map(|check| check.rule_of(Kind::Aws)));
+    checks.into_iter().map(Check::inferred).collect()
 }
 
 /// Judges `iss`, and gives it back if its documents should be fetched. `expected` is the URL of
@@ -115,6 +118,7 @@ fn legacy() -> Check {
 }
 
 fn algorithm(token: &Token) -> Check {
+    const HINT: &str = "have the issuer sign with RS256 or ES256";
     let alg = token.algorithm();
     let message = match alg {
         _ if alg.eq_ignore_ascii_case("none") || token.signed().1.is_empty() => {
@@ -126,25 +130,50 @@ fn algorithm(token: &Token) -> Check {
         "HS256" | "HS384" | "HS512" => {
             format!("{alg} uses a shared secret, which no published key can verify")
         }
-        _ => format!("{} is not accepted by AWS STS, nor verified here", quote(alg)),
+        _ => {
+            let message = format!("{} is not accepted by AWS STS, nor verified here", quote(alg));
+            return Check::fail("algorithm", message, HINT).rule_of(Kind::Aws);
+        }
     };
-    Check::fail("algorithm", message, "have the issuer sign with RS256 or ES256")
+    Check::fail("algorithm", message, HINT)
 }
 
 fn required(token: &Token) -> Check {
     let is_missing = |claim: &&str| match *claim {
         "aud" => token.texts(claim).is_empty(),
-        "iat" | "exp" => token.claim(claim).is_none(),
+        "exp" => token.claim(claim).is_none(),
         _ => token.text(claim).is_none(),
     };
-    let missing: Vec<_> =
-        ["iss", "sub", "aud", "iat", "exp"].into_iter().filter(is_missing).collect();
+    let missing: Vec<_> = ["iss", "sub", "aud", "exp"].into_iter().filter(is_missing).collect();
     if missing.is_empty() {
         return Check::pass("claims", format!("subject {}", quote(token.subject())));
     }
-    let hint = "verifiers need an issuer, a subject, an audience, an issue time and an expiry: \
+    let hint = "verifiers need an issuer, a subject, an audience and an expiry: \
                 use an OIDC ID token or a projected service account token";
     Check::fail("claims", format!("the token has no usable {} claim", quote_all(missing)), hint)
+}
+
+/// What AWS STS asks of a token, and other parties do not.
+fn for_sts(token: &Token) -> Vec<Check> {
+    let mut checks = Vec::new();
+    if token.claim("iat").is_none() {
+        let message = "the token has no `iat` claim, which AWS STS needs";
+        checks.push(Check::fail("claims", message, "have the issuer add the issue time"));
+    }
+    let is_fraction = |claim: &&str| token.claim(claim).is_some_and(Value::is_f64);
+    if let Some(claim) = TIMES.into_iter().find(is_fraction) {
+        let message = format!("`{claim}` is not a whole number of seconds, which AWS STS needs");
+        checks.push(Check::fail("lifetime", message, "have the issuer write times as integers"));
+    }
+    for (what, length, limit) in
+        [("token", token.expose().len(), 20_000), ("subject", token.subject().len(), 255)]
+    {
+        if length > limit {
+            let message = format!("the {what} has {length} characters, and AWS STS takes {limit}");
+            checks.push(Check::fail("claims", message, "have the issuer put less in it"));
+        }
+    }
+    checks
 }
 
 fn lifetime(token: &Token, now: i64) -> Option<Check> {
@@ -152,14 +181,14 @@ fn lifetime(token: &Token, now: i64) -> Option<Check> {
     const CLOCKS: &str = "synchronise the clocks of the issuer and of this machine";
     // No time in seconds is this large before the year 5000.
     const MILLISECONDS: i64 = 100_000_000_000;
-    let seconds = |claim: &str| token.claim(claim).and_then(Value::as_i64);
+    let seconds = |claim: &str| token.claim(claim).and_then(Value::as_f64).map(|at| at as i64);
     let is_malformed = |claim: &&str| {
         token.claim(claim).is_some()
             && !seconds(claim).is_some_and(|at| (0..MILLISECONDS).contains(&at))
     };
-    if let Some(claim) = ["iat", "nbf", "exp"].into_iter().find(is_malformed) {
-        let message = format!("`{claim}` is not a whole number of seconds since 1970");
-        let hint = "have the issuer write times as integers: no string, fraction or milliseconds";
+    if let Some(claim) = TIMES.into_iter().find(is_malformed) {
+        let message = format!("`{claim}` is not a number of seconds since 1970");
+        let hint = "have the issuer write times as integers: no string, and no milliseconds";
         return Some(Check::fail(NAME, message, hint));
     }
     let left = seconds("exp")? - now;
@@ -196,8 +225,7 @@ fn audience(token: &Token) -> Option<Check> {
                 "the token has several audiences ({listed}) and no `azp`, which AWS STS refuses"
             );
             let hint = "give each party a projected token of its own, with one audience";
-            let is_for_aws = audiences.contains(&AWS_AUDIENCE);
-            Check::new(if is_for_aws { Outcome::Fail } else { Outcome::Warn }, NAME, message, hint)
+            Check::fail(NAME, message, hint).rule_of(Kind::Aws)
         }
         [only] if is_misspelt(only) => Check::warn(
             NAME,

@@ -6,6 +6,7 @@ use headers::{CacheControl, HeaderMapExt, Pragma};
 use jiff::Timestamp;
 use keywell_model::keys::discovery::discovery_url;
 use keywell_shared::io::http::Http;
+use keywell_shared::party::Kind;
 use serde_json::Value;
 use strum::EnumMessage;
 use url::Url;
@@ -17,6 +18,8 @@ use super::difference::{aside, quote, quote_all};
 use super::fetch::Fetched;
 use super::key_set;
 use super::token::Token;
+
+const STS_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What an anonymous verifier gets from an issuer.
 pub(super) struct Documents {
@@ -60,8 +63,14 @@ impl Documents {
         // Only strict verifiers mind these, so they come after what stops every verifier.
         checks.extend(metadata(&document, token));
         checks.extend(self.headers());
+        checks.extend([&self.discovery].into_iter().chain(&self.key_set).filter_map(slowness));
         checks.extend(self.clock());
         checks
+    }
+
+    /// Where the key set was fetched from.
+    pub(super) fn key_set_url(&self) -> Option<&str> {
+        self.key_set.as_ref().filter(|it| it.reply.is_ok()).map(|it| it.url.as_str())
     }
 
     fn no_issuer(&self, document: &Value) -> Check {
@@ -101,8 +110,8 @@ impl Documents {
         const FIX: &str = "serve it as application/json; on S3, upload it with --content-type";
         let mut checks = Vec::new();
         if let Some(message) = wrong_type(&self.discovery, &["application/json"]) {
-            let message = format!("{message}, which OIDC Discovery requires");
-            checks.push(Check::fail("content-type", message, FIX));
+            let message = format!("{message}, which strict verifiers require");
+            checks.push(Check::warn("content-type", message, FIX));
         }
         if let Some(key_set) = self.key_set.as_ref().filter(|it| it.json("key-set").is_ok()) {
             let message = wrong_type(key_set, &["application/json", "application/jwk-set+json"]);
@@ -131,6 +140,23 @@ fn wrong_type(fetched: &Fetched, types: &[&str]) -> Option<String> {
     }
     let (url, full) = (quote(&fetched.url), quote(full));
     Some(format!("{url} has the Content-Type {full}, not `application/json`"))
+}
+
+fn slowness(Fetched { url, reply, took }: &Fetched) -> Option<Check> {
+    (reply.is_ok() && *took > STS_PATIENCE).then(|| {
+        let message = format!(
+            "{} took {:.1}s to answer, and AWS STS waits {}s",
+            quote(url),
+            took.as_secs_f32(),
+            STS_PATIENCE.as_secs()
+        );
+        Check::fail(
+            "latency",
+            message,
+            "serve it from a bucket or a CDN, unless this machine's network is the slow part",
+        )
+        .rule_of(Kind::Aws)
+    })
 }
 
 fn caching(key_set: &Fetched) -> Option<Check> {
@@ -183,8 +209,8 @@ fn metadata(document: &Value, token: Option<&Token>) -> Option<Check> {
     if let Some(alg) = alg.filter(|alg| !listed.is_empty() && !listed.contains(alg)) {
         let (alg, listed) = (quote(alg), quote_all(listed));
         let message = format!("the token is signed with {alg}, but `{ALGORITHMS}` lists {listed}");
-        let hint = "list the algorithm there: verifiers refuse any other";
-        return Some(Check::fail("metadata", message, hint));
+        let hint = "list the algorithm there: some verifiers refuse any other";
+        return Some(Check::fail("metadata", message, hint).inferred());
     }
     let required = ["response_types_supported", "subject_types_supported", ALGORITHMS];
     let missing: Vec<_> = required.into_iter().filter(|name| !document[name].is_array()).collect();
@@ -227,6 +253,21 @@ mod tests {
     #[test]
     fn sound_documents_have_no_findings() {
         assert_eq!(judge(json!({}), &[JSON, ("date", "Fri, 15 Jan 2027 08:00:30 GMT")], 200), "");
+    }
+
+    #[test]
+    fn an_answer_that_sts_would_not_wait_for() {
+        let after = |seconds| Fetched {
+            took: Duration::from_secs(seconds),
+            ..canned(ISSUER, 200, &[], b"")
+        };
+        assert_eq!(slowness(&after(5)), None);
+        assert!(
+            slowness(&after(6))
+                .unwrap()
+                .message
+                .ends_with("took 6.0s to answer, and AWS STS waits 5s")
+        );
     }
 
     #[test]

@@ -8,16 +8,16 @@ use keywell_model::event::Access;
 use keywell_model::manifest::KeySource;
 use keywell_model::{Name, Problem};
 use keywell_shared::io::http::Http;
-use keywell_shared::party::Caller;
 use keywell_shared::party::aws::DEFAULT_AUDIENCE;
+use keywell_shared::party::{Caller, Kind};
 
 use super::aws::{self, RoleArn};
-use super::check::{Check, Report};
+use super::check::{Check, EXCHANGE, Report};
 use super::documents::Documents;
 use super::grant::Grant;
 use super::observed::Observed;
 use super::token::Token;
-use super::{claims, fresh};
+use super::{claims, fresh, pods};
 use crate::base::{Progress, Result, ServiceAccount, ServiceAccounts, Waiting};
 
 /// What an examination asks for only once a token has come that far.
@@ -73,7 +73,17 @@ impl<O: Outside> Examination<'_, O> {
             };
             has_followed |= token.is_ok();
             match token {
-                Ok(token) => self.follow(&mut found, &token, &[grant]).await?,
+                Ok(token) => {
+                    self.follow(&mut found, &token, &[grant]).await?;
+                    let accounts = account.cloned().or(ServiceAccount::of_subject(&grant.subject));
+                    if let Some((role, accounts)) = grant.role.as_ref().zip(accounts) {
+                        let checks =
+                            pods::examine(cluster, &accounts, role.as_str(), &grant.audience).await;
+                        found
+                            .report
+                            .add(checks.into_iter().map(|check| check.within(&grant.identity)));
+                    }
+                }
                 Err(check) => found.report.add([check.within(&grant.identity)]),
             }
         }
@@ -93,9 +103,11 @@ impl<O: Outside> Examination<'_, O> {
     pub async fn without_token(&self) -> Report {
         let mut report = Report::default();
         let hint = "pass --context NAME or --token FILE";
-        report.add([Check::warn("token", "none was given, so no exchange is tried", hint)]);
+        report.add([Check::skip("token", "none was given, so no exchange is tried", hint)]);
         if let Some(url) = self.issuer_url() {
-            report.add(Documents::fetch(self.http, url).await.judge(None));
+            let parties = Vec::from_iter(self.grants().iter().map(|grant| (grant.party, false)));
+            let checks = Documents::fetch(self.http, url).await.judge(None);
+            report.add(checks.into_iter().map(|check| check.weigh(&parties)));
         }
         self.finish(report)
     }
@@ -103,35 +115,53 @@ impl<O: Outside> Examination<'_, O> {
     /// Follows a token to the role that was named, or to these grants.
     async fn follow(&self, found: &mut Findings, token: &Token, grants: &[&Grant]) -> Result<()> {
         let Findings { report, documents } = found;
-        report.add(claims::judge(token, Timestamp::now()));
-        if let Some(check) = self.signed_elsewhere(token) {
-            report.add([check]);
-            return Ok(());
-        }
-        let (check, url) = claims::issuer(token, self.issuer_url());
-        report.add(check);
-        // No party gets past a wrong issuer, so its answer would only be noise.
-        let Some(url) = url else {
-            return Ok(());
+        let mut checks = claims::judge(token, Timestamp::now());
+        let (check, url) = match self.signed_elsewhere(token) {
+            Some(check) => (Some(check), None),
+            None => claims::issuer(token, self.issuer_url()),
         };
-        if !documents.contains_key(url) {
-            documents.insert(url.to_owned(), Documents::fetch(self.http, url).await);
-        }
-        report.add(documents[url].judge(Some(token)));
+        checks.extend(check);
+        // Each party that the token is for, and whether it has taken the token.
+        let mut parties = Vec::new();
+        // No party gets past a wrong issuer, so its answer would only be noise.
+        if let Some(url) = url {
+            if !documents.contains_key(url) {
+                documents.insert(url.to_owned(), Documents::fetch(self.http, url).await);
+            }
+            let documents = &documents[url];
+            let revoked = self.issuer.and_then(|issuer| issuer.revoked_key(token));
+            let others = documents.judge(Some(token)).into_iter();
+            checks.extend(
+                others.filter(|check| revoked.as_ref().is_none_or(|it| it.name != check.name)),
+            );
+            checks.extend(revoked);
 
-        if let Some(role) = self.role {
-            let _waiting = Waiting::start(self.progress, "trying the role");
-            report
-                .add(aws::examine(self.http, self.outside.aws_config().await?, role, token).await);
-        }
-        for grant in grants {
-            report.add(grant.judge(token).into_iter().map(|check| check.within(grant)));
-            report.add(self.issuer.iter().flat_map(|issuer| issuer.drift(Some(&grant.identity))));
-            if grant.takes_audience(token) {
-                let checks = self.exchange(grant, token).await?;
-                report.add(checks.into_iter().map(|check| check.within(grant)));
+            if let Some(role) = self.role {
+                let _waiting = Waiting::start(self.progress, "trying the role");
+                let sdk = self.outside.aws_config().await?;
+                let tried = aws::examine(self.http, sdk, role, token, documents).await;
+                parties.push((Kind::Aws, tried.iter().any(Check::is_acceptance)));
+                checks.extend(tried);
+            }
+            for grant in grants {
+                checks.extend(grant.judge(token).into_iter().map(|check| check.within(grant)));
+                checks.extend(
+                    self.issuer.iter().flat_map(|issuer| issuer.drift(Some(&grant.identity))),
+                );
+                let tried = self.exchange(grant, token, documents).await?;
+                parties.push((grant.party, tried.iter().any(Check::is_acceptance)));
+                checks.extend(tried.into_iter().map(|check| check.within(grant)));
             }
         }
+        if parties.is_empty() && token.texts("aud").contains(&DEFAULT_AUDIENCE) {
+            parties.push((Kind::Aws, false));
+        }
+        if url.is_some() && grants.is_empty() && self.role.is_none() {
+            let hint =
+                "name a keywell issuer that has an identity for the token, or pass --role-arn";
+            checks.push(Check::skip(EXCHANGE, "that any party trusts the token", hint));
+        }
+        report.add(checks.into_iter().map(|check| check.weigh(&parties)));
         Ok(())
     }
 
@@ -165,17 +195,31 @@ impl<O: Outside> Examination<'_, O> {
         claims::other_issuer(token, self.issuer_url()?, hint)
     }
 
-    async fn exchange(&self, grant: &Grant, token: &Token) -> Result<Vec<Check>> {
+    /// A token is sent only to a party that it is meant for.
+    async fn exchange(
+        &self,
+        grant: &Grant,
+        token: &Token,
+        documents: &Documents,
+    ) -> Result<Vec<Check>> {
+        if !grant.takes_audience(token) {
+            return Ok(Vec::new());
+        }
         let _waiting = Waiting::start(self.progress, &format!("trying {grant}"));
         let (http, sdk) = (self.http, self.outside.aws_config().await?);
         if let Some(role) = &grant.role {
-            return Ok(aws::examine(http, sdk, role, token).await);
+            return Ok(aws::examine(http, sdk, role, token, documents).await);
         }
-        let answer = async {
-            let access = &self.outside.access(&grant.connection).await?;
-            let caller = Caller { http, sdk, access, token: token.secret() };
-            grant.party.exchange(&caller, &grant.outputs).await
+        let access = &match self.outside.access(&grant.connection).await {
+            Ok(access) => access,
+            Err(problem) => {
+                let problem = problem.about(
+                    "keywell itself cannot use the connection, which says nothing of the workload",
+                );
+                return Ok(vec![Check::unchecked(EXCHANGE, problem)]);
+            }
         };
-        Ok(vec![Check::of_exchange(answer.await)])
+        let caller = Caller { http, sdk, access, token: token.secret() };
+        Ok(vec![Check::of_exchange(grant.party.exchange(&caller, &grant.outputs).await)])
     }
 }

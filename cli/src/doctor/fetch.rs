@@ -1,5 +1,7 @@
 //! One anonymous GET of a JSON document, and what its answer means.
 
+use std::time::{Duration, Instant};
+
 use keywell_model::text;
 use keywell_shared::io::http::{Http, Method, NoReply, Repeat, Reply};
 use serde_json::Value;
@@ -11,13 +13,16 @@ use super::difference::quote;
 pub(super) struct Fetched {
     pub url: String,
     pub reply: Result<Reply, NoReply>,
+    pub took: Duration,
 }
 
 impl Fetched {
     pub(super) async fn get(http: &Http, url: &str) -> Self {
         const TYPES: &str = "application/jwk-set+json, application/json";
         let request = http.request(Method::GET, url).header("accept", TYPES);
-        Self { url: url.to_owned(), reply: http.try_send(request, Repeat::Safe).await }
+        let started = Instant::now();
+        let reply = http.try_send(request, Repeat::Safe).await;
+        Self { url: url.to_owned(), reply, took: started.elapsed() }
     }
 
     /// The document, or the check `name` as it fails.
@@ -156,6 +161,7 @@ mod tests {
         ]
         .map(|host| Fetched {
             url: format!("https://{host}"),
+            took: Duration::ZERO,
             reply: Err(NoReply {
                 problem: Problem::new(Reason::Unavailable, "invalid peer certificate", ""),
                 is_tls: true,

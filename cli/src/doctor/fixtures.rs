@@ -1,6 +1,7 @@
 //! What the unit tests share: a sound token, and the key that signs it.
 
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use aws_lc_rs::rand::SystemRandom;
 use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair, KeyPair};
@@ -49,7 +50,7 @@ pub(super) fn canned(url: &str, status: u16, headers: &[(&str, &str)], body: &[u
     let header = |(name, value): &(&str, &str)| (name.parse().unwrap(), value.parse().unwrap());
     let headers = headers.iter().map(header).collect();
     let reply = Reply { status: status.try_into().unwrap(), headers, body: body.to_vec() };
-    Fetched { url: url.to_owned(), reply: Ok(reply) }
+    Fetched { url: url.to_owned(), reply: Ok(reply), took: Duration::ZERO }
 }
 
 /// Sets members of an object. `null` removes one.
@@ -63,7 +64,7 @@ pub(super) fn changed(mut object: Value, changes: Value) -> Value {
 /// The checks that did not simply pass, as text.
 pub(super) fn findings(checks: impl IntoIterator<Item = Check>) -> String {
     let findings = checks.into_iter().filter(|check| check.outcome != Outcome::Pass);
-    let describe = |Check { name, outcome, message, hint }| {
+    let describe = |Check { name, outcome, message, hint, .. }| {
         format!("{outcome:?} {name}: {message}\n  {hint}\n")
     };
     findings.map(describe).collect()

@@ -20,9 +20,8 @@ pub(super) async fn for_subject(
     const NAME_ONE: &str = "name the workload's with --service-account";
     let account = ServiceAccount::of_subject(subject).filter(|it| !it.namespace.contains('*'));
     let Some(account @ ServiceAccount { namespace, name: wanted }) = &account else {
-        let message =
-            format!("not tried: {} does not name one namespace's service account", quote(subject));
-        return Err(Check::warn(NAME, message, NAME_ONE));
+        let message = format!("{} does not name one namespace's service account", quote(subject));
+        return Err(Check::skip(NAME, message, NAME_ONE));
     };
     if wanted.contains('*') {
         let names = cluster.names(namespace).await.map_err(|it| failed(&it.with_hint(NAME_ONE)))?;

@@ -10,7 +10,7 @@ use keywell_shared::party::{ClaimRule, Kind};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::aws::RoleArn;
+use super::aws::{self, RoleArn};
 use super::check::Check;
 use super::difference::{aside, distance, quote, quote_all, wider_pattern};
 use super::token::Token;
@@ -88,12 +88,21 @@ impl Grant {
 
     pub(super) fn judge(&self, token: &Token) -> Vec<Check> {
         let rules = self.claims.iter().filter_map(|rule| claim_rule(token, rule));
-        [self.judge_subject(token), self.judge_audience(token)].into_iter().chain(rules).collect()
+        [self.judge_subject(token), self.judge_audience(token)]
+            .into_iter()
+            .chain(rules)
+            .map(Check::inferred)
+            .collect()
     }
 
     /// Only then may the token be sent to this party.
     pub(super) fn takes_audience(&self, token: &Token) -> bool {
-        token.texts("aud").contains(&self.audience.as_str())
+        self.audiences(token).contains(&self.audience.as_str())
+    }
+
+    /// What the party takes for the token's audiences.
+    fn audiences<'a>(&self, token: &'a Token) -> Vec<&'a str> {
+        if self.party == Kind::Aws { aws::audiences(token) } else { token.texts("aud") }
     }
 
     /// How far a subject is from fitting: 0 if it does.
@@ -126,9 +135,20 @@ impl Grant {
     }
 
     fn judge_audience(&self, token: &Token) -> Check {
-        let (actual, wanted) = (token.texts("aud"), &self.audience);
+        let (actual, wanted) = (self.audiences(token), &self.audience);
         if self.takes_audience(token) {
             return Check::pass("audience", quote(wanted));
+        }
+        if actual != token.texts("aud") {
+            let (has, wanted) = (quote_all(actual), quote(wanted));
+            let message = format!(
+                "STS takes the token's `azp`, {has}, for its audience, but the identity expects {wanted}"
+            );
+            return Check::fail(
+                "audience",
+                message,
+                format!("set `aws.audience` to {has} in the manifest"),
+            );
         }
         let how = aside(actual.first().copied().unwrap_or_default(), wanted);
         let (has, wanted) = (quote_all(actual), quote(wanted));

@@ -5,6 +5,7 @@ use aws_lc_rs::signature::{
 };
 use keywell_model::keys::PublicKey;
 use keywell_model::text::base64;
+use keywell_shared::party::Kind;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -83,36 +84,48 @@ impl<'a> Jwk<'a> {
         const NAME: &str = "key";
         let label = self.label();
         let mut checks = Vec::new();
-        let mut add = |outcome, what: &str, hint: &str| {
-            checks.push(Check::new(outcome, NAME, format!("{label} {what}"), hint));
+        let flaw = |outcome, what: &str, hint: &str| {
+            Check::new(outcome, NAME, format!("{label} {what}"), hint).inferred()
         };
-        if let Err(error) = self.public() {
+        // Other verifiers know Ed25519 too.
+        if let Some(error) = self.public().err().filter(|_| self.0["kty"] != "OKP") {
             let hint = "`keywell keys inspect FILE --json` prints a sound key set";
-            add(outcome, &format!("is unusable: {error}"), hint);
+            checks.push(flaw(outcome, &format!("is unusable: {error}"), hint));
         }
         if self.0.get("key_ops").is_some() {
-            let hint = "remove `key_ops`, and keep `use: sig`";
-            add(outcome, "has `key_ops`, and AWS STS refuses any key that does", hint);
+            let (what, hint) = (
+                "has `key_ops`, and AWS STS refuses any key that does",
+                "remove `key_ops`, and keep `use: sig`",
+            );
+            checks.push(flaw(outcome, what, hint).rule_of(Kind::Aws));
         }
         if let Some(usage) = self.text("use").filter(|usage| *usage != "sig") {
-            let what = format!("has `use` {}, so it verifies nothing", quote(usage));
-            add(outcome, &what, "set `use` to `sig`");
+            let what = format!("has `use` {}, so AWS STS verifies nothing with it", quote(usage));
+            checks.push(flaw(outcome, &what, "set `use` to `sig`").rule_of(Kind::Aws));
         }
         if let Some(certificate) = self.0["x5c"][0].as_str() {
             let number = [self.number("n"), self.number("x")].concat();
             let der = base64(certificate).unwrap_or_default();
             if !number.is_empty() && !der.windows(number.len()).any(|window| window == number) {
-                add(outcome, "has an `x5c` certificate for another key", "remove `x5c`");
+                checks.push(flaw(
+                    outcome,
+                    "has an `x5c` certificate for another key",
+                    "remove `x5c`",
+                ));
             }
         }
         let mut numbers = ["n", "e", "x", "y"].into_iter().filter_map(|member| self.text(member));
         let rewrite = "write each number as RFC 7518 says; `keywell keys inspect FILE --json` does";
         if numbers.clone().any(|number| number.contains(['+', '/'])) {
-            add(outcome, "has numbers in standard base64, not base64url", rewrite);
+            checks.push(flaw(outcome, "has numbers in standard base64, not base64url", rewrite));
         } else if numbers.any(|number| number.ends_with('='))
             || self.text("n").and_then(base64).is_some_and(|n| n.starts_with(&[0]))
         {
-            add(Outcome::Warn, "has padded numbers, which strict verifiers refuse", rewrite);
+            checks.push(flaw(
+                Outcome::Warn,
+                "has padded numbers, which strict verifiers refuse",
+                rewrite,
+            ));
         }
         checks
     }
@@ -146,7 +159,8 @@ fn overall(keys: &[Jwk]) -> Check {
             let message = format!(
                 "the key set has {number} {kind} keys, and AWS STS takes at most {MAX_KEYS}"
             );
-            return Check::fail(NAME, message, "remove the keys that no longer sign");
+            return Check::fail(NAME, message, "remove the keys that no longer sign")
+                .rule_of(Kind::Aws);
         }
     }
     Check::pass(NAME, count(keys.len(), "key"))
@@ -161,20 +175,30 @@ fn select<'a>(keys: &[Jwk<'a>], token: &Token) -> (Check, Option<Jwk<'a>>) {
             let message = "the token has no `kid`, which works only while there is one key";
             return (Check::warn(NAME, message, hint), Some(*only));
         }
-        let message = format!("the token has no `kid`, and the key set has {} keys", keys.len());
-        return (Check::fail(NAME, message, hint), None);
+        let message = format!(
+            "the token has no `kid`, which AWS STS needs to choose among {} keys",
+            keys.len()
+        );
+        let signer = keys.iter().copied().find(|key| key.signed(token));
+        let check = Check::fail(NAME, message, hint);
+        return (if signer.is_some() { check.rule_of(Kind::Aws) } else { check }, signer);
     };
     let named: Vec<_> = keys.iter().copied().filter(|key| key.text("kid") == Some(kid)).collect();
-    let Some(&key) = named.last() else {
+    // Most verifiers try them all.
+    let Some(&key) =
+        named.iter().max_by_key(|key| (key.signed(token), key.text("use") != Some("enc")))
+    else {
         return (unpublished(keys, kid, token), None);
     };
-    if named.iter().any(|other| other.public().ok() != key.public().ok()) {
+    if named.iter().any(|other| other.0 != key.0) {
+        let times =
+            if named.len() == 2 { "twice".to_owned() } else { format!("{} times", named.len()) };
         let message = format!(
-            "duplicate `kid`: {} different keys share {}, and verifiers differ on which they use",
-            named.len(),
+            "duplicate `kid`: {} is listed {times}, and AWS STS reads only the last",
             quote(kid)
         );
-        return (Check::fail(NAME, message, "give each key an ID of its own"), None);
+        let check = Check::fail(NAME, message, "list each key once, under an ID of its own");
+        return (check.rule_of(Kind::Aws), Some(key));
     }
     (Check::pass(NAME, quote(kid)), Some(key))
 }
@@ -207,7 +231,8 @@ fn signature(key: Jwk, keys: &[Jwk], token: &Token) -> Check {
     if let Some(own) = key.text("alg").filter(|own| *own != alg) {
         let (alg, own) = (quote(alg), quote(own));
         let message = format!("the token's algorithm is {alg}, but {label} has `alg` {own}");
-        return Check::fail(NAME, message, "publish the key with the algorithm that it signs with");
+        return Check::fail(NAME, message, "publish the key with the algorithm that it signs with")
+            .inferred();
     }
     if key.signed(token) {
         return Check::pass(NAME, "valid");
@@ -218,7 +243,7 @@ fn signature(key: Jwk, keys: &[Jwk], token: &Token) -> Check {
         "ES256" => 64,
         "ES384" => 96,
         "ES512" => 132,
-        _ => return Check::warn(NAME, "not verified, because of its algorithm", "see `algorithm`"),
+        _ => return Check::skip(NAME, "keywell cannot verify its algorithm", ""),
     };
     let (why, hint) = if let Some(signer) = keys.iter().find(|key| key.signed(token)) {
         let hint = "publish each key under the ID that its tokens name";

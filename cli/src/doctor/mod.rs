@@ -15,6 +15,7 @@ mod fresh;
 mod grant;
 mod key_set;
 mod observed;
+mod pods;
 mod token;
 
 pub use self::aws::RoleArn;

@@ -1,20 +1,23 @@
 //! What the stack knows of an issuer: its status, and what its functions would change.
 
+use jiff::Timestamp;
 use keywell_model::change::{Action, Change};
 use keywell_model::event::Preview;
 use keywell_model::state::{Condition, ConditionType, Keyring, Status};
 use keywell_model::{Name, Problem, Reason};
 
-use super::check::{Check, Outcome};
+use super::check::{Check, EXCHANGE, Outcome};
 use super::difference::quote;
 use super::grant::Grant;
-use crate::base::{Error, Result, suggest, unknown_parties};
+use super::token::Token;
+use crate::base::{Error, Result, Sweeps, moment, suggest, unknown_parties};
 
 pub struct Observed {
     pub(super) status: Status,
     pub(super) grants: Vec<Grant>,
     /// The functions read each party's objects back to work this out.
     plan: Result<Preview, Problem>,
+    sweeps: Sweeps,
 }
 
 impl Observed {
@@ -22,6 +25,7 @@ impl Observed {
     pub fn new(
         status: Status,
         mut plan: Result<Preview, Problem>,
+        sweeps: Sweeps,
         identity: Option<&Name>,
         connection: Option<&Name>,
     ) -> Result<Self> {
@@ -50,7 +54,7 @@ impl Observed {
             }
             grants.retain(|grant| grant.connection == *only);
         }
-        Ok(Self { status, grants, plan })
+        Ok(Self { status, grants, plan, sweeps })
     }
 
     /// How one identity's objects, or with `None` all objects, differ from the manifest.
@@ -61,28 +65,65 @@ impl Observed {
         changes.map(drift).collect()
     }
 
+    /// The failed check, if the token's key is revoked. To publish that again is no way out.
+    pub(super) fn revoked_key(&self, token: &Token) -> Option<Check> {
+        let key = self.status.revoked_keys().find(|key| token.kid() == Some(&key.kid))?;
+        let message = format!(
+            "the token is signed with key {}, which was revoked at {}",
+            quote(&key.kid),
+            moment(key.since)
+        );
+        let hint = "a revoked key is never published again: give the signer a new key, publish that, and get a fresh token";
+        Some(Check::fail("key-id", message, hint))
+    }
+
     /// The checks that concern the issuer as a whole.
     pub(super) fn judge(&self) -> Vec<Check> {
         let Status { name, ready, conditions, .. } = &self.status;
         let is_failing =
             conditions.iter().any(|it| it.kind == ConditionType::Registered && !it.status);
-        let problems = match &self.plan {
-            // The condition, which is shown below, already tells what `register` cannot do.
-            Ok(_) if is_failing => &[],
-            Ok(plan) => plan.problems.as_slice(),
-            Err(problem) => std::slice::from_ref(problem),
-        };
         let mut checks = self.drift(None);
-        checks.extend(problems.iter().map(|it| Check::of_problem(Outcome::Warn, "drift", it)));
-        if checks.is_empty() && *ready {
-            checks.push(Check::pass("drift", "nothing differs from the manifest"));
+        match &self.plan {
+            Ok(Preview { problems, warnings, .. }) => {
+                let (cuts, others): (Vec<_>, Vec<_>) =
+                    problems.iter().partition(|it| it.reason == Reason::CutByBoundary);
+                // The condition, which is shown below, already tells what `register` cannot do.
+                if !is_failing {
+                    checks.extend(
+                        others.iter().map(|it| Check::of_problem(Outcome::Warn, "drift", it)),
+                    );
+                }
+                if checks.is_empty() && *ready {
+                    checks.push(Check::pass("drift", "nothing differs from the manifest"));
+                }
+                checks
+                    .extend(cuts.iter().map(|it| Check::of_problem(Outcome::Fail, "boundary", it)));
+                checks.extend(
+                    warnings.iter().map(|it| Check::of_problem(Outcome::Warn, "boundary", it)),
+                );
+            }
+            Err(problem) => {
+                checks.push(Check::unchecked("drift", problem.clone()));
+                checks.extend(self.status.warnings.iter().map(|it| Check::warn("status", it, "")));
+            }
         }
         for (connection, problem) in unknown_parties(&self.status) {
-            let untried = problem.about("not tried");
-            checks.push(Check::of_problem(Outcome::Warn, "exchange", &untried).within(connection));
+            checks.push(Check::unchecked(EXCHANGE, problem).within(connection));
         }
+        let unchecked = self.grants.iter().map(|grant| grant.party.info().unchecked);
+        checks.extend(
+            unchecked.filter(|it| !it.is_empty()).map(|it| Check::skip("permissions", it, "")),
+        );
+        let (sweeps, now) = (&self.sweeps, Timestamp::now());
+        checks.push(match (sweeps.stopped(now), sweeps.doubts()) {
+            (Some(problem), _) => Check::of_problem(Outcome::Fail, "sweeps", &problem),
+            (None, Some(problem)) => Check::of_problem(Outcome::Warn, "sweeps", &problem),
+            (None, None) => {
+                Check::pass("sweeps", format!("last checked: {}", sweeps.describe(now)))
+            }
+        });
         checks.extend(conditions.iter().filter(|it| !it.status).map(false_condition));
-        if *ready {
+        if *ready && sweeps.stopped(now).is_none() {
             checks.push(Check::pass("status", format!("{name} is ready")));
         }
         checks
@@ -120,12 +161,15 @@ fn false_condition(condition: &Condition) -> Check {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::base::Schedule;
 
     #[test]
     fn a_connection_of_no_known_party_is_not_passed_over() {
         let observe = |connection| {
             let status = crate::samples::with_vault_named("prod");
-            Observed::new(status, Ok(Preview::default()), None, connection)
+            let sweeps =
+                Sweeps { last: Vec::new(), schedule: Schedule::new(Timestamp::now(), "", 3600) };
+            Observed::new(status, Ok(Preview::default()), sweeps, None, connection)
         };
         let checks = observe(None).unwrap().judge();
         assert!(checks.iter().any(|check| check.name == "prod/exchange"), "{checks:?}");

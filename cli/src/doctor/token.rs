@@ -99,6 +99,10 @@ impl Token {
         self.claims.get(name).filter(|value| !value.is_null())
     }
 
+    pub(super) fn claim_names(&self) -> impl Iterator<Item = &str> {
+        self.claims.keys().map(String::as_str)
+    }
+
     pub(super) fn text(&self, claim: &str) -> Option<&str> {
         self.claim(claim)?.as_str().filter(|text| !text.is_empty())
     }

@@ -4,7 +4,7 @@ use clap::ValueEnum;
 use keywell_model::Reason;
 use keywell_model::text::join;
 
-use super::distribution::Distribution;
+use super::distribution::{Distribution, FLAG};
 use crate::base::{ControlPlane, Error, Result};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -75,7 +75,6 @@ impl IssuerChange<'_> {
 
     /// Refuses what the cluster shows to be wrong.
     fn check(&self, cluster: &ControlPlane, new: &str) -> Result<()> {
-        let refuse = |message: String, hint| Err(Error::failed(Reason::Refused, message, hint));
         let signer = cluster.signer.as_deref();
         if signer == Some(new) && self.phase.is_none() {
             let hint = "nothing is left to do; `--phase sign` prints the settings again, and `--phase accept` goes back";
@@ -95,16 +94,58 @@ impl IssuerChange<'_> {
             let hint = "finish `--phase accept` on every API server first";
             return refuse(format!("the new issuer's tokens would be refused by {behind}"), hint);
         }
-        let mut configured = cluster.kubeadm_config.split(|c: char| " \n\"'".contains(c));
-        if self.distribution == Distribution::KubeadmPatch && configured.any(|word| word == new) {
-            let hint = "take it out of `extraArgs` there first; that alone restarts nothing";
+        match self.distribution {
+            Distribution::Kubeadm | Distribution::KubeadmPatch => self.check_kubeadm(cluster, new),
+            _ => Ok(()),
+        }
+    }
+
+    /// kubeadm writes the flags anew from its ConfigMap, and then applies the patches.
+    fn check_kubeadm(&self, cluster: &ControlPlane, new: &str) -> Result<()> {
+        let words = Vec::from_iter(
+            cluster
+                .kubeadm_config
+                .split(|c: char| c.is_whitespace() || "\"',{}".contains(c))
+                .filter(|it| !it.is_empty()),
+        );
+        let is_configured = |issuer: &str| {
+            let domain = issuer.strip_prefix("https://kubernetes.default.svc.");
+            let own = words.iter().skip_while(|word| **word != "dnsDomain:").nth(1);
+            words.contains(&issuer)
+                || (domain == Some(own.unwrap_or(&"cluster.local"))
+                    && !words.iter().any(|word| word.starts_with(FLAG)))
+        };
+        let mut issuers = cluster.issuers();
+        if self.distribution == Distribution::Kubeadm {
+            if issuers.any(|issuer| issuer == new) && !is_configured(new) {
+                let message = format!(
+                    "a patch or an edit by hand lists {new} already, so this could list it twice"
+                );
+                return refuse(message, "go on with the snippet `kubeadm-patch`");
+            }
+        } else if is_configured(new) {
             let message = format!(
                 "the ConfigMap kubeadm-config lists {new}, so the patch would list it twice"
             );
-            return refuse(message, hint);
+            return refuse(
+                message,
+                "take it out of `extraArgs` there first; that alone restarts nothing",
+            );
+        } else if let Some(lost) = issuers.find(|issuer| *issuer != new && !is_configured(issuer)) {
+            let message = format!(
+                "the ConfigMap kubeadm-config does not give the issuer {lost}, so kubeadm would drop it and its tokens"
+            );
+            return refuse(
+                message,
+                "add it to `extraArgs` there; if a patch of yours adds it, leave --context out",
+            );
         }
         Ok(())
     }
+}
+
+fn refuse(message: String, hint: &str) -> Result<()> {
+    Err(Error::failed(Reason::Refused, message, hint))
 }
 
 #[cfg(test)]
@@ -119,7 +160,7 @@ mod tests {
         ControlPlane {
             signer: Some(servers[0][0].to_owned()),
             servers: (1..).zip(servers).map(|(n, it)| (format!("api-{n}"), flags(it))).collect(),
-            kubeadm_config: String::new(),
+            kubeadm_config: "networking:\n  dnsDomain: home.lan\n".into(),
         }
     }
 
@@ -134,7 +175,9 @@ mod tests {
 
     #[test]
     fn each_phase_for_each_distribution() {
-        let cluster = cluster(&[&[OLD, "https://older.example"]]);
+        let kubeadm_config = format!("{OLD} https://older.example");
+        let cluster =
+            ControlPlane { kubeadm_config, ..cluster(&[&[OLD, "https://older.example"]]) };
         let snippets = Distribution::value_variants().iter().flat_map(|&distribution| {
             [None, Some(Phase::Sign)].map(|phase| render(distribution, phase, &cluster))
         });
@@ -159,13 +202,28 @@ mod tests {
     }
 
     #[test]
-    fn a_patch_never_doubles_what_kubeadm_lists() {
-        let patch = |listed: &str| {
-            let kubeadm_config = format!("  - name: service-account-issuer\n    value: {listed}\n");
-            let cluster = ControlPlane { kubeadm_config, ..cluster(&[&[OLD]]) };
+    fn kubeadm_neither_doubles_nor_drops_an_issuer() {
+        let patch = |listed: &[&str]| {
+            let entry = |issuer| format!("  - name: {FLAG}\n    value: {issuer}\n");
+            let mut cluster = cluster(&[&[OLD]]);
+            cluster.kubeadm_config.extend(listed.iter().map(entry));
             render(Distribution::KubeadmPatch, None, &cluster)
         };
-        assert!(patch(NEW).unwrap_err().contains("twice"));
-        assert!(patch(&format!("{NEW}-2")).is_ok());
+        assert!(patch(&[OLD, NEW]).unwrap_err().contains("twice"));
+        assert!(patch(&[OLD, &format!("{NEW}-2")]).is_ok());
+        assert!(patch(&["https://other.example"]).unwrap_err().contains("would drop it"));
+
+        let by_hand = cluster(&[&["https://kubernetes.default.svc.cluster.local"]]);
+        assert!(
+            render(Distribution::KubeadmPatch, None, &by_hand)
+                .unwrap_err()
+                .contains("would drop it")
+        );
+        let patched = cluster(&[&[OLD, NEW]]);
+        assert!(
+            render(Distribution::Kubeadm, Some(Phase::Sign), &patched)
+                .unwrap_err()
+                .contains("twice")
+        );
     }
 }

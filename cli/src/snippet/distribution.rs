@@ -5,7 +5,7 @@ use clap::ValueEnum;
 use super::api_server::Phase;
 use super::quote::yaml;
 
-const FLAG: &str = "service-account-issuer";
+pub(super) const FLAG: &str = "service-account-issuer";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Distribution {
@@ -42,7 +42,7 @@ impl Distribution {
                 "Phase 2 of 2: sign as the new issuer, and go on accepting the old one.\n\
                  With several API servers, all must have phase 1 first. This REPLACES phase 1.",
                 "What trusts the old issuer from outside the cluster refuses new tokens from now on.\n\
-                 To go back, apply `--phase accept` again.",
+                 To go back, apply `--phase accept` again, or put the settings back as they were.",
             ),
         };
         let header =

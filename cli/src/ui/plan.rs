@@ -15,9 +15,11 @@ pub(crate) fn render(plan: &Plan) -> Text {
             text.push(spans!["    ", caution("note"), ": ", note]);
         }
     }
-    for problem in &plan.problems {
+    let label = |problem| if is_failure(problem) { bad("problem") } else { caution("note") };
+    let problems = plan.problems.iter().map(|problem| (label(problem), problem));
+    for (label, problem) in problems.chain(plan.warnings.iter().map(|it| (caution("warning"), it)))
+    {
         text.gap();
-        let label = if is_failure(problem) { bad("problem") } else { caution("note") };
         text.push(spans![label, ": ", &problem.message]);
         text.push(spans![accent("hint"), ": ", &problem.hint]);
     }
@@ -67,7 +69,7 @@ mod tests {
 
     fn plan(changes: serde_json::Value, problems: Vec<Problem>) -> Text {
         let changes = serde_json::from_value(changes).unwrap();
-        render(&Plan { issuer: "home".parse().unwrap(), changes, problems })
+        render(&Plan { issuer: "home".parse().unwrap(), changes, problems, warnings: Vec::new() })
     }
 
     #[test]

@@ -83,10 +83,20 @@ impl PartialEq for Policy {
     }
 }
 
-/// Compact JSON; nothing at all for the default, which stands for no policy.
+/// Compact JSON; nothing at all for the default, which stands for no policy. IAM has been seen to
+/// refuse a lone statement that comes before `Version`.
 impl fmt::Display for Policy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0.is_empty() { Ok(()) } else { Value::Object(self.0.clone()).fmt(f) }
+        if self.0.is_empty() {
+            return Ok(());
+        }
+        f.write_str("{")?;
+        for name in ["Version", "Id"] {
+            if let Some(value) = self.0.get(name) {
+                write!(f, "\"{name}\":{value},")?;
+            }
+        }
+        write!(f, "\"Statement\":{}}}", Value::from_iter(self.statements().map(|it| it.0.clone())))
     }
 }
 

@@ -21,6 +21,7 @@ impl Stack {
             public_bucket: "public".into(),
             base_url: "https://id.example".into(),
             manages_public_access: true,
+            has_mint: true,
             extra_parameter_prefix: Some("/lab".into()),
             role_boundary_arn: iam("policy/boundary"),
             rotate_role_arn: iam("role/rotate"),

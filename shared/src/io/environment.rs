@@ -56,6 +56,8 @@ fn stack_from_env() -> Result<Stack> {
         public_bucket: required("KEYWELL_PUBLIC_BUCKET")?,
         base_url: without_slash(required("KEYWELL_BASE_URL")?),
         manages_public_access: required("KEYWELL_MANAGE_PUBLIC_ACCESS")? == "true",
+        // A deployment may update the code before the variables.
+        has_mint: optional("KEYWELL_ENABLE_MINT").is_none_or(|value| value == "true"),
         extra_parameter_prefix: optional("KEYWELL_EXTRA_PARAMETER_PREFIX").map(without_slash),
         role_boundary_arn: required("KEYWELL_ROLE_BOUNDARY_ARN")?,
         rotate_role_arn: required("KEYWELL_ROTATE_ROLE_ARN")?,

@@ -29,8 +29,7 @@ const MAX_RETRY_AFTER: Duration = Duration::from_secs(15);
 #[derive(Debug, Clone)]
 pub struct Http {
     client: reqwest::Client,
-    /// What is trusted besides the public CAs.
-    given: Arc<[CertificateDer<'static>]>,
+    verifier: Arc<Verifier>,
 }
 
 impl Http {
@@ -57,7 +56,7 @@ impl Http {
         let more = Vec::from_iter(CertificateDer::pem_slice_iter(ca_pem.as_bytes()).flatten());
         match RootCertStore::empty().add_parsable_certificates(more.clone()) {
             (0, _) => Err(tls::no_certificate()),
-            _ => Self::with([&self.given[..], &more].concat()),
+            _ => Self::with([&self.verifier.given[..], &more].concat()),
         }
     }
 
@@ -67,11 +66,12 @@ impl Http {
             Problem::new(Reason::InvalidStack, message, "check the proxy and CA variables")
         };
         let public = RootCertStore { roots: webpki_roots::TLS_SERVER_ROOTS.to_vec() };
+        let verifier = Arc::new(Verifier::new(public, given)?);
         let tls = rustls::ClientConfig::builder_with_provider(tls::provider())
             .with_safe_default_protocol_versions()
             .map_err(|error| broken(&error))?
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(Verifier::new(public, given.clone())?))
+            .with_custom_certificate_verifier(verifier.clone())
             .with_no_client_auth();
         let client = reqwest::Client::builder()
             .tls_backend_preconfigured(tls)
@@ -83,7 +83,14 @@ impl Http {
             .user_agent(concat!("keywell/", env!("CARGO_PKG_VERSION")))
             .build()
             .map_err(|error| broken(&error))?;
-        Ok(Self { client, given: given.into() })
+        Ok(Self { client, verifier })
+    }
+
+    /// The certificates that a server sends, its own first, unless a public CA vouches for them.
+    pub async fn private_chain(url: &str) -> Result<Vec<CertificateDer<'static>>> {
+        let stranger = Self::with(Vec::new())?;
+        let reply = stranger.send(stranger.request(Method::HEAD, url), Repeat::Unsafe).await;
+        stranger.verifier.refused.get().map_or(reply.map(|_| Vec::new()), |chain| Ok(chain.clone()))
     }
 
     pub fn request(&self, method: Method, url: &str) -> RequestBuilder {
@@ -226,8 +233,12 @@ pub(crate) enum Failure {
 impl Failure {
     fn at(self, url: &Url) -> NoReply {
         let message = format!("{}: {self}", url.origin().ascii_serialization());
-        let hint = "check that the address is right and reachable, and that its CA is trusted";
         let is_tls = matches!(&self, Self::Connect(error) if tls::error_in(error).is_some());
+        let hint = if is_tls {
+            "check the address and the server's certificate; `keywell connect` takes a private CA as --ca"
+        } else {
+            "check that the address is right and reachable"
+        };
         NoReply { problem: Problem::new(Reason::Unavailable, message, hint), is_tls }
     }
 }
@@ -252,6 +263,7 @@ fn retry_after(outcome: &Result<Reply, Failure>, repeat: Repeat) -> Option<Durat
             let pause = reply.requested_pause().unwrap_or_default();
             if harmless && pause <= MAX_RETRY_AFTER { Some(pause) } else { None }
         }
+        Err(Failure::Connect(error)) if tls::error_in(error).is_some() => None,
         Err(Failure::Connect(_)) => Some(Duration::ZERO),
         Err(Failure::Broken(_)) if repeat == Repeat::Safe => Some(Duration::ZERO),
         // Waiting out several timeouts would hold up the work that does not need this host.

@@ -24,8 +24,16 @@ impl Web for Http {
     }
 }
 
+/// An issuer's key set.
+pub(crate) struct Served {
+    /// Those that keywell can verify with.
+    pub keys: Vec<PublicKey>,
+    /// Those of all its signing keys.
+    pub algorithms: BTreeSet<String>,
+}
+
 /// Fetches an issuer's keys as a verifier does: anonymously, through `jwks_uri`.
-pub(crate) async fn fetch(web: &dyn Web, issuer: &str) -> Result<KeySet> {
+pub(crate) async fn fetch(web: &dyn Web, issuer: &str) -> Result<Served> {
     let url = discovery_url(issuer);
     let Pointers { issuer: served, jwks_uri } =
         get(web, &url).await?.json().map_err(|_| not_served(&url, "no discovery document"))?;
@@ -39,11 +47,14 @@ pub(crate) async fn fetch(web: &dyn Web, issuer: &str) -> Result<KeySet> {
         return Err(not_served(&url, "a `jwks_uri` that is not a plain https address"));
     }
     let reply = get(web, &jwks_uri).await?;
-    KeySet::from_served(&reply.body).map_err(|_| not_served(&jwks_uri, "no key set"))
+    let set = KeySet::from_served(&reply.body);
+    let set =
+        set.map_err(|problem| not_served(&jwks_uri, format!("no usable key set: {problem}")))?;
+    Ok(Served { keys: set.keys, algorithms: KeySet::served_algorithms(&reply.body) })
 }
 
 /// Checks that the public URL serves what the keyring says, and returns the keys that it serves.
-pub(crate) async fn verify(web: &dyn Web, keyring: &Keyring) -> Result<KeySet> {
+pub(crate) async fn verify(web: &dyn Web, keyring: &Keyring) -> Result<Served> {
     let url = match &keyring.url {
         Some(url) if keyring.pinned || keyring.site.is_none() => url,
         _ => return Err(no_keys()),
@@ -60,8 +71,13 @@ pub(crate) async fn verify(web: &dyn Web, keyring: &Keyring) -> Result<KeySet> {
             return Err(not_served(url, format!("a key set that differs in {}", join(differing))));
         }
     }
-    if served.keys.is_empty() {
-        let hint = "give the issuer a key that is not revoked";
+    if served.algorithms.is_empty() {
+        let hint = match keyring.site {
+            Some(_) => "give the issuer a key that is not revoked",
+            None => {
+                "`keywell doctor` says what is wrong with each key; only its host can mend that"
+            }
+        };
         return Err(Problem::new(Reason::NoKeys, format!("{url} serves no usable key"), hint));
     }
     Ok(served)

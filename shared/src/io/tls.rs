@@ -1,7 +1,7 @@
 //! Which servers are trusted, and a refused handshake in plain words.
 
 use std::error::Error;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use der::Decode;
 use der::oid::ObjectIdentifier;
@@ -30,7 +30,9 @@ pub fn provider() -> Arc<CryptoProvider> {
 #[derive(Debug)]
 pub struct Verifier {
     chains: Arc<WebPkiServerVerifier>,
-    given: Vec<CertificateDer<'static>>,
+    pub(super) given: Vec<CertificateDer<'static>>,
+    /// The first chain that was not trusted.
+    pub(super) refused: OnceLock<Vec<CertificateDer<'static>>>,
 }
 
 impl Verifier {
@@ -38,7 +40,7 @@ impl Verifier {
     pub fn new(mut roots: RootCertStore, given: Vec<CertificateDer<'static>>) -> Result<Self> {
         roots.add_parsable_certificates(given.iter().cloned());
         let chains = WebPkiServerVerifier::builder_with_provider(roots.into(), provider()).build();
-        Ok(Self { chains: chains.map_err(|_| no_certificate())?, given })
+        Ok(Self { chains: chains.map_err(|_| no_certificate())?, given, refused: OnceLock::new() })
     }
 }
 
@@ -52,7 +54,11 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         if !self.given.contains(own) {
-            return self.chains.verify_server_cert(own, intermediates, name, ocsp, now);
+            let chain = || {
+                [own].into_iter().chain(intermediates).map(|it| it.clone().into_owned()).collect()
+            };
+            let verdict = self.chains.verify_server_cert(own, intermediates, name, ocsp, now);
+            return verdict.inspect_err(|_| _ = self.refused.get_or_init(chain));
         }
         verify_server_name(&ParsedCertificate::try_from(own)?, name)?;
         check_alone(own, now)?;

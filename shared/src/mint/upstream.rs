@@ -11,7 +11,7 @@ use super::cache::{Cache, is_within};
 use super::request::Refusal;
 use super::token::Presented;
 use crate::io::http::Http;
-use crate::io::issuer;
+use crate::io::issuer::{self, Served};
 
 /// Whatever callers send, an issuer is asked at most once in this time.
 const PAUSE: Period = Period::from_secs(10);
@@ -56,7 +56,9 @@ impl Upstreams {
         let now = Timestamp::now();
         self.attempts.put(url.to_owned(), (), now);
         match outcome {
-            Ok(Ok(set)) => self.served.put(url.to_owned(), (now, Rc::new(set)), now),
+            Ok(Ok(Served { keys, .. })) => {
+                self.served.put(url.to_owned(), (now, Rc::new(KeySet { keys })), now)
+            }
             Ok(Err(problem)) => tracing::warn!(url, %problem, "cannot fetch an issuer's keys"),
             Err(problem) => tracing::warn!(url, %problem, "cannot fetch an issuer's keys"),
         }

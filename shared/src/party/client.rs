@@ -51,7 +51,7 @@ pub(crate) trait Client {
     fn access(&self) -> Access;
 
     /// The signing algorithms that the party can verify, if it verifies any and not all.
-    fn algorithms(&self) -> Option<&[Algorithm]>;
+    fn algorithms(&self) -> Option<Vec<&'static str>>;
 
     /// Fails with [`Reason::OtherServer`] if the recorded objects are elsewhere.
     fn observe<'a>(
@@ -155,8 +155,12 @@ impl<P: Party> Client for LoggedIn<P> {
         self.access.clone()
     }
 
-    fn algorithms(&self) -> Option<&[Algorithm]> {
-        self.algorithms.as_deref().filter(|_| P::INFO.federates)
+    fn algorithms(&self) -> Option<Vec<&'static str>> {
+        match &self.algorithms {
+            _ if !P::INFO.federates => None,
+            Some(stated) => Some(stated.iter().map(|it| it.as_str()).collect()),
+            None => Some(P::INFO.algorithms.to_vec()).filter(|own| !own.is_empty()),
+        }
     }
 
     fn observe<'a>(

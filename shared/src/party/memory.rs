@@ -5,7 +5,6 @@ use std::rc::Rc;
 
 use futures_util::future::LocalBoxFuture;
 use keywell_model::event::Access;
-use keywell_model::keys::Algorithm;
 use keywell_model::state::Resource;
 use keywell_model::{Problem, Reason, Result};
 
@@ -100,7 +99,7 @@ impl<S: Server> Client for Session<S> {
         Access::default()
     }
 
-    fn algorithms(&self) -> Option<&[Algorithm]> {
+    fn algorithms(&self) -> Option<Vec<&'static str>> {
         None
     }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
 use keywell_model::Name;
-use keywell_model::manifest::{Blocks, Flaw, Grant, Manifest, Reader};
+use keywell_model::manifest::{Blocks, Flaw, Grant, Identity, Manifest, Reader};
 use keywell_model::text::join;
 use schemars::{Schema, SchemaGenerator};
 use serde_json::{Value, json};
@@ -71,6 +71,9 @@ fn check(manifest: &mut Manifest) -> Vec<Flaw> {
                 "add `serviceAccount: <namespace>/<name>`, or `subject`",
             ));
         }
+        flaws.extend(
+            check_subject(identity).map(|flaw| flaw.within(&["identities", name.as_str()])),
+        );
         for grant in identity.grants.iter_mut() {
             let Ok(kind) = grant.party.as_str().parse::<Kind>() else { continue };
             let own = (kind.checks().check_grant)(grant);
@@ -80,6 +83,17 @@ fn check(manifest: &mut Manifest) -> Vec<Flaw> {
     }
     flaws.extend(Kind::VARIANTS.iter().flat_map(|kind| (kind.checks().check_manifest)(manifest)));
     flaws
+}
+
+/// Only through `serviceAccount` can a subject grow so long.
+fn check_subject(identity: &Identity) -> Option<Flaw> {
+    let length =
+        identity.service_account.as_ref().map(|_| identity.subject().replace('*', "").len())?;
+    identity.grants.iter().find_map(|Grant { party, .. }| {
+        let limit = info(party).max_subject.filter(|&limit| length > limit)?;
+        let message = format!("its tokens' subject has {length} bytes, and {party} takes {limit}");
+        Some(Flaw::error(&["serviceAccount"], message, "give the service account a shorter name"))
+    })
 }
 
 /// Also writes the settings back with their defaults, so that a later release's cannot change what

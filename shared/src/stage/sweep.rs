@@ -86,7 +86,7 @@ pub(super) async fn run<S: Stage>(
     event_id: Option<String>,
     deadline: Instant,
 ) -> Result<Summary> {
-    let key = record_key(S::NAME);
+    let key = S::NAME.sweep_key();
     let (mut issuers, stored) =
         tokio::try_join!(stage.issuers(), stage.env().control.salvage::<SweepRecord>(&key))?;
     if stored.is_none() {
@@ -171,7 +171,7 @@ pub(super) async fn visit<S: Stage>(
 
 /// When `stage` last finished a sweep.
 pub(super) async fn last_finished(control: &Control, stage: StageName) -> Option<Timestamp> {
-    let record: Stored<SweepRecord> = control.read_at(&record_key(stage)).await.ok()??;
+    let record: Stored<SweepRecord> = control.read_at(&stage.sweep_key()).await.ok()??;
     Some(record.value.finished_at)
 }
 
@@ -203,10 +203,6 @@ impl Summary {
 fn out_of_time() -> Problem {
     let hint = "the next run goes on from here";
     Problem::new(Reason::Unavailable, "the function ran out of time", hint)
-}
-
-fn record_key(stage: StageName) -> String {
-    format!("state/sweeps/{stage}.json")
 }
 
 #[cfg(test)]

@@ -114,21 +114,43 @@ fn look_up<'a>(key: &str, attempt: &Attempt<'a>) -> Result<Vec<&'a str>, Verdict
         };
         return Err(Verdict::Fails { why, fix: format!("write the key as {provider}:{claim}") });
     }
+    let fix = format!("test {provider}:sub and {provider}:aud");
     let has_azp = token.text("azp").is_some();
     let values = match claim.as_str() {
         "aud" if has_azp => token.texts("azp"),
         "oaud" if has_azp => token.texts("aud"),
-        "sub" | "aud" | "amr" => token.texts(&claim),
+        "sub" | "aud" | "amr" | "email" => token.texts(&claim),
         "oaud" => return Err(Verdict::Unknown),
-        // Which further claims become keys differs from issuer to issuer.
-        _ if token.claim(&claim).is_some() => return Err(Verdict::Unknown),
-        _ => Vec::new(),
+        _ if has_keys_of_its_own(provider) => return Err(Verdict::Unknown),
+        _ => {
+            let why = format!(
+                "STS makes no condition key of {}, only of sub, aud, oaud, amr and email",
+                quote(&claim)
+            );
+            return Err(Verdict::Fails { why, fix });
+        }
     };
     if values.is_empty() {
         let why = format!("the token has no {} claim", quote(&claim));
-        return Err(Verdict::Fails { why, fix: format!("test {provider}:sub and {provider}:aud") });
+        return Err(Verdict::Fails { why, fix });
     }
     Ok(values)
+}
+
+/// AWS makes further keys for some well-known issuers, and adds to them.
+fn has_keys_of_its_own(provider: &str) -> bool {
+    const DOMAINS: [&str; 8] = [
+        "accounts.google.com",
+        "buildkite.com",
+        "circleci.com",
+        "cognito-identity.amazonaws.com",
+        "ghe.com",
+        "githubusercontent.com",
+        "gitlab.com",
+        "oraclecloud.com",
+    ];
+    let host = provider.split(['/', ':']).next().unwrap_or_default();
+    DOMAINS.iter().any(|domain| host.ends_with(domain))
 }
 
 fn mismatch(operator: Operator, actual: &[&str], wanted: &[String]) -> Verdict {
@@ -193,7 +215,7 @@ mod tests {
             ("Null", "@sub", &["false"], Some(true)),
             ("Null", "@sub", &["true"], Some(false)),
             ("Null", "@missing", &["false"], Some(false)),
-            ("StringEquals", "@ref", &["main"], None),
+            ("StringEquals", "@ref", &["main"], Some(false)),
             ("StringEquals", "@sub", &["${aws:username}"], None),
             ("StringEquals", "sts:RoleSessionName", &["x"], None),
             ("DateLessThan", "aws:CurrentTime", &["2030-01-01"], None),

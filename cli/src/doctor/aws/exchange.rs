@@ -46,8 +46,8 @@ fn judge(answer: Result<Verdict>, age: Option<SignedDuration>) -> Check {
             Check::new(Outcome::Wait, &check.name, message, "try again in a minute")
         }
         Some(_) if is_denied => {
-            let hint = "the trust policy looks right: allow a minute if it has just changed, \
-                        then look for a resource control policy in the organization";
+            let hint = "nothing that was checked explains it: allow a minute if the trust policy has just changed, \
+                        then look at any warning above, and for a resource control policy in the organization";
             Check { hint: hint.to_owned(), ..check }
         }
         _ => check,

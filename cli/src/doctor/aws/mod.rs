@@ -3,6 +3,7 @@
 mod condition;
 mod exchange;
 mod policy;
+mod thumbprint;
 
 use std::str::FromStr;
 
@@ -14,12 +15,13 @@ use keywell_model::event::Access;
 use keywell_model::iam::Policy;
 use keywell_shared::io::http::Http;
 use keywell_shared::io::sdk::SdkResult;
-use keywell_shared::party::Caller;
+use keywell_shared::party::{Caller, Kind};
 
 use self::condition::Attempt;
 use self::policy::is_built_in;
-use super::check::{Check, Outcome};
+use super::check::Check;
 use super::difference::{aside, nearest, quote, quote_all};
+use super::documents::Documents;
 use super::token::Token;
 
 const NO_SUCH_ENTITY: &[&str] = &["NoSuchEntity"];
@@ -29,6 +31,7 @@ pub(super) async fn examine(
     aws: &SdkConfig,
     role: &RoleArn,
     token: &Token,
+    documents: &Documents,
 ) -> Vec<Check> {
     // IAM is global, and the STS of any Region in the partition gives the same verdict.
     let any_region = match role.partition.as_str() {
@@ -43,12 +46,22 @@ pub(super) async fn examine(
     let account = Account::observe(&aws, role, issuer).await;
     let mut checks = match &account {
         Ok(account) => account.judge(role, token),
-        Err(problem) => vec![Check::warn(
+        Err(problem) => vec![Check::skip(
             "iam",
             format!("the provider and the trust policy were not read: {problem}"),
             format!("run this with credentials that may read IAM in account {}", role.account),
         )],
     };
+    if let Ok(Account { provider: Ok(Provider::Present { thumbprints, .. }), .. }) = &account
+        && !thumbprints.is_empty()
+        && let Some(url) = documents.key_set_url()
+    {
+        match Http::private_chain(url).await {
+            Ok(chain) => checks.extend(thumbprint::judge(thumbprints, &chain)),
+            Err(problem) => checks.push(Check::unchecked("thumbprint", problem)),
+        }
+    }
+    let mut checks = Vec::from_iter(checks.into_iter().map(|check| check.rule_of(Kind::Aws)));
     // A new role explains a refusal only when nothing else does.
     let is_sound = checks.iter().all(Check::is_ok);
     let created = match account {
@@ -70,6 +83,10 @@ pub struct RoleArn {
 }
 
 impl RoleArn {
+    pub(super) fn as_str(&self) -> &str {
+        &self.text
+    }
+
     fn name(&self) -> &str {
         self.text.rsplit('/').next().unwrap_or_default()
     }
@@ -108,8 +125,10 @@ struct Account {
 }
 
 enum Provider {
-    /// With its client IDs.
-    Present(Vec<String>),
+    Present {
+        client_ids: Vec<String>,
+        thumbprints: Vec<String>,
+    },
     /// With the issuers that do have one.
     Absent(Vec<String>),
     BuiltIn,
@@ -136,7 +155,7 @@ impl Account {
         let issuer = token.text("iss").unwrap_or_default();
         let mut checks = match &self.provider {
             Ok(provider) => provider.judge(issuer, token),
-            Err(problem) => vec![Check::of_problem(Outcome::Warn, "provider", problem)],
+            Err(problem) => vec![Check::unchecked("provider", problem.clone())],
         };
         let mut trusts_itself = false;
         match &trust_policy(&self.role, arn) {
@@ -167,7 +186,10 @@ impl Provider {
         let (get, arn) = (iam.get_open_id_connect_provider(), role.provider_arn(issuer));
         let reply = get.open_id_connect_provider_arn(arn).send().await;
         if let Some(found) = reply.unless(NO_SUCH_ENTITY, "read the IAM OIDC provider")? {
-            return Ok(Self::Present(found.client_id_list.unwrap_or_default()));
+            return Ok(Self::Present {
+                client_ids: found.client_id_list.unwrap_or_default(),
+                thumbprints: found.thumbprint_list.unwrap_or_default(),
+            });
         }
         // The list only makes the message better.
         let list = iam.list_open_id_connect_providers().send().await.ok();
@@ -179,7 +201,7 @@ impl Provider {
     fn judge(&self, issuer: &str, token: &Token) -> Vec<Check> {
         match self {
             Self::BuiltIn => Vec::new(),
-            Self::Present(client_ids) => {
+            Self::Present { client_ids, .. } => {
                 let found = Check::pass("provider", "IAM has a provider for the issuer");
                 vec![found, client_id(client_ids, token)]
             }
@@ -198,7 +220,7 @@ impl Provider {
 }
 
 fn trust_policy(role: &Result<Option<Role>>, arn: &RoleArn) -> Result<Policy, Check> {
-    let role = role.as_ref().map_err(|it| Check::of_problem(Outcome::Warn, "trust-policy", it))?;
+    let role = role.as_ref().map_err(|it| Check::unchecked("trust-policy", it.clone()))?;
     let Some(role) = role else {
         let message = format!("account {} has no role {}", arn.account, quote(arn.name()));
         let hint = "correct the ARN: STS says `Not authorized` for a missing role too";
@@ -214,12 +236,19 @@ fn trust_policy(role: &Result<Option<Role>>, arn: &RoleArn) -> Result<Policy, Ch
     policy.ok_or(Check::warn("trust-policy", message, "check it by hand"))
 }
 
+/// What STS takes for the token's audiences.
+pub(super) fn audiences(token: &Token) -> Vec<&str> {
+    token.text("azp").map_or_else(|| token.texts("aud"), |azp| vec![azp])
+}
+
 fn client_id(client_ids: &[String], token: &Token) -> Check {
     const NAME: &str = "client-id";
-    let (claim, values) = match token.text("azp") {
-        Some(azp) => ("`azp`, which STS takes for its audience,", vec![azp]),
-        None => ("audience", token.texts("aud")),
+    let claim = if token.text("azp").is_some() {
+        "`azp`, which STS takes for its audience,"
+    } else {
+        "audience"
     };
+    let values = audiences(token);
     let [value] = values[..] else {
         let message =
             format!("STS needs one audience, or an `azp`, and the token has {}", quote_all(values));
@@ -262,7 +291,10 @@ mod tests {
 
     #[test]
     fn the_provider_and_the_token_must_agree() {
-        let present = |id: &str| Provider::Present(vec![id.to_owned()]);
+        let present = |id: &str| Provider::Present {
+            client_ids: vec![id.to_owned()],
+            thumbprints: Vec::new(),
+        };
         let verdicts = [
             (Provider::Absent(vec![]), json!({})),
             (Provider::Absent(vec!["https://a.example".into(), format!("{ISSUER}/")]), json!({})),

@@ -8,13 +8,26 @@ use crate::doctor::difference::{aside, nearest, quote, quote_all};
 
 const NAME: &str = "trust-policy";
 const WEB_IDENTITY: &str = "sts:AssumeRoleWithWebIdentity";
-const SESSION_TAGS_CLAIM: &str = "https://aws.amazon.com/tags";
+/// A token with such a claim, or a flat one that begins so, asks for a further action.
+const SESSION_CLAIMS: [(&str, &str); 2] = [
+    ("https://aws.amazon.com/tags", "sts:TagSession"),
+    ("https://aws.amazon.com/source_identity", "sts:SetSourceIdentity"),
+];
 
 pub(super) fn judge(policy: &Policy, attempt: &Attempt) -> Vec<Check> {
     let mut checks = judge_action(policy, attempt, WEB_IDENTITY);
-    if attempt.token.claim(SESSION_TAGS_CLAIM).is_some() && checks.iter().all(Check::is_ok) {
-        let tagging = judge_action(policy, attempt, "sts:TagSession");
-        checks.extend(tagging.into_iter().filter(|check| !check.is_ok()));
+    if !checks.iter().all(Check::is_ok) {
+        return checks;
+    }
+    for (claim, action) in SESSION_CLAIMS {
+        if let Some(name) = attempt.token.claim_names().find(|name| name.starts_with(claim)) {
+            let failures =
+                judge_action(policy, attempt, action).into_iter().filter(|it| !it.is_ok());
+            let why = format!("the claim {} needs `{action}`", quote(name));
+            checks.extend(
+                failures.map(|it| Check { message: format!("{why}: {}", it.message), ..it }),
+            );
+        }
     }
     checks
 }
@@ -193,7 +206,7 @@ mod tests {
         ]
         .map(|statements| judge(statements, json!({})))
         .to_vec();
-        verdicts.push(judge(statement(json!({})), json!({SESSION_TAGS_CLAIM: {}})));
+        verdicts.push(judge(statement(json!({})), json!({SESSION_CLAIMS[0].0: {}})));
         insta::assert_snapshot!(verdicts.join("\n"));
     }
 

@@ -13,6 +13,20 @@ pub fn covers(wide: &str, narrow: &str) -> bool {
     matches(wide, narrow)
 }
 
+/// Whether some text matches both.
+pub fn overlaps(one: &str, other: &str) -> bool {
+    let ends = |pattern: &'_ str| Some((pattern.find('*')?, pattern.rfind('*')? + 1));
+    let (Some((one_head, one_tail)), Some((other_head, other_tail))) = (ends(one), ends(other))
+    else {
+        return matches(one, other) || matches(other, one);
+    };
+    // With a `*` in each, the middle of either fits into the other's `*`.
+    let (heads, tails) =
+        ([&one[..one_head], &other[..other_head]], [&one[one_tail..], &other[other_tail..]]);
+    (heads[0].starts_with(heads[1]) || heads[1].starts_with(heads[0]))
+        && (tails[0].ends_with(tails[1]) || tails[1].ends_with(tails[0]))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -21,6 +35,24 @@ mod tests {
     fn only_the_star_is_special() {
         assert!(matches("a:*:c", "a:b:b:c"));
         assert!(!matches("a?c", "abc"));
+    }
+
+    #[test]
+    fn patterns_overlap_where_a_text_fits_both() {
+        for (one, other, expected) in [
+            ("db:*Item", "db:Get*", true),
+            ("a*b*c", "a*d*c", true),
+            ("s3:Get*", "s3:GetObject", true),
+            ("s3:Get*", "s3:Put*", false),
+            ("*Item", "*Table", false),
+            ("a", "b", false),
+        ] {
+            assert_eq!(
+                [overlaps(one, other), overlaps(other, one)],
+                [expected; 2],
+                "{one} {other}"
+            );
+        }
     }
 
     #[test]

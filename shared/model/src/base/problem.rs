@@ -94,6 +94,8 @@ pub enum Reason {
     NotServed,
     TagOwnersMissing,
     UnsupportedAlgorithm,
+    /// The permissions boundary cancels what a role's policies allow.
+    CutByBoundary,
     NotFound,
     /// A credential lacks a permission.
     Denied,

@@ -27,6 +27,9 @@ pub struct Preview {
     /// What else would fail or could not be seen. A held removal is listed here, and the changes
     /// are then those that follow its confirmation.
     pub problems: Vec<Problem>,
+    /// What would work only in part.
+    #[serde(default)]
+    pub warnings: Vec<Problem>,
     /// From `rotate` alone.
     pub keyring: Option<Box<Keyring>>,
 }

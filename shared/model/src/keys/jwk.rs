@@ -44,6 +44,16 @@ pub(super) fn read(jwk: &Value) -> Result<Entry> {
     }))
 }
 
+/// What a sound signing key is for, even if [`read`] skips it.
+pub(super) fn algorithm(jwk: &Value) -> Option<String> {
+    match read(jwk).ok()? {
+        Entry::Key(key) => Some(key.algorithm().to_string()),
+        Entry::Skipped(_) if !is_for_signatures(jwk).ok()? => None,
+        Entry::Skipped(_) if word(&jwk["crv"]) == "ED25519" => Some("EdDSA".to_owned()),
+        Entry::Skipped(_) => (word(&jwk["kty"]) == "RSA").then(|| word(&jwk["alg"])),
+    }
+}
+
 impl Serialize for PublicKey {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let (kty, curve, numbers) = match self.numbers() {

@@ -13,6 +13,8 @@ pub mod testing;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -66,6 +68,12 @@ impl KeySet {
     pub fn from_served(bytes: &[u8]) -> Result<Self> {
         let keys = Self::members(bytes)?.into_iter().flat_map(serde_json::from_value);
         Ok(Self { keys: keys.collect() })
+    }
+
+    /// The algorithms that an issuer may sign with, going by the key set that it serves. Verifiers
+    /// know more of them than keywell publishes keys for.
+    pub fn served_algorithms(bytes: &[u8]) -> BTreeSet<String> {
+        Self::members(bytes).iter().flatten().filter_map(jwk::algorithm).collect()
     }
 
     /// Reads a key set that keywell is to serve from now on, and so must be able to keep whole.

@@ -9,6 +9,7 @@ mod grant;
 mod reader;
 mod rules;
 mod shape;
+mod subject;
 mod template;
 mod tenancy;
 mod yaml;

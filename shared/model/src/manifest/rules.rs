@@ -3,6 +3,7 @@
 use url::Url;
 
 use super::finding::quoted;
+use super::subject::{self, Mistake, kubernetes_mistake, service_account_mistake};
 use super::template::Template;
 use super::tenancy::Tenancy;
 use super::{Flaw, Identity, KeySource, Manifest, MintRule};
@@ -131,7 +132,13 @@ impl Rules<'_> {
         let here = ["identities", name];
         let (field, mistake) = match (&identity.service_account, &identity.subject) {
             (Some(account), None) => ("serviceAccount", service_account_mistake(account)),
-            (None, Some(subject)) => ("subject", claim_mistake(subject)),
+            // A mint rule may give a subject any form.
+            (None, Some(subject)) if self.manifest.keys.source == KeySource::Kms => {
+                ("subject", claim_mistake(subject))
+            }
+            (None, Some(subject)) => {
+                ("subject", claim_mistake(subject).or(kubernetes_mistake(subject)))
+            }
             (Some(_), Some(_)) => {
                 return self.error(&here, "it has both `serviceAccount` and `subject`", "keep one");
             }
@@ -149,6 +156,8 @@ impl Rules<'_> {
             self.error(&field, format!("{} {effect}", quoted(&subject)), hint);
         } else if subject == "*" || subject.starts_with("system:serviceaccount:*") {
             self.warn(&field, "it trusts tokens from every namespace", "name the workload's own");
+        } else if let Some((message, hint)) = subject::doubt(self.manifest, &subject) {
+            self.warn(&field, message, hint);
         }
     }
 
@@ -256,9 +265,6 @@ fn concerns_keys(path: &[String]) -> bool {
     matches!(path[..], ["keys", ..] | ["cacheFor" | "mint"] | ["mint", _, "ttl"])
 }
 
-/// A message and a hint.
-type Mistake = Option<(&'static str, &'static str)>;
-
 fn path_mistake(path: &str) -> Mistake {
     let is_safe = |c: char| c.is_ascii_alphanumeric() || "/-_.".contains(c);
     if path.is_empty() {
@@ -277,25 +283,6 @@ fn path_mistake(path: &str) -> Mistake {
         Some(("it lies where another issuer's key set would", "remove `openid/v1/jwks`"))
     } else {
         None
-    }
-}
-
-fn service_account_mistake(account: &str) -> Mistake {
-    let fits = |part: &str, max_len: usize, punctuation: &str| {
-        let allowed =
-            |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || punctuation.contains(c);
-        (1..=max_len).contains(&part.len()) && part.chars().all(allowed)
-    };
-    match account.split_once('/') {
-        Some((namespace, name)) if fits(namespace, 63, "-*") && fits(name, 253, "-.*") => None,
-        _ if account.starts_with("system:serviceaccount:") => Some((
-            "it is a token's subject",
-            "write `<namespace>/<name>`, or call the field `subject`",
-        )),
-        _ => Some((
-            "it is not `<namespace>/<name>`",
-            "write both, in lowercase letters, digits, `-` and `*`, as in `default/web`",
-        )),
     }
 }
 

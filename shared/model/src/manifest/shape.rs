@@ -8,8 +8,9 @@ use std::ops::Range;
 use serde_json::{Map, Value};
 
 use super::finding::{Finding, MAX_FINDINGS, quoted};
-use super::yaml::{Content, Field, Node};
+use super::yaml::{self, Content, Field, Node};
 use crate::json::one_or_many;
+use crate::text::line_at;
 use crate::{Name, Period, Problem};
 
 pub(super) struct Shaped {
@@ -56,6 +57,9 @@ impl<'a> Walk<'a> {
                 let hint = "write it as `[one, two]`, or with dashes";
                 self.refuse(&node.span, "expected a list", hint)
             }
+            (Content::Scalar { text, .. }, Kind::Object) if expected.may_be_text() => {
+                self.document(text, label)
+            }
             (Content::Scalar { .. }, Kind::Object) => {
                 self.refuse(&node.span, "expected a map", "write `name: value`, with the space")
             }
@@ -70,10 +74,44 @@ impl<'a> Walk<'a> {
             (Content::Map(_), Kind::Array) => {
                 self.refuse(label, "expected a list, not a map", "begin each item with a dash")
             }
-            (Content::List(_) | Content::Map(_), _) => self.refuse(
+            (Content::List(_), _) if self.is_at_subject() => {
+                let hint = "give each its own identity, or cover them with a `*`";
+                self.refuse(label, "an identity has one subject", hint)
+            }
+            (Content::List(_), _) => {
+                let hint = "keep one, with no dash; if the `[` is part of it, put it in quotes";
+                self.refuse(label, "expected a single value, not a list", hint)
+            }
+            (Content::Map(_), _) => self.refuse(
                 label,
                 "expected a single value",
                 "if it is one, put it in quotes: `{`, `[` and `: ` have a meaning in YAML",
+            ),
+        }
+    }
+
+    fn is_at_subject(&self) -> bool {
+        matches!(&self.path[..], [top, _, field] if top == "identities" && (field == "subject" || field == "serviceAccount"))
+    }
+
+    /// Another system's document, pasted as a block of text. As YAML, JSON is read without losing
+    /// a repeated member.
+    fn document(&mut self, text: &str, label: &Range<usize>) -> Option<Value> {
+        let mut findings = Vec::new();
+        let root = yaml::parse(text, &mut findings).unwrap_or_else(|fatal| {
+            findings.push(fatal);
+            None
+        });
+        match (root, findings.first()) {
+            (_, Some(Finding { span, message, hint, .. })) => {
+                let line = line_at(text, span.start);
+                self.refuse(label, &format!("in line {line} of its text: {message}"), hint)
+            }
+            (Some(root @ Node { content: Content::Map(_), .. }), None) => Some(untyped(&root)),
+            _ => self.refuse(
+                label,
+                "it is not a document",
+                "put the document itself here, as YAML or JSON",
             ),
         }
     }
@@ -218,6 +256,10 @@ impl<'a> Expected<'a> {
         let kind = strings(&schema["type"]).find_map(|name| name.parse().ok()).unwrap_or(untyped);
         let optional = strings(&schema["type"]).any(|name| name == "null");
         Self { schema, definition: "", kind, optional }
+    }
+
+    fn may_be_text(&self) -> bool {
+        strings(&self.schema["type"]).any(|name| name == "string")
     }
 
     /// The value that `text` spells, or a message and a hint.

@@ -52,6 +52,11 @@ impl<'a> Template<'a> {
         if is_unambiguous && subject.len() <= MAX_CLAIM_BYTES { Some(subject) } else { None }
     }
 
+    /// Matches every subject that the template makes.
+    pub(super) fn pattern(&self) -> String {
+        self.literals().collect::<Vec<_>>().join("*")
+    }
+
     /// Whether `subject`, which this template made, is also one that `other` has as good a right to.
     pub fn trespasses(&self, subject: &str, other: &Self) -> bool {
         let fixed_len = |template: &Self| template.literals().map(str::len).sum::<usize>();

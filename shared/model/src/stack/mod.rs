@@ -6,12 +6,19 @@ use crate::Name;
 use crate::hash::short_hash;
 
 /// The three reconcilers, in the order in which an upload goes through them.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, strum::Display, strum::VariantArray)]
 #[strum(serialize_all = "lowercase")]
 pub enum StageName {
     Rotate,
     Publish,
     Register,
+}
+
+impl StageName {
+    /// Where the stage records its last sweep.
+    pub fn sweep_key(self) -> String {
+        format!("state/sweeps/{self}.json")
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -25,6 +32,7 @@ pub struct Stack {
     /// Has no trailing slash.
     pub base_url: String,
     pub manages_public_access: bool,
+    pub has_mint: bool,
     /// Has no trailing slash.
     pub extra_parameter_prefix: Option<String>,
     pub role_boundary_arn: String,

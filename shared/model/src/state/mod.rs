@@ -21,7 +21,7 @@ pub use self::keyring::{
 pub use self::lineage::{Lineage, Succession};
 pub use self::marker::{Marker, Ownership};
 pub use self::published::{Leak, Published, Sighting};
-pub use self::registered::{Doubt, Purpose, Registered, Resource, Resources, Secret};
+pub use self::registered::{Doubt, Purpose, Registered, Resource, Resources, Secret, Shortfall};
 pub use self::revocation::Revocation;
 pub use self::status::{
     Condition, ConditionType, InputStatus, KeyState, KeyStatus, Leftover, Outputs, Repair,

@@ -34,6 +34,19 @@ pub struct Registered {
     pub left_behind: BTreeSet<Leftover>,
 }
 
+impl Registered {
+    /// The total shortfalls, or the others. Each message begins with its grant.
+    pub fn shortfalls(&self, total: bool) -> impl Iterator<Item = Problem> {
+        self.connections.iter().flat_map(move |(connection, resources)| {
+            resources.identities.iter().filter_map(move |(identity, resource)| {
+                let Shortfall { problem, .. } =
+                    *resource.shortfall.clone().filter(|it| it.is_total == total)?;
+                Some(problem.about(format_args!("{identity}/{connection}")))
+            })
+        })
+    }
+}
+
 impl Versioned for Registered {
     const FORMAT: u32 = 2;
 
@@ -161,12 +174,23 @@ pub struct Resource {
     /// What others have restricted, and keywell leaves so.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub restrictions: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shortfall: Option<Box<Shortfall>>,
     /// For a party that caches keys for good: keys that had left by then have been seen to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub keys_as_of: Option<Timestamp>,
     /// When keywell last ended what the party had issued through the object.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ended_at: Option<Timestamp>,
+}
+
+/// Why an object that is as the manifest says gives its workload less than the manifest means.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Shortfall {
+    pub problem: Problem,
+    /// Whether it gives nothing at all.
+    pub is_total: bool,
 }
 
 impl Resource {
@@ -180,6 +204,7 @@ impl Resource {
             reads: BTreeSet::new(),
             is_renamed: false,
             restrictions: BTreeSet::new(),
+            shortfall: None,
             keys_as_of: None,
             ended_at: None,
         }

@@ -6,7 +6,6 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{Leak, Lifecycle, Record, Versioned};
-use crate::change::Change;
 use crate::keys::{Algorithm, Fingerprint};
 use crate::manifest::KeySource;
 use crate::{Name, Reason};
@@ -172,7 +171,7 @@ impl Repair {
     const KEPT: usize = 10;
 
     /// Adds a repair to the latest ones.
-    pub fn record(repairs: &mut Vec<Self>, change: &Change, at: Timestamp) {
+    pub fn record(repairs: &mut Vec<Self>, change: impl ToString, at: Timestamp) {
         repairs.push(Self { at, change: change.to_string() });
         repairs.drain(..repairs.len().saturating_sub(Self::KEPT));
     }

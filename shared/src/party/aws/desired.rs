@@ -4,15 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use keywell_model::hash::short_hash;
 use keywell_model::iam::{Policy, Statement};
-use keywell_model::stack::PARAMETER_CONTEXT;
-use keywell_model::state::{Ownership, Resource};
+use keywell_model::stack::{PARAMETER_CONTEXT, Stack};
+use keywell_model::state::{Ownership, Resource, Shortfall};
 use keywell_model::{Problem, Reason, Result};
 
 use super::policy::{self, GUARD_POLICY, SECRETS_POLICY, SESSIONS_POLICY, STATED_POLICY};
 use super::role::{self, Role};
 use super::settings::{self, AwsOutputs};
 use super::trust::{self, Principal};
-use super::{Aws, guard};
+use super::{Aws, boundary, guard};
 use crate::party::contract::{Custody, Pair, Scope};
 
 pub(super) struct Target<'a> {
@@ -55,12 +55,58 @@ impl<'a> Target<'a> {
         target.plan_inline();
         target.plan_boundary();
         target.plan_attached();
+        target.resource.shortfall = target.shortfall().map(Box::new);
         Ok(target)
     }
 
     /// The one for workloads to use.
     pub(super) fn audience(&self) -> String {
         audiences(self.pair, self.current).remove(0)
+    }
+
+    /// Why a managed policy that the manifest names cannot be attached.
+    pub(super) fn missing_policy(&self) -> Option<Problem> {
+        let Stack { partition, account, .. } = self.pair.scope.stack;
+        Problem::merge((&self.role.attached - &self.current.attached).iter().filter_map(|arn| {
+            let (message, hint) = match self.pair.shared.documents.get(arn) {
+                _ if !settings::is_attachable(self.pair.scope.stack, arn) => (
+                    format!("the policy {arn} is in another partition or account"),
+                    format!(
+                        "begin it with arn:{partition}:iam::aws: or arn:{partition}:iam::{account}:"
+                    ),
+                ),
+                Some(Ok(document)) if document.statements().next().is_none() => (
+                    format!("IAM has no policy {arn}"),
+                    "correct the ARN, with the policy's path, or create the policy".to_owned(),
+                ),
+                _ => return None,
+            };
+            Some(Problem::new(Reason::NotFound, message, hint))
+        }))
+    }
+
+    /// What the stack's boundary cuts from the manifest's policies.
+    fn shortfall(&self) -> Option<Shortfall> {
+        let Pair { scope, desired, shared, .. } = self.pair;
+        let (settings, arn) = (&desired.grant.settings, &scope.stack.role_boundary_arn);
+        let read =
+            |arn: &String| Ok(shared.documents.get(arn).cloned().transpose()?.as_deref().cloned());
+        let documents = [arn].into_iter().chain(settings.policies.iter().flatten()).map(read);
+        let documents: Vec<_> = match documents.collect::<Result<Option<_>>>() {
+            Ok(documents) => documents?,
+            Err(problem) if problem.reason.is_transient() => {
+                return self.pair.recorded?.shortfall.as_deref().cloned();
+            }
+            Err(problem) => {
+                let problem = problem.about("not checked against the permissions boundary");
+                return Some(Shortfall { problem, is_total: false });
+            }
+        };
+        let (limit, managed) = documents.split_first()?;
+        let mut policies = managed.to_vec();
+        policies.extend(settings.inline_policy.as_ref().map(policy::inline));
+        policies.extend(self.role.inline.get(SECRETS_POLICY).cloned());
+        boundary::shortfall(arn, limit, &policies)
     }
 
     /// The trust policy as it would be for `subject`.
@@ -176,7 +222,13 @@ impl<'a> Target<'a> {
 
     fn plan_attached(&mut self) {
         let (pair, current) = (self.pair, self.current);
+        // IAM takes an ARN in any letter case, and lists it in its own.
+        let spelling = |arn: &String| {
+            current.attached.iter().find(|it| it.eq_ignore_ascii_case(arn)).unwrap_or(arn).clone()
+        };
         let stated = pair.desired.grant.settings.policies.as_ref();
+        let stated = stated.map(|arns| BTreeSet::from_iter(arns.iter().map(spelling)));
+        let stated = stated.as_ref();
         let is_own = |arn: &String| match stated {
             Some(stated) => stated.contains(arn),
             None => pair.adopted().is_some() && pair.has_set(&attachment(arn)),

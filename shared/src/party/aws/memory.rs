@@ -54,7 +54,8 @@ impl Server for Iam {
     fn observe(&self, _: &Scope<'_>) -> Observed<Aws> {
         let roles = self.roles.iter().map(|(name, role)| (name.clone(), role.trust.clone()));
         let users = Ok(Users { roles: roles.collect(), ..Users::default() });
-        let shared = Account { provider: Ok(self.provider.clone()), users };
+        let shared =
+            Account { provider: Ok(self.provider.clone()), users, documents: BTreeMap::new() };
         Observed { shared, found: self.roles.values().cloned().map(Role::found).collect() }
     }
 

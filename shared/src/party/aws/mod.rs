@@ -1,6 +1,8 @@
 //! AWS IAM: one OIDC provider for the issuer, and one role for each identity.
 
+mod boundary;
 mod desired;
+mod grammar;
 mod guard;
 mod iam;
 #[cfg(test)]
@@ -16,11 +18,13 @@ mod sts;
 mod tests;
 mod trust;
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use keywell_model::event::Access;
+use keywell_model::iam::Policy;
 use keywell_model::state::{Keyring, Lifecycle, Published, Record, Resource};
 use keywell_model::{Name, Result};
 use serde::de::IgnoredAny;
@@ -32,7 +36,7 @@ use self::role::Role;
 pub use self::settings::{AwsOutputs, AwsSettings, DEFAULT_AUDIENCE};
 use self::trust::Principal;
 use crate::io::Environment;
-use crate::io::cache::Cache;
+use crate::io::cache::{Cache, Freshness};
 use crate::party::contract::{
     Caller, Desired, Found, OVERLAP, Observed, Party, Planner, Query, Services, Verdict,
 };
@@ -42,6 +46,8 @@ pub(crate) struct Aws {
     iam: Iam,
     workload_roles: Cache<Trusting>,
     all_roles: Cache<Trusting>,
+    /// By ARN: the boundary, and the managed policies that manifests name.
+    documents: RefCell<BTreeMap<String, Rc<Cache<Policy>>>>,
     /// The URL of each of the stack's issuers, and the audiences that it asks for.
     issuers: Cache<BTreeMap<Name, (String, BTreeSet<String>)>>,
 }
@@ -52,9 +58,9 @@ impl Party for Aws {
 
     async fn connect(services: &Services, _: IgnoredAny) -> Result<(Self, Access)> {
         let env = Rc::clone(&services.cloud()?.env);
-        let (workload_roles, all_roles, issuers) = Default::default();
+        let (workload_roles, all_roles, documents, issuers) = Default::default();
         let iam = Iam::new(&env.sdk);
-        Ok((Self { env, iam, workload_roles, all_roles, issuers }, Access::default()))
+        Ok((Self { env, iam, workload_roles, all_roles, documents, issuers }, Access::default()))
     }
 
     fn server(&self) -> Option<String> {
@@ -64,7 +70,9 @@ impl Party for Aws {
     async fn observe(&self, query: &Query<'_, Self>) -> Result<Observed<Self>> {
         let scope = query.scope;
         let arn = Principal::new(scope.stack, scope.url).arn;
-        let (provider, roles) = tokio::join!(self.iam.provider(&arn), self.roles(query, &arn));
+        let documents = Box::pin(self.stated_documents(query.desired));
+        let (provider, roles, documents) =
+            tokio::join!(self.iam.provider(&arn), self.roles(query, &arn), documents);
         let roles = roles?;
         let users = if provider.iter().flatten().any(|it| it.depends_on_users(scope)) {
             Box::pin(self.users(query, &arn, &roles)).await
@@ -72,7 +80,7 @@ impl Party for Aws {
             Ok(Users::default())
         };
         let found = roles.into_values().flatten().collect();
-        Ok(Observed { shared: Account { provider, users }, found })
+        Ok(Observed { shared: Account { provider, users, documents }, found })
     }
 
     async fn apply(&self, write: &Write) -> Result<Option<Resource>> {
@@ -154,13 +162,34 @@ impl Aws {
 
     async fn read_documents(&self, role: &mut Role, desired: &Desired<Self>) {
         let stated = desired.grant.settings.policies.as_ref();
-        let attached =
-            role.attached.iter().filter(|&arn| stated.is_none_or(|it| !it.contains(arn)));
+        let attached = role
+            .attached
+            .iter()
+            .filter(|&arn| !stated.into_iter().flatten().any(|it| it.eq_ignore_ascii_case(arn)));
         let boundary = Some(&role.boundary)
             .filter(|&arn| !arn.is_empty() && *arn != self.env.stack.role_boundary_arn);
         for arn in attached.chain(boundary) {
             role.documents.insert(arn.clone(), Box::pin(self.iam.document(arn)).await);
         }
+    }
+
+    /// No write depends on these, so one read serves a whole run.
+    async fn stated_documents(
+        &self,
+        desired: &[Desired<Self>],
+    ) -> BTreeMap<String, Result<Rc<Policy>>> {
+        let stack = &self.env.stack;
+        let settings = || desired.iter().map(|it| &it.grant.settings);
+        let grants_any = settings().any(|it| it.policies.is_some() || it.inline_policy.is_some());
+        let stated = settings().flat_map(|it| it.policies.iter().flatten());
+        let stated = stated.filter(|arn| settings::is_attachable(stack, arn));
+        let arns =
+            BTreeSet::from_iter(stated.chain(grants_any.then_some(&stack.role_boundary_arn)));
+        let read = async |arn: &String| {
+            let cache = Rc::clone(self.documents.borrow_mut().entry(arn.clone()).or_default());
+            (arn.clone(), cache.get(Freshness::Cached, self.iam.document(arn)).await)
+        };
+        stream::iter(arns).map(read).buffered(OVERLAP).collect().await
     }
 
     async fn users(&self, query: &Query<'_, Self>, provider: &str, known: &Roles) -> Result<Users> {

@@ -67,7 +67,8 @@ impl Planner for Aws {
         let edit = |edit| Write::Edit(desired.name.clone(), edit);
         plan.claims.push(Claim::new("role name", &pair.address));
         plan.resource = Some(resource.clone());
-        plan.notice = provider::lacks_audience(pair, &target.audience());
+        let notices = [provider::lacks_audience(pair, &target.audience()), target.missing_policy()];
+        plan.notice = Problem::merge(notices.into_iter().flatten());
 
         let Some(current) = pair.current else {
             check_size(desired)?;

@@ -1,6 +1,7 @@
 //! The issuer's OIDC provider, which other issuers, stacks and people may use too.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
 
 use keywell_model::change::{Action, Change};
 use keywell_model::iam::Policy;
@@ -21,6 +22,8 @@ pub(crate) struct Account {
     pub(super) provider: Result<Option<Provider>>,
     /// Read only if [`Provider::depends_on_users`].
     pub(super) users: Result<Users>,
+    /// By ARN: the boundary, and the managed policies that the manifest names. Empty if IAM has none.
+    pub(super) documents: BTreeMap<String, Result<Rc<Policy>>>,
 }
 
 #[derive(Debug, Clone)]

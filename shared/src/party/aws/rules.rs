@@ -8,11 +8,11 @@ use schemars::{Schema, SchemaGenerator};
 use serde_json::json;
 use url::Url;
 
-use super::Aws;
 use super::settings::{
     self, AWS, AwsSettings, MAX_INLINE_POLICY, MAX_ROLE_NAME, ProviderSettings, ROLE_ARN,
     stated_role_name,
 };
+use super::{Aws, grammar};
 use crate::party::contract::{Info, Rules, text_flaw};
 
 /// About what keywell's own inline policies take of IAM's limit, at most.
@@ -27,6 +27,8 @@ impl Rules for Aws {
         shared_outputs: &[PROVIDER_ARN],
         reads_secrets: true,
         is_built_in: true,
+        algorithms: &["RS256", "RS384", "RS512", "ES256", "ES384", "ES512"],
+        unchecked: "that the roles' actions and resources exist, and the organization's and resources' own policies",
         ..Info::federated("An IAM role.", &[ROLE_ARN, "audience"])
     };
 
@@ -50,10 +52,8 @@ impl Rules for Aws {
         }
         if let Some(policy) = inline_policy {
             let (path, size) = (&["inlinePolicy"], json!(policy).to_string().len());
-            if !policy.contains_key("Statement") {
-                let message = "the policy has no `Statement`";
-                flaws.push(Flaw::error(path, message, "write an IAM policy document"));
-            } else if size > MAX_INLINE_POLICY {
+            flaws.extend(grammar::check(policy).into_iter().map(|flaw| flaw.within(path)));
+            if size > MAX_INLINE_POLICY {
                 let message = "the policy is over IAM's 10,240 characters";
                 flaws.push(Flaw::error(path, message, "use a managed policy"));
             } else if size + OWN_POLICIES >= MAX_INLINE_POLICY {
@@ -138,6 +138,9 @@ fn is_role_name(name: &str) -> bool {
 
 fn is_policy_arn(arn: &str) -> bool {
     let parts: Vec<_> = arn.splitn(6, ':').collect();
-    matches!(parts[..], ["arn", _, "iam", "", _, resource] if resource.starts_with("policy/"))
+    let is_account =
+        |id: &str| id == "aws" || (id.len() == 12 && id.bytes().all(|it| it.is_ascii_digit()));
+    matches!(parts[..], ["arn", partition, "iam", "", account, resource]
+        if partition.starts_with("aws") && is_account(account) && resource.starts_with("policy/"))
         && arn.bytes().all(|byte| byte.is_ascii_graphic())
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use keywell_model::Name;
 use keywell_model::hash::shorten;
 use keywell_model::manifest::{Grant, Manifest};
+use keywell_model::stack::Stack;
 use keywell_model::state::{Ownership, Resource};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -28,7 +29,8 @@ pub(super) const MAX_INLINE_POLICY: usize = 10_240;
 pub struct AwsSettings {
     /// ARNs of managed policies to attach.
     pub policies: Option<BTreeSet<String>>,
-    /// An IAM policy document.
+    /// An IAM policy document, as YAML or as a block of JSON.
+    #[schemars(extend("type" = ["object", "string", "null"]))]
     pub inline_policy: Option<Map<String, Value>>,
     /// Default: the stack's, the issuer's and the identity's names, joined by hyphens.
     pub role_name: Option<String>,
@@ -102,6 +104,13 @@ pub(super) fn recorded_name(role: &Resource) -> Option<&str> {
 /// `adopt` takes a name or an ARN.
 pub(super) fn stated_role_name(grant: &Grant<AwsSettings>) -> Option<&str> {
     grant.adopt.as_deref().map(name_in).or(grant.settings.role_name.as_deref())
+}
+
+/// Whether a managed policy is AWS's or the account's own, and in the stack's partition.
+pub(super) fn is_attachable(stack: &Stack, arn: &str) -> bool {
+    ["aws", &stack.account]
+        .iter()
+        .any(|owner| arn.starts_with(&format!("arn:{}:iam::{owner}:", stack.partition)))
 }
 
 fn name_in(arn: &str) -> &str {

@@ -29,7 +29,11 @@ fn allowing(actions: &[&str]) -> Value {
 fn account(scene: &Scene) -> Account {
     let marker = scene.scope().stack.marker();
     let provider = Provider { audiences: [DEFAULT_AUDIENCE.to_owned()].into(), marker };
-    Account { provider: Ok(Some(provider)), users: Ok(Users::default()) }
+    Account {
+        documents: BTreeMap::new(),
+        provider: Ok(Some(provider)),
+        users: Ok(Users::default()),
+    }
 }
 
 fn plan(scene: &Scene, role: Role) -> Plan<Write> {
@@ -73,7 +77,7 @@ fn problem(plan: &Plan<Write>) -> &Problem {
 #[test]
 fn the_provider_comes_first_and_the_guard_before_any_right() {
     let scene = scene("a", json!({"policies": ["arn"], "inlinePolicy": allowing(&["s3:*"])}));
-    let empty = Account { provider: Ok(None), ..account(&scene) };
+    let empty = Account { documents: BTreeMap::new(), provider: Ok(None), ..account(&scene) };
     assert_eq!(
         edits(&scene.plan::<Aws>(empty, [])),
         [
@@ -157,7 +161,7 @@ fn a_provider_stays_if_it_is_anothers_or_its_users_are_unknown() {
     let down = Problem::new(Reason::Unavailable, "", "");
     let theirs = Provider { audiences: BTreeSet::new(), marker: String::new() };
     for account in [
-        Account { provider: Ok(Some(theirs)), ..account(&scene) },
+        Account { documents: BTreeMap::new(), provider: Ok(Some(theirs)), ..account(&scene) },
         Account { users: Err(down.clone()), ..account(&scene) },
     ] {
         assert_eq!(changes(&scene.plan::<Aws>(account, [role.clone().found()])), [DELETE_ROLE]);
@@ -245,7 +249,11 @@ fn an_audience_that_keywell_added_goes_unless_a_role_could_use_it() {
         let trust = Principal::new(scene.scope().stack, URL).statement("b", &[used.to_owned()]);
         let roles = [("theirs".to_owned(), Policy::of([trust]))].into();
         let provider = Ok(Some(Provider { audiences, marker: String::new() }));
-        let account = Account { provider, users: Ok(Users { roles, ..Users::default() }) };
+        let account = Account {
+            documents: BTreeMap::new(),
+            provider,
+            users: Ok(Users { roles, ..Users::default() }),
+        };
         let steps = scene.plan::<Aws>(account, []).cleanup.unwrap().steps;
         Vec::from_iter(steps.into_iter().filter_map(|step| step.change.fields[0].from.clone()))
     };

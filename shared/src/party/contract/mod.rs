@@ -176,6 +176,12 @@ pub struct Info {
     pub shared_outputs: &'static [&'static str],
     /// Whether the party verifies the issuer's tokens.
     pub federates: bool,
+    /// The signing algorithms that it takes. Empty where only a connection can say.
+    pub algorithms: &'static [&'static str],
+    /// The longest `sub` that it takes, in bytes.
+    pub max_subject: Option<usize>,
+    /// What keywell cannot check there, and the manifest relies on.
+    pub unchecked: &'static str,
     /// Whether the connection of the party's own name exists without being stored.
     pub is_built_in: bool,
 }
@@ -194,6 +200,10 @@ impl Info {
             reads_secrets: false,
             shared_outputs,
             federates: true,
+            algorithms: &[],
+            // OpenID Connect's limit.
+            max_subject: Some(255),
+            unchecked: "",
             is_built_in: false,
         }
     }

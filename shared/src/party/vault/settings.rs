@@ -52,10 +52,14 @@ pub struct VaultOutputs {
 }
 
 impl Rules for Vault {
-    const INFO: Info = Info::federated(
-        "A role on a Vault or OpenBao JWT auth mount.",
-        &["mount", "role", "audience"],
-    );
+    const INFO: Info = Info {
+        max_subject: None,
+        unchecked: "that the Vault policies exist, and what they allow",
+        ..Info::federated(
+            "A role on a Vault or OpenBao JWT auth mount.",
+            &["mount", "role", "audience"],
+        )
+    };
 
     type Settings = VaultSettings;
 

@@ -17,6 +17,7 @@ use super::plan::Plan;
 use super::progress::Progress;
 use super::{Register, status};
 use crate::io::cache::Freshness;
+use crate::io::metrics::Metric;
 use crate::io::store::{NAME_IS_FREE_AFTER, Stored};
 use crate::party::Call;
 use crate::party::contract::{self, OVERLAP, ObjectPlan, Scope};
@@ -53,7 +54,12 @@ impl Register {
         for (connection, outcome) in join_all(outcomes).await {
             has_changed |= !outcome.changes.is_empty()
                 || outcome.resources.identities != issuer.recorded(&connection).identities;
+            let resources = outcome.resources.clone();
             progress.note_party(&connection, outcome, self.env.now());
+            match progress.note_new_ids(&connection, &resources, self.env.now()) {
+                0 => {}
+                count => Metric::ClientIdsChanged.emit(stack, count),
+            }
         }
         let has_written = self.apply_parameters(name, parameters, &mut progress).await;
 

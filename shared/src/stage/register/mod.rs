@@ -4,6 +4,7 @@ mod apply;
 mod custody;
 mod execute;
 mod issuer;
+mod mint_rules;
 mod observe;
 mod outcome;
 mod outputs;

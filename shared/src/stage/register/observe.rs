@@ -6,7 +6,6 @@ use std::rc::Rc;
 use futures_util::future::join_all;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use keywell_model::event::{ReplaceReply, Replacement};
-use keywell_model::keys::{Algorithm, KeySet, PublicKey};
 use keywell_model::stack::layout;
 use keywell_model::state::{Claim, Phase, Purpose, Resources};
 use keywell_model::text::join;
@@ -15,8 +14,9 @@ use keywell_model::{Name, Problem, Reason, Result};
 use super::issuer::Issuer;
 use super::outcome::Outcome;
 use super::outputs::{self, Output, Parameters};
-use super::{Register, recall};
+use super::{Register, mint_rules, recall};
 use crate::io::cache::{Cache, Freshness};
+use crate::io::issuer::Served;
 use crate::party::Observation;
 use crate::party::contract::{OVERLAP, Step};
 use crate::stage::Stage;
@@ -28,6 +28,8 @@ pub(crate) struct Observed {
     /// By connection.
     pub(super) parties: BTreeMap<Name, Result<ObservedParty>>,
     pub(super) parameters: Result<Parameters>,
+    /// Why mint rules can take no token.
+    pub(super) dead_rules: Vec<Problem>,
 }
 
 /// What is there at one connection, and what would stand in the way of changing it.
@@ -53,7 +55,13 @@ impl Register {
         }
         if is_outdated || !issuer.has_duties() {
             let (parties, parameters) = (BTreeMap::new(), Ok(Parameters::default()));
-            return Ok(Observed { issuer, is_outdated, parties, parameters });
+            return Ok(Observed {
+                issuer,
+                is_outdated,
+                parties,
+                parameters,
+                dead_rules: Vec::new(),
+            });
         }
 
         let served = &Cache::default();
@@ -90,7 +98,8 @@ impl Register {
         let mut further = issuer.connections();
         further.retain(|connection| !parties.contains_key(connection));
         parties.extend(self.observe_parties(&issuer, further, served, freshness).await);
-        Ok(Observed { issuer, is_outdated, parties, parameters })
+        let dead_rules = mint_rules::dead(&self.env, issuer.manifest()).await;
+        Ok(Observed { issuer, is_outdated, parties, parameters, dead_rules })
     }
 
     /// The issuers whose objects at a connection could not be seen through its replacement.
@@ -144,7 +153,7 @@ impl Register {
         &self,
         issuer: &Issuer,
         connections: BTreeSet<Name>,
-        served: &Cache<KeySet>,
+        served: &Cache<Served>,
         freshness: Freshness,
     ) -> BTreeMap<Name, Result<ObservedParty>> {
         let parties = connections.into_iter().map(async |connection| {
@@ -158,7 +167,7 @@ impl Register {
         &self,
         issuer: &Issuer,
         connection: &Name,
-        served: &Cache<KeySet>,
+        served: &Cache<Served>,
         freshness: Freshness,
     ) -> Result<ObservedParty> {
         let scope = issuer.scope(&self.env.stack, connection, self.env.now());
@@ -174,9 +183,9 @@ impl Register {
             && issuer.manifest().is_some_and(|it| it.uses(connection))
         {
             let used = self.algorithms(issuer, served).await;
-            let takes_none = used.iter().all(|algorithm| !accepted.contains(algorithm));
+            let takes_none = used.iter().all(|algorithm| !accepted.contains(&algorithm.as_str()));
             // Which of an outside issuer's keys sign is not known.
-            notice = unsupported(&used, accepted)
+            notice = unsupported(&used, &accepted)
                 .filter(|_| takes_none || issuer.keyring().site.is_some());
             barrier = barrier.or(notice.clone().filter(|_| takes_none));
         }
@@ -196,7 +205,7 @@ impl Register {
     }
 
     /// Trust is widened only in an issuer that this function has itself just fetched.
-    async fn check_served(&self, issuer: &Issuer, served: &Cache<KeySet>) -> Result<()> {
+    async fn check_served(&self, issuer: &Issuer, served: &Cache<Served>) -> Result<()> {
         let outcome = match &issuer.published.problem {
             Some(problem) => Err(problem.clone()),
             None if issuer.is_preview() => Ok(()),
@@ -206,18 +215,18 @@ impl Register {
     }
 
     /// Those of the keys that sign, or are about to. A failure to fetch them is `publish`'s to report.
-    async fn algorithms(&self, issuer: &Issuer, served: &Cache<KeySet>) -> BTreeSet<Algorithm> {
+    async fn algorithms(&self, issuer: &Issuer, served: &Cache<Served>) -> BTreeSet<String> {
         let keyring = issuer.keyring();
         // A preview's keyring is the caller's, who is not to choose what this function fetches.
         if keyring.site.is_some() || issuer.is_preview() {
             let signing = keyring.keys.iter().filter(|key| key.phase != Phase::Retiring);
-            return signing.map(|key| key.public.algorithm()).collect();
+            return signing.map(|key| key.public.algorithm().to_string()).collect();
         }
         let served = self.fetch_keys(issuer, served).await;
-        served.iter().flat_map(|set| &set.keys).map(PublicKey::algorithm).collect()
+        served.map(|served| served.algorithms.clone()).unwrap_or_default()
     }
 
-    async fn fetch_keys(&self, issuer: &Issuer, served: &Cache<KeySet>) -> Result<Rc<KeySet>> {
+    async fn fetch_keys(&self, issuer: &Issuer, served: &Cache<Served>) -> Result<Rc<Served>> {
         served.get(Freshness::Cached, crate::io::issuer::verify(&*self.web, issuer.keyring())).await
     }
 
@@ -244,8 +253,8 @@ impl Register {
     }
 }
 
-fn unsupported(used: &BTreeSet<Algorithm>, accepted: &[Algorithm]) -> Option<Problem> {
-    let refused = join(used.iter().filter(|algorithm| !accepted.contains(algorithm)));
+fn unsupported(used: &BTreeSet<String>, accepted: &[&str]) -> Option<Problem> {
+    let refused = join(used.iter().filter(|algorithm| !accepted.contains(&algorithm.as_str())));
     (!refused.is_empty()).then(|| {
         Problem::new(
             Reason::UnsupportedAlgorithm,

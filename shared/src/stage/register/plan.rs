@@ -35,8 +35,9 @@ pub(crate) struct Plan {
 
 impl Plan {
     pub(super) fn new(stack: &Stack, observed: Observed, now: Timestamp) -> Self {
-        let Observed { issuer, is_outdated, parties, parameters } = observed;
-        let notices = Vec::from_iter(parties.iter().filter_map(|(connection, party)| {
+        let Observed { issuer, is_outdated, parties, parameters, dead_rules } = observed;
+        let mut notices = dead_rules;
+        notices.extend(parties.iter().filter_map(|(connection, party)| {
             Some(party.as_ref().ok()?.notice.clone()?.about(connection))
         }));
         let mut parties = BTreeMap::from_iter(parties.into_iter().map(|(connection, party)| {
@@ -65,10 +66,12 @@ impl Plan {
             changes.extend(outputs::awaited(&expected.outputs(), parameters));
         }
         changes.extend(writes.into_iter().map(|write| write.change));
-        let preview =
-            Preview { changes, problems: expected.problems.clone(), ..Preview::default() };
-
+        let mut problems = expected.problems.clone();
         let record = expected.into_record();
+        problems.extend(record.shortfalls(true));
+        let warnings = record.shortfalls(false).collect();
+        let preview = Preview { changes, problems, warnings, ..Preview::default() };
+
         let status = status::build(stack, &issuer.published, &record, issuer.status(), now);
         let is_settled = !has_writes
             && issuer.stored.as_ref().is_some_and(|stored| stored.value == record)

@@ -10,7 +10,7 @@ use keywell_model::change::Change;
 use keywell_model::hash::short_hash;
 use keywell_model::stack::Stack;
 use keywell_model::state::{
-    Claim, Doubt, Leftover, Lifecycle, Purpose, Registered, Repair, Resources, Secret,
+    Claim, Doubt, Leftover, Lifecycle, Ownership, Purpose, Registered, Repair, Resources, Secret,
 };
 use keywell_model::{Name, Period, Problem, Reason, Result};
 
@@ -127,6 +127,34 @@ impl<'a> Progress<'a> {
         if succeeded || self.record.connections.contains_key(connection) {
             self.record.connections.insert(connection.clone(), resources);
         }
+    }
+
+    /// Notes each client ID that has changed because its object was made anew, and counts them.
+    pub(super) fn note_new_ids(
+        &mut self,
+        connection: &Name,
+        after: &Resources,
+        now: Timestamp,
+    ) -> u64 {
+        let (before, mut count) = (self.issuer.recorded(connection), 0);
+        for (identity, new) in
+            after.identities.iter().filter(|(_, it)| it.ownership != Ownership::Adopted)
+        {
+            let Some(old) = before.identities.get(identity).filter(|old| old.id != new.id) else {
+                continue;
+            };
+            // An output that is the party's own ID cannot be had again.
+            let changed = old.outputs.iter().filter_map(|(field, was)| {
+                let is = new.outputs.get(field).filter(|&is| is != was && *was == old.id)?;
+                Some(format!("the {field} of {identity}/{connection} is now {is}: replace {was} wherever it was copied"))
+            });
+            for change in changed {
+                tracing::error!(%change, "a client ID changed");
+                Repair::record(&mut self.record.repairs, change, now);
+                count += 1;
+            }
+        }
+        count
     }
 
     fn doubt(&self, connection: &Name, succeeded: bool, now: Timestamp) -> Option<Doubt> {

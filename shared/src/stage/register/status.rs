@@ -47,6 +47,7 @@ pub(super) fn build(
     let identities = manifest.iter().flat_map(|manifest| &manifest.identities);
     let mut repairs = [&published.repairs[..], &registered.repairs].concat();
     repairs.sort_by_key(|repair| repair.at);
+    let shortfalls = registered.shortfalls(false).map(|it| format!("{it}; {}", it.hint));
     Status {
         format: Status::FORMAT,
         name: keyring.name.clone(),
@@ -72,7 +73,7 @@ pub(super) fn build(
         parameters: manifest.map(|manifest| parameter_names(stack, manifest)).unwrap_or_default(),
         provider_arn: provider_arn(registered),
         conditions: conditions.into(),
-        warnings: keyring.warnings.clone(),
+        warnings: keyring.warnings.iter().cloned().chain(shortfalls).collect(),
         repairs,
         restrictions: restrictions(registered),
         left_behind: registered.left_behind.clone(),
@@ -199,6 +200,7 @@ fn trusted(keyring: &Keyring, registered: &Registered) -> Result<String> {
     if registered.cleared {
         return Err(destroying("keywell has removed the trust that it made"));
     }
+    Problem::fail_on_any(registered.shortfalls(true))?;
     Ok("every identity and parameter is as the manifest says".to_owned())
 }
 

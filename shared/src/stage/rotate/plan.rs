@@ -212,6 +212,7 @@ impl stage::Plan for Plan {
         let problems = draft.confirmed.into_iter().chain(draft.keyring.key_problem.clone());
         Preview {
             changes,
+            warnings: Vec::new(),
             refusals: refusals.into_iter().map(|(path, problem)| problem.about(path)).collect(),
             problems: problems.collect(),
             keyring: Some(Box::new(draft.keyring)),

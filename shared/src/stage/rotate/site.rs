@@ -55,6 +55,14 @@ impl Location {
                 "set `adopt: true` to take them over with their keys, or choose another `path`",
             ));
         }
+        if search.may_adopt && !self.is_occupied && search.former_url.is_none() {
+            let Site { bucket, discovery_key, .. } = &self.site;
+            return Err(Problem::new(
+                Reason::NotFound,
+                format!("there is nothing to adopt: the bucket {bucket} has no {discovery_key}"),
+                "correct `path` or the stack's ExistingBucket; for a new issuer, remove `adopt`",
+            ));
+        }
         let has_own_url = self.site.adopted || search.former_url.is_some_and(|url| url != self.url);
         if has_own_url && let Some(discovery) = discovery {
             self.follow(stack, search.path, discovery)?;
