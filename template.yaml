@@ -1006,7 +1006,7 @@ Resources:
     Type: AWS::CloudWatch::Alarm
     Properties:
       AlarmName: !Sub ${Name}-issuer-not-ready
-      AlarmDescription: Two sweeps found an issuer not ready. `keywell status` says which, and why.
+      AlarmDescription: Two sweeps found an issuer not ready, or a repair changed a client ID. `keywell status` says which, and why.
       AlarmActions: [!Ref Alarms]
       Namespace: keywell
       MetricName: IssuersNotReady
@@ -1058,22 +1058,6 @@ Resources:
       AlarmActions: [!Ref Alarms]
       Namespace: keywell
       MetricName: PrivateKeyUploads
-      Dimensions: [{Name: Stack, Value: !Ref Name}]
-      Statistic: Sum
-      Period: 300
-      EvaluationPeriods: 1
-      ComparisonOperator: GreaterThanThreshold
-      Threshold: 0
-      TreatMissingData: notBreaching
-
-  ClientIdAlarm:
-    Type: AWS::CloudWatch::Alarm
-    Properties:
-      AlarmName: !Sub ${Name}-client-id-changed
-      AlarmDescription: An identity was made anew, and copies of its client ID are stale. `keywell status` names the old one.
-      AlarmActions: [!Ref Alarms]
-      Namespace: keywell
-      MetricName: ClientIdsChanged
       Dimensions: [{Name: Stack, Value: !Ref Name}]
       Statistic: Sum
       Period: 300

@@ -235,7 +235,7 @@ class TestParties:
 
     def test_a_repair_that_changes_a_client_id_is_announced(self, stack, tailscale, issuer, key):
         def announced():
-            return sum(record.get("ClientIdsChanged", 0) for record in stack.logs("register"))
+            return sum("IssuersNotReady" in record for record in stack.logs("register"))
 
         status = stack.apply(web(issuer, tailscale={"scopes": ["dns"]}), key.jwks)
         old, before = status["outputs"]["web"]["tailscale"]["client-id"], announced()
@@ -249,9 +249,11 @@ class TestParties:
         status = stack.wait(issuer)
         assert status["outputs"]["web"]["tailscale"]["client-id"] != old
         assert any(old in json.dumps(it) for it in status["repairs"][1:]), status["repairs"]
-        assert announced() == before + 1
-        alarms = stack.aws.cloudwatch.describe_alarms(AlarmNamePrefix=f"{stack.name}-")
-        assert "ClientIdsChanged" in [alarm["MetricName"] for alarm in alarms["MetricAlarms"]]
+        name = f"{stack.name}-issuer-not-ready"
+        [alarm] = stack.aws.cloudwatch.describe_alarms(AlarmNames=[name])["MetricAlarms"]
+        assert (alarm["MetricName"], alarm["Statistic"]) == ("IssuersNotReady", "SampleCount")
+        assert announced() - before > alarm["Threshold"]
+        assert re.search(f"{issuer}: .*recent repair", stack.cli("status", code=None).stdout)
 
 
 class TestSweeps:

@@ -123,10 +123,7 @@ fn a_broken_kubeconfig_is_not_quoted() {
     let folder = Folder::with(&[("config", "users:\n- name: a\n  user: {token: hunter2\n  oops")]);
     let output =
         transcript(folder.command("keys push home --context home").env("KUBECONFIG", "config"));
-    assert!(
-        output.contains("cannot use the context `home`") && !output.contains("hunter2"),
-        "{output}"
-    );
+    assert!(output.contains("not a kubeconfig") && !output.contains("hunter2"), "{output}");
 }
 
 #[test]

@@ -31,7 +31,7 @@ mint:
   pods:
     from: lab
     when: {sub: "system:serviceaccount:web:*"}
-    subject: team:{/kubernetes.io/namespace}
+    subject: "{/kubernetes.io/namespace}"
     audiences: [vault]
 "#;
 
@@ -215,10 +215,49 @@ fn an_external_issuer_is_exact_and_trusts_no_stranger() {
 }
 
 #[test]
+fn a_policy_may_be_pasted_as_text() {
+    let read = |policy: &str| {
+        let policy = format!("inlinePolicy: |\n        {}", policy.replace('\n', "\n        "));
+        reader().read(
+            HOME.replace("policies: [arn", &format!("{policy}\n      policies: [arn")).as_bytes(),
+        )
+    };
+    let statement = json!({"Effect": "Allow", "Action": "s3:GetObject", "Resource": "*"});
+    let document = json!({"Statement": [statement]});
+    for text in
+        [document.to_string(), format!("{document:#}"), format!("{document:#}").replace("  ", "\t")]
+    {
+        let manifest = json!(read(&text).manifest);
+        assert_eq!(manifest["identities"]["web"]["aws"]["inlinePolicy"], document, "{text}");
+    }
+    for (text, cause) in [
+        ("{\"Statement\": [],\n\"Statement\": []}", "line 2 of its text"),
+        ("policy.json", "not a document"),
+    ] {
+        let findings = read(text).findings;
+        assert!(matches!(&findings[..], [only] if only.message.contains(cause)), "{findings:?}");
+    }
+}
+
+#[test]
+fn a_subject_that_the_issuer_does_not_sign_draws_a_warning() {
+    let other_rule =
+        HOME.replace("\"{/kubernetes.io/namespace}\"", "team:{/kubernetes.io/namespace}");
+    let cluster = HOME[..HOME.find("mint:").unwrap()].replace("kms", "upload");
+    for (text, cause) in
+        [(other_rule, "line 9: identities.operator"), (cluster, "line 14: identities.web")]
+    {
+        let (_, warnings) = reader().parse(text.as_bytes()).unwrap();
+        assert!(matches!(&warnings[..], [only] if only.starts_with(cause)), "{warnings:?}");
+    }
+}
+
+#[test]
 fn iams_limits_are_known_offline() {
     use Severity::{Error, Warning};
     let with = |mut manifest: Value, party: &str, block: Value| {
-        manifest["identities"] = json!({"web": {"subject": "1234567890", party: block}});
+        manifest["identities"] =
+            json!({"web": {"subject": "system:serviceaccount:a:b", party: block}});
         (manifest["version"], manifest["name"]) = (1.into(), "ci".into());
         manifest
     };
@@ -230,11 +269,23 @@ fn iams_limits_are_known_offline() {
     let audiences =
         |count| with(json!({"aws": {"audiences": numbered(count - 1, "a")}}), "aws", json!({}));
     let role = |block| with(json!({}), "aws", block);
-    let policies = |count| role(json!({"policies": numbered(count, "arn:aws:iam::1:policy/p")}));
-    let inline = |size| role(json!({"inlinePolicy": {"Statement": "s".repeat(size)}}));
+    let policies = |count| role(json!({"policies": numbered(count, "arn:aws:iam::aws:policy/p")}));
+    let inline = |size| {
+        let statement =
+            json!({"Sid": "s".repeat(size), "Effect": "Deny", "Action": "*", "Resource": "*"});
+        role(json!({"inlinePolicy": {"Statement": statement}}))
+    };
+    let account = |party, length| {
+        let mut manifest = with(json!({}), party, json!({}));
+        manifest["identities"]["web"] =
+            json!({"serviceAccount": format!("a/{}", "b".repeat(length)), party: {}});
+        manifest
+    };
     let google = "https://accounts.google.com";
     for (within, beyond, severity, word) in [
         (external(google, "vault"), external(google, "aws"), Error, "Google"),
+        (account("aws", 231), account("aws", 232), Error, "256 bytes"),
+        (account("vault", 253), account("aws", 253), Error, "aws takes 255"),
         (audiences(100), audiences(101), Error, "100"),
         (external("https://ci", "aws"), external("https://ci:8443", "aws"), Warning, "port"),
         (policies(10), policies(11), Warning, "10"),

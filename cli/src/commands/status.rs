@@ -2,10 +2,13 @@ use jiff::Timestamp;
 use keywell::base::{Result, Sweeps, count, relative};
 use keywell::client::{problem_of, unserved};
 use keywell_model::state::{KeyState, Lifecycle, Status};
-use keywell_model::{Name, Problem, Reason};
+use keywell_model::text::join;
+use keywell_model::{Name, Period, Problem, Reason};
 
 use super::common::{Context, Exit};
 use crate::ui::{Span, Text, accent, bad, bold, caution, dim, good, keys, outputs, spans};
+
+const RECENT: Period = Period::from_secs(3 * 24 * 3600);
 
 /// Show all issuers at a glance, or one in depth
 ///
@@ -80,10 +83,14 @@ fn at_a_glance(statuses: &[Status], sweeps: &Sweeps, now: Timestamp) -> Text {
     let mut text = Text::listing(&["NAME", "STATE", "KEYS", "IDENTITIES", "URL"], rows);
     text.gap();
     for status in statuses {
-        if let Some(problem) = status.conditions.iter().find_map(problem_of) {
-            text.push(spans![bold(&status.name), ": ", problem.message]);
-        } else if !status.warnings.is_empty() && status.ready {
-            text.push(spans![bold(&status.name), ": ", count(status.warnings.len(), "warning")]);
+        let problem = status.conditions.iter().find_map(problem_of).map(|it| it.message);
+        let repairs = status.repairs.iter().filter(|it| RECENT.after(it.at) > now).count();
+        let notes = [(status.warnings.len(), "warning"), (repairs, "recent repair")];
+        let notes = notes.into_iter().filter(|&(number, _)| number > 0 && status.ready);
+        let notes =
+            join(problem.into_iter().chain(notes.map(|(number, what)| count(number, what))));
+        if !notes.is_empty() {
+            text.push(spans![bold(&status.name), ": ", notes]);
         }
     }
     text.append(last_checked(sweeps, now));

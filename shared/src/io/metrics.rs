@@ -7,7 +7,6 @@ use serde_json::json;
 /// The template's alarms use these names.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Metric {
-    ClientIdsChanged,
     IssuersNotReady,
     PrivateKeyUploads,
     SweepLagSeconds,

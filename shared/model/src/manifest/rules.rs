@@ -6,7 +6,7 @@ use super::finding::quoted;
 use super::subject::{self, Mistake, kubernetes_mistake, service_account_mistake};
 use super::template::Template;
 use super::tenancy::Tenancy;
-use super::{Flaw, Identity, KeySource, Manifest, MintRule};
+use super::{Flaw, Identity, KeySource, Manifest, MintRule, Severity};
 use crate::{Name, Period};
 
 const MAX_IDENTITIES: usize = 500;
@@ -20,8 +20,10 @@ const HOUR: Period = Period::from_secs(3600);
 const DAY: Period = Period::from_secs(24 * 3600);
 
 /// Whether a flaw may only be an effect of the value at `gap` having been unreadable.
-pub(super) fn may_stem_from(Flaw { path, .. }: &Flaw, gap: &[String]) -> bool {
-    path.starts_with(gap) || gap.starts_with(path) || (concerns_keys(gap) && concerns_keys(path))
+pub(super) fn may_stem_from(Flaw { path, severity, .. }: &Flaw, gap: &[String]) -> bool {
+    // A warning about a subject goes by the key source.
+    let goes_by_keys = concerns_keys(path) || *severity == Severity::Warning;
+    path.starts_with(gap) || gap.starts_with(path) || (concerns_keys(gap) && goes_by_keys)
 }
 
 pub(super) fn check(manifest: &Manifest) -> Vec<Flaw> {

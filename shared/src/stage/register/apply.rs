@@ -50,16 +50,17 @@ impl Register {
             };
             (connection, outcome)
         });
-        let mut has_changed = false;
+        let (mut has_changed, mut has_new_id) = (false, false);
         for (connection, outcome) in join_all(outcomes).await {
             has_changed |= !outcome.changes.is_empty()
                 || outcome.resources.identities != issuer.recorded(&connection).identities;
             let resources = outcome.resources.clone();
             progress.note_party(&connection, outcome, self.env.now());
-            match progress.note_new_ids(&connection, &resources, self.env.now()) {
-                0 => {}
-                count => Metric::ClientIdsChanged.emit(stack, count),
-            }
+            has_new_id |= progress.note_new_ids(&connection, &resources, self.env.now());
+        }
+        if has_new_id {
+            // Its copies in Git are stale for good, so the alarm gets both its samples at once.
+            (0..2).for_each(|_| Metric::IssuersNotReady.emit(stack, 1));
         }
         let has_written = self.apply_parameters(name, parameters, &mut progress).await;
 

@@ -129,32 +129,25 @@ impl<'a> Progress<'a> {
         }
     }
 
-    /// Notes each client ID that has changed because its object was made anew, and counts them.
+    /// Notes each client ID that has changed because its object was made anew. Returns whether any has.
     pub(super) fn note_new_ids(
         &mut self,
         connection: &Name,
         after: &Resources,
         now: Timestamp,
-    ) -> u64 {
-        let (before, mut count) = (self.issuer.recorded(connection), 0);
-        for (identity, new) in
-            after.identities.iter().filter(|(_, it)| it.ownership != Ownership::Adopted)
-        {
-            let Some(old) = before.identities.get(identity).filter(|old| old.id != new.id) else {
-                continue;
-            };
-            // An output that is the party's own ID cannot be had again.
-            let changed = old.outputs.iter().filter_map(|(field, was)| {
-                let is = new.outputs.get(field).filter(|&is| is != was && *was == old.id)?;
-                Some(format!("the {field} of {identity}/{connection} is now {is}: replace {was} wherever it was copied"))
-            });
-            for change in changed {
-                tracing::error!(%change, "a client ID changed");
-                Repair::record(&mut self.record.repairs, change, now);
-                count += 1;
-            }
+    ) -> bool {
+        let before = &self.issuer.recorded(connection).identities;
+        let changes = Vec::from_iter(after.identities.iter().filter_map(|(identity, new)| {
+            let old = before.get(identity).filter(|old| old.id != new.id && new.ownership != Ownership::Adopted)?;
+            // Of the outputs, only the party's own ID cannot be had again.
+            let (field, _) = old.outputs.iter().find(|(_, value)| **value == old.id)?;
+            Some(format!("the {field} of {identity}/{connection} is now {}: replace {} wherever it was copied", new.id, old.id))
+        }));
+        for change in &changes {
+            tracing::error!(%change, "a client ID changed");
+            Repair::record(&mut self.record.repairs, change, now);
         }
-        count
+        !changes.is_empty()
     }
 
     fn doubt(&self, connection: &Name, succeeded: bool, now: Timestamp) -> Option<Doubt> {
