@@ -32,6 +32,8 @@ ONCE = {
     "register ssm GetParametersByPath": 1,
     "register ssm GetParameterHistory": 1,
     "register iam ListRoles": 1,
+    "register iam GetPolicy": 2,
+    "register iam GetPolicyVersion": 2,
     "register tailscale POST /oauth/token": 1,
     "register tailscale GET /tailnet/-/keys": 1,
     "register tailscale GET /tailnet/-/acl": 1,

@@ -39,7 +39,12 @@ class Report:
         assert (self.code == 0) == (not self.broken)
 
     def passed(self):
-        return {check["name"] for check in self.checks if check["ok"] and not check["hint"]}
+        return {
+            check["name"] for check in self.checks if check["ok"] and not check["hint"]
+        } - self.skipped()
+
+    def skipped(self):
+        return {it["name"] for it in self.checks if it["message"].startswith("not checked")}
 
     def says(self, name, *words):
         found = [f"{it['message']} {it['hint']}" for it in self.checks if it["name"] == name]
@@ -93,6 +98,7 @@ class TestWithNoStack:
             report = doctor(token := site.token())
         assert report.is_clean(), report.checks
         assert "signature" in report.passed()
+        assert report.skipped() == {"exchange"}
         assert [request.path for request in site.requests] == [DISCOVERY, KEYS]
         assert token.split(".")[2] not in repr(site.requests)
 
@@ -149,7 +155,8 @@ class TestWithNoStack:
     def test_a_wrong_content_type_does_not_hide_the_rest(self, site, doctor):
         site.pages[DISCOVERY].headers["content-type"] = "binary/octet-stream"
         report = doctor(site.token())
-        report.breaks_at("content-type", "binary/octet-stream")
+        assert report.code == 0
+        report.says("content-type", "binary/octet-stream")
         assert "signature" in report.passed()
 
     def test_an_unknown_ca_is_named(self, site, doctor):

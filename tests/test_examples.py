@@ -59,8 +59,9 @@ def test_example_applies(request, cloud, lab, key, tmp_path, example):
 
     status = lab.status(name)
     assert condition(status, "Accepted")["status"] == "True"
-    # Only the stand-in for GitHub has a port.
-    about_a_port = ["no port" in warning for warning in status["warnings"]]
+    # AWS's read-only policy for S3 reaches past the boundary, and GitHub's stand-in has a port.
+    warnings = [it for it in status["warnings"] if "cancels s3-object-lambda" not in it]
+    about_a_port = ["no port" in warning for warning in warnings]
     assert about_a_port == ([True] if source == "external" else [])
     assert set(status["outputs"]) == set(manifest.get("identities", {}))
     if source == "kms":

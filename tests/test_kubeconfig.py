@@ -233,10 +233,6 @@ class Accepted(User):
         script, args = credential("v1beta1", token="$1"), [self.server.admin_token]
         return self.with_plugin(script, "v1beta1", args=args, env=None, interactiveMode=...)
 
-    def a_plugin_that_gives_a_v1_certificate(self):
-        pem, key = self.authority.issue_to_client(KEY, ADMIN, 1), KEY.private_pem.decode()
-        return self.with_plugin(credential(clientCertificateData=pem, clientKeyData=key))
-
     def a_byte_order_mark_and_crlf(self):
         return yaml.safe_dump(self.config()).replace("\n", "\r\n").encode("utf-8-sig")
 
@@ -259,7 +255,7 @@ class Accepted(User):
 
     def other_contexts_that_are_broken(self):
         config = self.config() | {"current-context": "gone"}
-        config["contexts"].append({"name": "half", "context": {"user": "nobody"}})
+        config["contexts"].append({"name": "half", "context": {"cluster": "", "user": "nobody"}})
         config["clusters"].append({"name": "old", "cluster": {"certificate-authority": "absent"}})
         return config
 
@@ -269,6 +265,23 @@ def test_what_kubectl_accepts_works(user, case):
     user.use(getattr(Accepted, case)(user))
     user.kubectl_works()
     assert user.server.key.kid in user.push().stdout
+
+
+def test_a_plugins_v1_certificate_is_named(user):
+    pem, key = user.authority.issue_to_client(KEY, ADMIN, 1), KEY.private_pem.decode()
+    user.use(user.with_plugin(credential(clientCertificateData=pem, clientKeyData=key)))
+    user.kubectl_works()
+    assert "X.509 v1" in user.push(code=1).stderr
+
+
+def test_a_file_that_only_kubectl_parses_works_once_kubectl_has_printed_it(user):
+    config = user.config()
+    config["contexts"].append({"name": "half", "context": {"user": "nobody"}})
+    user.use(config)
+    user.kubectl_works()
+    _, *arguments = re.search(r"`(kubectl .*)`", user.push(code=1).stderr)[1].split()
+    user.use(subprocess.check_output([find("kubectl"), *arguments], env=user.env))
+    user.push()
 
 
 @pytest.mark.parametrize("scheme", ["socks5", "http"])

@@ -143,7 +143,9 @@ class TestEachPartysRules:
             first = doctor(token, *at_role).broken[0]
         assert word in first["message"]
 
-        warns(doctor(token), word)
+        # With no party named, the audience says whom the token is for.
+        assert word in doctor(token).broken[0]["message"]
+        warns(doctor(site.token("vault", **claims())), word)
         warns(doctor(token, *at_role), word)
 
 

@@ -88,6 +88,7 @@ def test_the_cli_uses_a_session_of_aws_login(world, issuer, key, tmp_path):
 
     with world.proxy.record() as calls:
         world.stack.cli("status", issuer, "--profile", "console", env=env)
+    calls = [call for call in calls if call.service != "public"]
     signed = {given["AccessKeyId"] in call.request.headers["authorization"] for call in calls}
     assert signed == {True}
 

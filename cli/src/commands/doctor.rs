@@ -160,6 +160,11 @@ fn render(report: &Report) -> Text {
         }
     }
     text.gap();
+    let skipped = report.checks.iter().filter(|check| check.outcome == Outcome::Skip);
+    let skipped = BTreeSet::from_iter(skipped.map(|check| &check.name));
+    if !skipped.is_empty() {
+        text.push(spans!["Not checked: ", join(skipped), "."]);
+    }
     text.push(match report.first_broken() {
         Some(Check { outcome: Outcome::Wait, name, .. }) => {
             spans!["Not ready yet: waiting for ", bold(name), "."]
@@ -167,11 +172,6 @@ fn render(report: &Report) -> Text {
         Some(Check { name, .. }) => spans!["The first broken link is ", bold(name), "."],
         None => spans!["No broken link was found."],
     });
-    let skipped = report.checks.iter().filter(|check| check.outcome == Outcome::Skip);
-    let skipped = BTreeSet::from_iter(skipped.map(|check| &check.name));
-    if !skipped.is_empty() {
-        text.push(spans!["Not checked: ", join(skipped), "."]);
-    }
     text
 }
 

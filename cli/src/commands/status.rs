@@ -58,7 +58,7 @@ fn overrule<'a>(status: &mut Status, news: impl IntoIterator<Item = &'a Problem>
 }
 
 fn last_checked(sweeps: &Sweeps, now: Timestamp) -> Text {
-    let mut text = Text::from(spans![dim("Last checked: "), sweeps.describe(now)]);
+    let mut text = Text::from(spans![dim("Last checked by a sweep: "), sweeps.describe(now)]);
     if let Some(doubt) = sweeps.doubts() {
         text.push(spans![caution("warning"), ": ", doubt.message]);
     }

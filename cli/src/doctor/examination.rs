@@ -157,9 +157,8 @@ impl<O: Outside> Examination<'_, O> {
             parties.push((Kind::Aws, false));
         }
         if url.is_some() && grants.is_empty() && self.role.is_none() {
-            let hint =
-                "name a keywell issuer that has an identity for the token, or pass --role-arn";
-            checks.push(Check::skip(EXCHANGE, "that any party trusts the token", hint));
+            let why = "whether a party takes the token; that needs an identity, or --role-arn";
+            checks.push(Check::skip(EXCHANGE, why, ""));
         }
         report.add(checks.into_iter().map(|check| check.weigh(&parties)));
         Ok(())

@@ -57,11 +57,10 @@ pub(super) async fn examine(
         && let Some(url) = documents.key_set_url()
     {
         match Http::private_chain(url).await {
-            Ok(chain) => checks.extend(thumbprint::judge(thumbprints, &chain)),
+            Ok(chain) => checks.extend(thumbprint::judge(thumbprints, &chain).map(sts_rule)),
             Err(problem) => checks.push(Check::unchecked("thumbprint", problem)),
         }
     }
-    let mut checks = Vec::from_iter(checks.into_iter().map(|check| check.rule_of(Kind::Aws)));
     // A new role explains a refusal only when nothing else does.
     let is_sound = checks.iter().all(Check::is_ok);
     let created = match account {
@@ -161,7 +160,8 @@ impl Account {
         match &trust_policy(&self.role, arn) {
             Ok(policy) => {
                 let (provider, provider_arn) = (provider_name(issuer), &arn.provider_arn(issuer));
-                checks.extend(policy::judge(policy, &Attempt { token, provider, provider_arn }));
+                let attempt = Attempt { token, provider, provider_arn };
+                checks.extend(policy::judge(policy, &attempt).into_iter().map(sts_rule));
                 trusts_itself = policy::trusts_itself(policy, &arn.text, &arn.account);
             }
             Err(check) => checks.push(check.clone()),
@@ -234,6 +234,10 @@ fn trust_policy(role: &Result<Option<Role>>, arn: &RoleArn) -> Result<Policy, Ch
     let message = "the trust policy was not understood: it is not a JSON object";
     let policy = role.assume_role_policy_document().and_then(Policy::decode);
     policy.ok_or(Check::warn("trust-policy", message, "check it by hand"))
+}
+
+fn sts_rule(check: Check) -> Check {
+    check.rule_of(Kind::Aws)
 }
 
 /// What STS takes for the token's audiences.
