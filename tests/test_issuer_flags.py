@@ -12,6 +12,7 @@ import pytest
 import yaml
 
 from harness.kubeadm import KubeadmCluster
+from harness.servers import Cluster
 from harness.tokens import Key
 
 ISSUER = "flags"
@@ -19,12 +20,12 @@ OLD = "https://kubernetes.default.svc.home.lan"
 FLAG = "service-account-issuer"
 # This sorts before the tests' issuers, which are on 127.0.0.1, and OLD sorts after them.
 EARLY = "https://10.0.0.5:6443"
-AWKWARD = "#old: 1\nkind: Injected"
+AWKWARD = "old: #1\nkind: Injected"
 
 
 @pytest.fixture(scope="module")
-def new(stack):
-    return stack.apply({"name": ISSUER}, Key.ec().jwks)["url"]
+def new(stack, server):
+    return stack.apply({"name": ISSUER}, server.key.jwks)["url"]
 
 
 @pytest.fixture(scope="module")
@@ -110,11 +111,25 @@ def test_the_patch_goes_through_both_phases_and_back(snippet, home, new):
     assert [home.accepts(token) for token in (stock, accepting, signed)] == [True, True, False]
 
 
-def test_the_clusters_own_issuer_is_read_and_not_guessed(snippet, home, new):
-    assert talos(yaml.safe_load(snippet("talos", cluster=home))) == [OLD, new]
-    guess = "https://kubernetes.default.svc.cluster.local"
-    refusal = snippet("talos", "--current-issuer", guess, cluster=home, refused=1)
-    assert f"signs as {OLD}, not as {guess}" in refusal
+def test_the_clusters_own_issuer_is_read_and_not_guessed(cloud, snippet, server, new):
+    with Cluster(cloud, OLD, server.key) as other:
+        assert talos(yaml.safe_load(snippet("talos", cluster=other))) == [OLD, new]
+        guess = "https://kubernetes.default.svc.cluster.local"
+        refusal = snippet("talos", "--current-issuer", guess, cluster=other, refused=1)
+        assert f"signs as {OLD}, not as {guess}" in refusal
+        assert "kubeadm does not manage it" in snippet("kubeadm-patch", cluster=other, refused=1)
+
+
+def test_the_wrong_cluster_or_form_is_refused(stack, snippet, home, issuer):
+    assert "kubeadm manages it" in snippet("k3s", cluster=home, refused=1)
+    stack.apply({"name": issuer}, Key.ec().jwks)
+    arguments = ("snippet", issuer, "kubeadm-patch", "--context", home.context)
+    assert "none of this cluster's keys" in stack.cli(*arguments, env=home.env, code=1).stderr
+
+
+def test_an_issuer_that_kubeadm_would_drop_is_named(snippet, home):
+    home.configure({"networking": {"dnsDomain": "cluster.local"}})
+    assert f"does not give the issuer {OLD}" in snippet("kubeadm-patch", cluster=home, refused=1)
 
 
 def test_no_server_signs_before_all_accept(snippet, home, new):
@@ -164,7 +179,7 @@ def test_k3s_and_rke2_add_to_what_they_have(snippet, new, kind, unit):
     for phase, place in (([], "+"), (["--phase", "sign"], "-")):
         text = snippet(kind, *phase)
         assert yaml.safe_load(text) == {"kube-apiserver-arg+": [f"{FLAG}{place}={new}"]}
-        assert saved_as(text) == f"/etc/rancher/{kind}/config.yaml.d/90-keywell.yaml"
+        assert saved_as(text) == f"/etc/rancher/{kind}/config.yaml.d/90-keywell-{ISSUER}.yaml"
         assert f"$ systemctl restart {unit}\n" in text
 
 
@@ -198,6 +213,7 @@ def test_k0s_and_talos_keep_every_old_issuer(snippet, new, kind, issuers, versio
 @pytest.mark.parametrize("kind", ["kubeadm", "k0s", "talos", "talos-1.14"])
 def test_a_form_that_lists_the_old_issuer_must_be_told_it(snippet, new, kind):
     assert "--context" in snippet(kind, refused=2)
+    assert "no such issuer" in snippet(kind, "--current-issuer=10.0.0.5:6443", refused=2)
     for twice in ([new], [OLD, OLD]):
         named = [f"--current-issuer={issuer}" for issuer in twice]
         assert "twice" in snippet(kind, *named, refused=2)

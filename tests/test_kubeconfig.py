@@ -10,15 +10,16 @@ from urllib.parse import urlsplit
 
 import pytest
 import yaml
+from cryptography.x509 import BasicConstraints
 
 from fakes.issuer import Issuer
 from fakes.server import Response
 from fakes.tunnel import Tunnel
 from harness.servers import Cluster
 from harness.stack import Stack
-from harness.tls import LOOPBACK, Authority, named, self_signed
+from harness.tls import LOOPBACK, Authority, certificate, named, self_signed
 from harness.tokens import Key
-from harness.tools import environment, find
+from harness.tools import environment, find, free_port
 from harness.waiting import until
 
 ISSUER = "kubeconfigs"
@@ -296,6 +297,19 @@ def test_a_proxy_is_used_and_is_left_to_resolve_the_name(user, scheme):
             tunnel.hosts.clear()
 
 
+def test_a_proxy_that_is_down_is_named_without_its_password(user):
+    user.use(user.config(proxy_url=f"socks5://me:hunter2@127.0.0.1:{free_port()}"))
+    refusal = user.push(code=1)
+    is_plain_about(refusal, "proxy is down")
+    assert "hunter2" not in refusal.stderr
+
+
+def test_an_authority_is_not_passed_over_for_insecure_skip(user):
+    user.use(user.config(insecure_skip_tls_verify=True))
+    assert user.kubectl().returncode != 0
+    is_plain_about(user.push(code=1), "insecure-skip-tls-verify")
+
+
 def test_no_proxy_is_honoured(user):
     with Tunnel(urlsplit(user.server.url).port) as tunnel:
         user.use(user.config())
@@ -409,6 +423,22 @@ class TestVault:
     def test_but_is_still_checked(self, serve, connect, hosts, expired, cause):
         url, flag = serve(self_signed(KEY, hosts, expired))
         is_plain_about(connect(flag, VAULT_ADDR=url, code=1), "certificate", cause)
+
+    @pytest.mark.parametrize("flaw", ["expired", "not a CA"])
+    def test_a_given_certificate_vouches_only_while_it_is_a_ca(
+        self, serve, connect, tmp_path, flaw
+    ):
+        signer = Key.ec()
+        is_expired = flaw == "expired"
+        root = certificate(signer, signer, (BasicConstraints(is_expired, None),), is_expired)
+        (tmp_path / "root.pem").write_text(root)
+        url, _ = serve(certificate(KEY, signer, (LOOPBACK,), False))
+        is_plain_about(connect(f"--ca={tmp_path}/root.pem", VAULT_ADDR=url, code=1), "trusted CA")
+
+    def test_a_bundle_too_large_for_ssm_is_named(self, cloud, stack, vault, tmp_path):
+        (tmp_path / "bundle.pem").write_text(cloud.authority.pem * 50)
+        env = {"VAULT_ADDR": vault.url, "VAULT_CACERT": str(tmp_path / "bundle.pem")}
+        is_plain_about(stack.cli("connect", "vault", env=env, code=1), "VAULT_CACERT", "8 KB")
 
     def test_vault_cacert(self, cloud, vault, connect, register, tmp_path):
         private = Authority(tmp_path / "tls")

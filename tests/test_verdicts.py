@@ -9,7 +9,7 @@ import pytest
 
 from fakes.issuer import Issuer
 from harness.aws import policy
-from harness.stack import STAGES
+from harness.stack import STAGES, FunctionError
 from harness.terminal import write
 from harness.tokens import Key
 from harness.tools import DEBUG, ROOT, environment
@@ -172,10 +172,33 @@ class TestPolicies:
         why = complaints(stack.apply(manifest, key.jwks, ready=False))
         assert ("boundary" in why, BALANCE in why) == (True, True)
         assert BALANCE in stack.cli("status", issuer, code=4).stdout
-        assert BALANCE in stack.cli("doctor", issuer, code=1).stdout
+        Report(stack.cli("doctor", issuer, "--json", code=1)).breaks_at("boundary", BALANCE)
+        assert "role-arn" in stack.cli("outputs", issuer).stdout
 
         status = stack.apply(web(issuer, aws={"inlinePolicy": {"Statement": [READ]}}))
         assert "boundary" not in json.dumps(status["warnings"])
+
+    def test_an_adopted_role_is_judged_with_what_it_keeps(self, stack, issuer, key, tmp_path):
+        trust = {"Effect": "Allow", "Principal": {"Service": "ec2.amazonaws.com"}}
+        stack.aws.iam.create_role(
+            RoleName=issuer,
+            Path=f"/{stack.name}/workloads/",
+            AssumeRolePolicyDocument=policy(trust | {"Action": "sts:AssumeRole"}),
+        )
+        own = policy(READ | {"Action": BALANCE})
+        stack.aws.iam.put_role_policy(RoleName=issuer, PolicyName="own", PolicyDocument=own)
+
+        def plan(code, **more):
+            manifest = write(tmp_path, web(issuer, aws={"adopt": issuer, **more}))
+            return stack.cli("plan", manifest, "--keys", write(tmp_path, key.jwks), code=code)
+
+        assert f"all that the role is allowed: {BALANCE}" in plan(1).stdout
+        assert f"cancels {BALANCE}" in plan(3, inlinePolicy={"Statement": READ}).stdout
+
+    def test_a_policy_that_does_not_exist_is_found_by_plan(self, stack, issuer, key, tmp_path):
+        manifest = web(issuer, aws={"policies": [f"{READ_S3}s"]})
+        files = (write(tmp_path, manifest), "--keys", write(tmp_path, key.jwks))
+        assert f"IAM has no policy {READ_S3}s" in stack.cli("plan", *files, code=1).stdout
 
 
 class TestWhatAManifestPointsAt:
@@ -214,6 +237,18 @@ class TestWhatAManifestPointsAt:
 
         assert not stack.wait(issuer, lambda it: it["ready"] or cause in complaints(it))["ready"]
         assert cause in stack.cli("status", issuer, code=4).stdout
+        stack.destroy(issuer)
+
+    def test_a_dead_rule_holds_nothing_up(self, stack, issuer, key):
+        rule = {"from": "gone", "when": {"sub": "*:web"}, "subject": "web", "audiences": ["a"]}
+        kept = {"kept": {"subject": "web", "aws": {}}}
+        moved = {"moved": {"subject": "web", "aws": {"roleName": issuer}}}
+        for identities in (kept | moved, kept):
+            manifest = {"name": issuer, "mint": {"web": rule}, "identities": identities}
+            stack.apply(manifest | QUICK_KMS, ready=False)
+
+        assert "audience, sts.amazonaws.com" in json.dumps(stack.status(issuer)["warnings"])
+        stack.apply(web(f"{issuer}-heir", aws={"roleName": issuer}), key.jwks)
         stack.destroy(issuer)
 
 
@@ -291,6 +326,34 @@ class TestSweeps:
         swept(**dict.fromkeys(STAGES, 9))
         with plain.cloud.proxy.fail(403, service="public", target="/swept/"):
             assert re.search(r"\b9 ?d.* ago", plain.cli("status", "swept", code=4).stdout)
+        plain.sweep()
+        plain.cli("status", "swept")
+
+    def test_a_key_set_that_went_since_the_last_sweep(self, plain, swept):
+        swept()
+        plain.aws.s3.delete_object(Bucket=plain.public_bucket, Key=f"swept/{KEY_SET}")
+        assert KEY_SET in complaints(
+            json.loads(plain.cli("status", "swept", "--json", code=4).stdout)
+        )
+        plain.sweep()
+        plain.cli("status", "swept")
+
+    def test_an_issuer_that_every_sweep_fails_for(self, plain, swept):
+        def fail_a_sweep():
+            with (
+                plain.cloud.proxy.fail(403, service="s3", target="swept.json"),
+                pytest.raises(FunctionError),
+            ):
+                plain.invoke("publish")
+
+        swept()
+        fail_a_sweep()
+        assert "did not get through 1 issuer" in plain.cli("status", "swept").stdout
+        name = "state/sweeps/publish.json"
+        record = json.loads(plain.read(name)) | {"failing": {"swept": "2020-01-01T00:00:00Z"}}
+        plain.aws.s3.put_object(Bucket=plain.control_bucket, Key=name, Body=json.dumps(record))
+        fail_a_sweep()
+        assert "failed for it since 2020" in plain.cli("status", "swept", code=4).stdout
         plain.sweep()
         plain.cli("status", "swept")
 

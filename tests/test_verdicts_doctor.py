@@ -211,6 +211,15 @@ class TestBlame:
         assert not [it for it in report.broken if it["name"].startswith("web/")]
         assert "nothing differs" not in json.dumps(report.checks)
 
+    def test_a_party_that_is_down_is_not_green(self, stack, tailscale, issuer, key, doctor):
+        web = {"subject": SUBJECT, "tailscale": {"scopes": ["dns"]}}
+        stack.apply({"name": issuer, "identities": {"web": web}}, key.jwks)
+        token = Workload(stack, issuer, key).token("tailscale")
+        with stack.cloud.proxy.fail(503, service="tailscale"):
+            report = doctor(token, issuer)
+        assert report.code == 4
+        report.breaks_at("web/tailscale/exchange", "503")
+
     def test_a_revoked_key_is_called_revoked(self, stack, issuer, key, doctor):
         url = stack.apply({"name": issuer}, jwks(key, Key.ec()))["url"]
         stack.cli("keys", "revoke", issuer, "--yes", key.kid)

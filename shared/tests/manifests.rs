@@ -168,9 +168,10 @@ fn each_mistake_has_its_line_and_cause() {
         ("[vault]", "[]", 24, "it is empty"),
         ("    audiences: [vault]\n", "", 20, "`audiences` is missing"),
     ] {
-        let findings = reader().read(HOME.replace(from, to).as_bytes()).findings;
+        let mut findings = reader().read(HOME.replace(from, to).as_bytes()).findings;
+        findings.retain(|finding| finding.severity == Severity::Error);
         let [only] = &findings[..] else { panic!("{to}: {findings:#?}") };
-        assert_eq!((only.severity, only.line), (Severity::Error, line), "{to}: {only}");
+        assert_eq!(only.line, line, "{to}: {only}");
         assert!(only.message.contains(cause), "{to}: {only}");
     }
 }

@@ -49,7 +49,7 @@ class Authority:
         self.key_path.write_bytes(server.private_pem)
 
     def issue(self, key: Key, *extensions: x509.ExtensionType, expired: bool = False) -> str:
-        return _certificate(key, self._root, extensions, expired)
+        return certificate(key, self._root, extensions, expired)
 
     def issue_to_client(self, key: Key, name: str, version: int = 3) -> str:
         """With no extensions. Version 1 is what `openssl x509 -req` wrote before OpenSSL 3.2."""
@@ -88,10 +88,10 @@ def named(host: str) -> x509.SubjectAlternativeName:
 
 def self_signed(key: Key, hosts: x509.SubjectAlternativeName, expired: bool = False) -> str:
     """A server's certificate as `openssl req -x509` makes it, which marks it as a CA's."""
-    return _certificate(key, key, (hosts, x509.BasicConstraints(True, None)), expired)
+    return certificate(key, key, (hosts, x509.BasicConstraints(True, None)), expired)
 
 
-def _certificate(
+def certificate(
     subject: Key, issuer: Key, extensions: tuple[x509.ExtensionType, ...], expired: bool
 ) -> str:
     public, issuer_public = subject.private.public_key(), issuer.private.public_key()

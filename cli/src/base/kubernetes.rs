@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use keywell_model::Result;
-use keywell_model::keys::KeySet;
+use keywell_model::keys::{Fingerprint, KeySet};
 use secrecy::SecretString;
 
 /// Keys that may leave this machine: the type has no room for a private half.
@@ -31,6 +31,8 @@ pub struct ControlPlane {
     pub signer: Option<String>,
     /// The issuer flags of each API server that has a pod. Those of k3s and k0s have none.
     pub servers: BTreeMap<String, Vec<String>>,
+    /// Empty if it serves none.
+    pub keys: Vec<Fingerprint>,
     /// The ClusterConfiguration as text. Empty if there is none.
     pub kubeadm_config: String,
 }

@@ -1,15 +1,18 @@
 //! When each stage last went through the issuers, and whether that is too long ago.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use keywell_model::stack::StageName;
 use keywell_model::text::join;
-use keywell_model::{Period, Problem, Reason, Result};
+use keywell_model::{Name, Period, Problem, Reason, Result};
 use serde::Deserialize;
 
-use super::words::{count, relative};
+use super::words::{count, moment, relative};
 
 /// How many sweeps in a row have to be missing.
 const MISSED: u64 = 3;
+const SEE_LOG: &str = "the function's log says why";
 
 #[derive(Debug, Clone)]
 pub struct Sweeps {
@@ -18,13 +21,14 @@ pub struct Sweeps {
     pub schedule: Schedule,
 }
 
-#[derive(Debug, Clone, Copy, Deserialize)]
+#[derive(Debug, Clone, Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Sweep {
     pub finished_at: Timestamp,
-    /// Numbers of issuers.
+    /// Since when every sweep has failed for each of these issuers.
     #[serde(default)]
-    pub failed: usize,
+    pub failing: BTreeMap<Name, Timestamp>,
+    /// How many issuers it had no time for.
     #[serde(default)]
     pub skipped: usize,
 }
@@ -78,17 +82,36 @@ impl Sweeps {
         })
     }
 
+    /// Why nothing is known of how an issuer stands today.
+    pub fn neglect(&self, issuer: &Name, now: Timestamp) -> Option<Problem> {
+        let failing = self.finished().filter_map(|(stage, sweep)| {
+            let since = sweep
+                .failing
+                .get(issuer)
+                .filter(|&&since| self.schedule.patience.after(since) < now)?;
+            let message =
+                format!("every sweep of {stage} has failed for it since {}", moment(*since));
+            Some(Problem::new(Reason::Unavailable, message, SEE_LOG))
+        });
+        self.stopped(now).or(Problem::merge(failing))
+    }
+
     /// Why a status may be older than the last sweep.
     pub fn doubts(&self) -> Option<Problem> {
-        Problem::merge(self.last.iter().filter_map(|(stage, last)| match last {
-            Err(problem) => Some(problem.clone().about("not checked whether sweeps run")),
-            Ok(Some(Sweep { failed, skipped, .. })) if *failed > 0 || *skipped > 0 => {
-                let missed = count(failed.saturating_add(*skipped), "issuer");
-                let message = format!("the last sweep of {stage} did not get through {missed}");
-                Some(Problem::new(Reason::Unavailable, message, "the function's log says why"))
-            }
-            Ok(_) => None,
-        }))
+        let unread = self.last.iter().filter_map(|(_, last)| last.clone().err());
+        let unread = unread.map(|problem| problem.about("not checked whether sweeps run"));
+        Problem::merge(unread.chain(self.finished().filter_map(|(stage, sweep)| {
+            let missed = sweep.failing.len().saturating_add(sweep.skipped);
+            let message = format!(
+                "the last sweep of {stage} did not get through {}",
+                count(missed, "issuer")
+            );
+            (missed > 0).then(|| Problem::new(Reason::Unavailable, message, SEE_LOG))
+        })))
+    }
+
+    fn finished(&self) -> impl Iterator<Item = (StageName, &Sweep)> {
+        self.last.iter().filter_map(|(stage, last)| Some((*stage, last.as_ref().ok()?.as_ref()?)))
     }
 }
 
@@ -107,8 +130,7 @@ mod tests {
             ("rate(1 minute)", Some(10), 11, false),
             ("cron(0/15 * * * ? *)", Some(10), 12, true),
         ] {
-            let last =
-                finished.map(|hours| Sweep { finished_at: at(hours), failed: 0, skipped: 0 });
+            let last = finished.map(|hours| Sweep { finished_at: at(hours), ..Sweep::default() });
             let schedule = Schedule::new(at(0), expression, 3600);
             let sweeps = Sweeps { last: vec![(StageName::Rotate, Ok(last))], schedule };
             assert_eq!(sweeps.stopped(at(now)).is_some(), has_stopped, "{expression} {now}");

@@ -5,10 +5,9 @@ use keywell_model::state::{ConditionType, Lifecycle, Status};
 use keywell_model::{Name, Period, Problem, Reason};
 
 use super::stack::Issuer;
-use super::status::problem_of;
 use super::upload::Upload;
 use super::wait::{self, Verdict};
-use crate::base::{Error, Result};
+use crate::base::{Error, Result, problem_of};
 
 impl Issuer<'_> {
     /// The status to destroy by. A tombstone may be a restored one, so the functions look first.

@@ -1,16 +1,22 @@
 //! What a status cannot show, since only a sweep renews it: whether sweeps still run, and whether
 //! the documents are public now.
 
+use std::time::Duration;
+
 use futures_util::future::join_all;
-use keywell_model::keys::discovery::{ACCEPT, discovery_url};
+use jiff::Timestamp;
+use keywell_model::Problem;
 use keywell_model::stack::StageName;
-use keywell_model::state::{ConditionType, Status};
-use keywell_model::{Problem, Reason};
-use keywell_shared::io::http::{Http, Method, Repeat};
+use keywell_model::state::{Condition, ConditionType, Status};
+use keywell_shared::io::http::Http;
+use keywell_shared::io::issuer;
 use strum::VariantArray;
+use tokio::time::timeout;
 
 use super::stack::Stack;
 use crate::base::Sweeps;
+
+const PATIENCE: Duration = Duration::from_secs(5);
 
 impl Stack {
     pub async fn sweeps(&self) -> Sweeps {
@@ -24,21 +30,19 @@ impl Stack {
     }
 }
 
-/// Why an issuer that was last seen to be served is not. No answer at all may be this machine's fault.
-pub async fn unserved(http: &Http, status: &Status) -> Option<Problem> {
-    status.conditions.iter().find(|it| it.kind == ConditionType::Published && it.status)?;
-    let url = discovery_url(status.url.as_deref()?);
-    let request = http.request(Method::GET, &url).header("accept", ACCEPT);
-    let answer = http.send(request, Repeat::Unsafe).await.ok()?.status;
-    matches!(answer.as_u16(), 401 | 403 | 404).then(|| {
-        let hint = format!(
-            "the next sweep mends this if it can; `keywell doctor {}` says more",
-            status.name
-        );
-        Problem::new(
-            Reason::NotServed,
-            format!("an anonymous GET of {url} answers {answer} now"),
-            hint,
-        )
-    })
+/// Makes `Published` false if a verifier would get no keys now. No answer at all may be this
+/// machine's fault.
+pub async fn check_served(http: &Http, status: &mut Status, now: Timestamp) {
+    let published =
+        status.conditions.iter_mut().find(|it| it.kind == ConditionType::Published && it.status);
+    if let Some((published, url)) = published.zip(status.url.as_deref())
+        && let Ok(Err(problem)) = timeout(PATIENCE, issuer::probe(http, url)).await
+        && problem.reason.may_be_propagation()
+    {
+        let Problem { reason, message, hint } = problem.about("since the last sweep");
+        let (reason, hint, kind) = (reason.to_string(), Some(hint), published.kind);
+        *published =
+            Condition { kind, status: false, reason, message, hint, last_transition_time: now };
+        status.ready = false;
+    }
 }

@@ -10,10 +10,9 @@ use keywell_shared::party::vault::own_mount;
 use serde::Serialize;
 
 use super::stack::Issuer;
-use super::status::problem_of;
 use super::upload::Upload;
 use super::wait::{self, Verdict};
-use crate::base::{Error, Result, suggest, unknown_parties};
+use crate::base::{Error, Result, problem_of, suggest, unknown_parties};
 
 /// A revocation that has taken effect.
 #[derive(Debug, Serialize)]
@@ -72,6 +71,7 @@ impl Issuer<'_> {
         let registered = status.conditions.iter().find(|it| it.kind == ConditionType::Registered);
         if let Some(Problem { reason, message, hint }) = registered.and_then(problem_of)
             && reason != Reason::NoKeys
+            && !reason.is_shortfall()
         {
             still_exposed.push(format!(
                 "A party may not have heard, and keeps the key or what it issued until it does: {message} ({hint})."

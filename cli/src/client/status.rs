@@ -3,7 +3,7 @@
 use futures_util::stream::{self, StreamExt};
 use keywell_model::manifest::Manifest;
 use keywell_model::stack::layout::{self, Input, STATUS_PREFIX};
-use keywell_model::state::{self, Condition, Lifecycle, Record, Status};
+use keywell_model::state::{self, Lifecycle, Record, Status};
 use keywell_model::{Name, Problem, Reason, Result};
 use keywell_shared::io::sdk::SdkResult;
 use keywell_shared::party::reader;
@@ -85,13 +85,4 @@ impl Issuer<'_> {
         let stored = self.stack.read(&Input::Manifest.key(self.name)).await?;
         Ok(stored.and_then(|stored| reader().read(&stored.body).manifest))
     }
-}
-
-/// Why a condition is false.
-pub fn problem_of(condition: &Condition) -> Option<Problem> {
-    if condition.status {
-        return None;
-    }
-    let reason = serde_json::from_value(condition.reason.as_str().into()).unwrap_or(Reason::Other);
-    Some(Problem::new(reason, &condition.message, condition.hint.as_deref().unwrap_or_default()))
 }

@@ -9,9 +9,8 @@ use keywell_model::{Period, Problem, Reason};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::stack::Issuer;
-use super::status::problem_of;
 use super::upload::Receipt;
-use crate::base::{Error, Result, Waiting};
+use crate::base::{Error, Result, Waiting, problem_of};
 
 /// How long S3 events get before the stages are invoked directly. Later gaps are longer.
 const PATIENCE: Duration = Duration::from_secs(1);

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use aws_lc_rs::digest::{SHA256, digest};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use http::Request;
 use http::header::ACCEPT;
+use http::{Request, Uri};
 use k8s_openapi::api::authentication::v1::TokenRequest;
 use k8s_openapi::api::core::v1 as core;
 use keywell_model::keys::discovery::KEY_SET_PATH;
@@ -24,7 +24,6 @@ use kube::{Api, Client};
 use secrecy::SecretString;
 
 pub use self::recent::RecentKeys;
-use self::transport::address;
 use crate::base::{ClusterId, Deployed, Keys, ServiceAccount, ServiceAccounts};
 
 /// The API server answers 406 to `application/json` alone.
@@ -35,8 +34,8 @@ const TOKEN_SECONDS: i64 = 600;
 
 pub struct Cluster {
     context: String,
-    /// The server's address, and the proxy's.
-    route: String,
+    server: String,
+    has_proxy: bool,
     authority: Option<String>,
     user: AuthInfo,
     client: Client,
@@ -48,13 +47,12 @@ type Refusal = (u16, String);
 impl Cluster {
     pub async fn open(context: &str) -> Result<Self> {
         let config = kubeconfig::load(context).await.map_err(|it| about(context, it))?;
-        let mut route = address(&config.cluster_url);
-        route.extend(config.proxy_url.iter().map(|url| format!(" through {}", address(url))));
+        let (server, has_proxy) = (origin(&config.cluster_url), config.proxy_url.is_some());
         let authority = config.root_cert.iter().flatten().next();
         let authority = authority.map(|der| BASE64_URL_SAFE_NO_PAD.encode(digest(&SHA256, der)));
         let user = config.auth_info.clone();
         let client = transport::client(config).map_err(|it| about(context, it))?;
-        Ok(Self { context: context.to_owned(), route, authority, user, client })
+        Ok(Self { context: context.to_owned(), server, has_proxy, authority, user, client })
     }
 
     /// The keys that the API server verifies service account tokens with.
@@ -102,10 +100,14 @@ impl Cluster {
                 root_cause(&error),
                 "check the kubeconfig's `server`, `tls-server-name` and certificates; a rebuilt cluster needs a new one",
             ),
+            Ok(Err(_)) if self.has_proxy => (
+                "the proxy is down, or did not put the connection through".to_owned(),
+                "check `proxy-url` or HTTPS_PROXY, and that the proxy can reach the cluster",
+            ),
             Ok(Err(error)) => (root_cause(&error), IS_IT_UP),
             Err(_) => ("no answer in time".to_owned(), IS_IT_UP),
         };
-        let message = format!("cannot reach {}: {cause}", self.route);
+        let message = format!("cannot reach {}: {cause}", self.server);
         Err(self.about(Problem::new(Reason::Unavailable, message, hint)))
     }
 
@@ -192,6 +194,12 @@ impl ServiceAccounts for Cluster {
             Err(refusal) => Err(self.refusal(refusal)),
         }
     }
+}
+
+/// Leaves out a user and a password.
+fn origin(url: &Uri) -> String {
+    let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
+    format!("{}://{}{port}", url.scheme_str().unwrap_or_default(), url.host().unwrap_or_default())
 }
 
 fn about(context: &str, problem: Problem) -> Problem {

@@ -21,6 +21,10 @@ impl Cluster {
             signer: discovery["issuer"].as_str().map(str::to_owned),
             ..ControlPlane::default()
         };
+        if found.signer.is_some() {
+            found.keys =
+                self.keys().await?.set.keys.iter().map(|key| key.fingerprint().clone()).collect();
+        }
         let pods = Api::<core::Pod>::namespaced(self.client.clone(), SYSTEM);
         let reply =
             self.send(pods.list(&ListParams::default().labels("tier=control-plane"))).await?;

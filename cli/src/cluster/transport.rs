@@ -4,7 +4,6 @@
 use std::io::ErrorKind;
 use std::sync::Arc;
 
-use http::Uri;
 use hyper_rustls::{FixedServerNameResolver, HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
 use hyper_util::client::legacy::connect::{Connect, HttpConnector};
@@ -19,7 +18,7 @@ use kube::{Client, Config};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
-use rustls::{ClientConfig, RootCertStore};
+use rustls::{ClientConfig, InconsistentKeys, RootCertStore};
 use secrecy::ExposeSecret;
 use tower::{BoxError, ServiceBuilder};
 
@@ -80,9 +79,18 @@ fn over(
 
 fn tls_config(config: &mut Config) -> Result<ClientConfig> {
     let identity = take_identity(&mut config.auth_info)?;
-    let authorities = config.root_cert.clone().filter(|_| !config.accept_invalid_certs);
+    if identity.is_some() {
+        config.auth_info.exec = None;
+    }
+    if config.root_cert.is_some() && config.accept_invalid_certs {
+        return Err(unusable("it has both a certificate authority and `insecure-skip-tls-verify`"));
+    }
+    let authorities = config.root_cert.clone();
     let authorities = authorities.map(|all| all.into_iter().map(CertificateDer::from).collect());
-    let verifier = authorities.map(|all| Verifier::new(RootCertStore::empty(), all)).transpose()?;
+    if authorities.as_ref().is_some_and(Vec::is_empty) {
+        return Err(unusable("its certificate authority is not PEM"));
+    }
+    let verifier = authorities.map(|all| Verifier::new(RootCertStore::empty(), all));
     let tls = config.rustls_client_config();
     let mut tls = tls.map_err(|error| no_credential(&error, &config.auth_info))?;
     if let Some(verifier) = verifier {
@@ -121,7 +129,11 @@ fn take_identity(user: &mut AuthInfo) -> Result<Option<CertifiedKey>> {
     let key = tls::provider().key_provider.load_private_key(key).map_err(|_| {
         unusable("its client key is not RSA of 2048 bits or more, P-256, P-384, P-521 or Ed25519")
     })?;
-    Ok(Some(CertifiedKey::new(chain, key)))
+    let identity = CertifiedKey::new(chain, key);
+    if identity.keys_match() == Err(InconsistentKeys::KeyMismatch.into()) {
+        return Err(unusable("its client key is not that of its client certificate"));
+    }
+    Ok(Some(identity))
 }
 
 /// The library's own text may quote a plugin's output, with its token.
@@ -169,10 +181,4 @@ pub(super) fn no_credential(error: &kube::Error, user: &AuthInfo) -> Problem {
         _ => (format!("its credential plugin `{plugin}` printed no usable credential"), run_it),
     };
     Problem::new(Reason::InvalidConnection, message, hint)
-}
-
-/// A URL without the user and password that it may hold.
-pub(super) fn address(url: &Uri) -> String {
-    let host = url.authority().map_or("", |it| it.as_str().rsplit('@').next().unwrap_or_default());
-    format!("{}://{host}{}", url.scheme_str().unwrap_or("http"), url.path().trim_end_matches('/'))
 }

@@ -1,4 +1,4 @@
-use keywell::base::{Error, Result, suggest};
+use keywell::base::{Error, Result, is_in_place, suggest};
 use keywell_model::state::Status;
 use keywell_model::{Name, Reason};
 
@@ -28,7 +28,7 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
     let status = context.issuer(&args.issuer).await?.status().await?;
     let Some(identity) = &args.identity else {
         context.ui.show(&status.outputs, outputs::render(&status))?;
-        if !status.ready {
+        if !is_in_place(&status) {
             return Err(Error::pending(&status.name, "some outputs may be missing"));
         }
         return Ok(());
@@ -48,7 +48,7 @@ fn why_none(status: &Status, identity: &Name) -> Error {
         let message = format!("{} has no identity `{identity}`", status.name);
         let hint = suggest(identity.as_str(), status.subjects.keys());
         Error::failed(Reason::NotFound, message, hint.unwrap_or_default())
-    } else if status.ready {
+    } else if is_in_place(status) {
         let hint = "a Grafana token is in SSM only";
         Error::failed(Reason::NotFound, format!("`{identity}` has no outputs"), hint)
     } else {

@@ -1,9 +1,9 @@
 use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use keywell::base::{Error, Progress, Result, ServiceAccount, unknown_parties};
+use keywell::base::{ControlPlane, Error, Result, ServiceAccount, unknown_parties};
 use keywell::cluster::Cluster;
 use keywell::snippet::{self, Distribution, IssuerChange, Phase, PolicyVersion, Snippet, Workload};
-use keywell_model::state::{ConditionType, Lifecycle};
+use keywell_model::state::Lifecycle;
 use keywell_model::{Name, Reason};
 
 use super::common::{Context, is_plain_word};
@@ -96,17 +96,12 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
     let Snippet { text, warnings } = match args.kind {
         Kind::ApiServer(distribution) => {
             let cluster = match &args.context {
-                Some(name) => Some(Cluster::open(name).await?.control_plane().await?),
+                Some(name) => Some(control_plane(name).await?),
                 None => None,
             };
             let (phase, current) = (args.phase, &args.current_issuer);
             let change = IssuerChange { distribution, phase, current, cluster: cluster.as_ref() };
-            let text = snippet::api_server(status, &change)?;
-            let mut conditions = status.conditions.iter();
-            if !conditions.any(|it| it.kind == ConditionType::Published && it.status) {
-                ui.warn(&format!("{name} is not published yet, so no party can verify its tokens"));
-            }
-            text.into()
+            snippet::api_server(status, &change)?
         }
         Kind::Other(Other::PodIdentity) => {
             let version = policy_version(args).await?;
@@ -138,12 +133,25 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
     ui.show_file("snippet", &text)
 }
 
+async fn control_plane(context: &str) -> Result<ControlPlane> {
+    let found = Cluster::open(context).await?.control_plane().await;
+    Ok(found.map_err(|problem| match problem.reason {
+        Reason::Denied => {
+            let hint =
+                format!("{}; or leave --context out, and do without its checks", problem.hint);
+            problem.with_hint(hint)
+        }
+        _ => problem,
+    })?)
+}
+
 async fn policy_version(args: &Args) -> Result<PolicyVersion> {
-    let (None, Some(context)) = (args.api_version, &args.context) else {
+    let Some(context) = &args.context else {
         return Ok(args.api_version.unwrap_or(PolicyVersion::V1beta1));
     };
     let cluster = Cluster::open(context).await?;
-    for &version in PolicyVersion::value_variants() {
+    let wanted = |version: &&PolicyVersion| args.api_version.is_none_or(|it| it == **version);
+    for &version in PolicyVersion::value_variants().iter().filter(wanted) {
         let group = format!("admissionregistration.k8s.io/{version}");
         if cluster.serves(&group, "MutatingAdmissionPolicy").await? {
             return Ok(version);
@@ -151,7 +159,10 @@ async fn policy_version(args: &Args) -> Result<PolicyVersion> {
     }
     Err(Error::failed(
         Reason::NotFound,
-        format!("the cluster of `{context}` serves no MutatingAdmissionPolicy"),
+        format!(
+            "the cluster of `{context}` serves no MutatingAdmissionPolicy{}",
+            args.api_version.map(|it| format!(" of {it}")).unwrap_or_default()
+        ),
         "on Kubernetes 1.34 and 1.35, give the API server --feature-gates=MutatingAdmissionPolicy=true \
          and --runtime-config=admissionregistration.k8s.io/v1beta1=true; before that, use the snippet `aws-pod`",
     ))

@@ -1,6 +1,6 @@
 use jiff::Timestamp;
-use keywell::base::{Result, Sweeps, count, relative};
-use keywell::client::{problem_of, unserved};
+use keywell::base::{Result, Sweeps, count, problem_of, relative};
+use keywell::client::check_served;
 use keywell_model::state::{KeyState, Lifecycle, Status};
 use keywell_model::text::join;
 use keywell_model::{Name, Period, Problem, Reason};
@@ -30,8 +30,8 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
         let issuer = context.issuer(name).await?;
         let (status, sweeps) = tokio::join!(issuer.status_or_tombstone(), stack.sweeps());
         let mut status = status?;
-        let unserved = unserved(context.http().await?, &status).await;
-        overrule(&mut status, sweeps.stopped(now).iter().chain(&unserved));
+        check_served(context.http().await?, &mut status, now).await;
+        overrule(&mut status, &sweeps, now);
         context.ui.show(&status, in_depth(&status, &sweeps, now))?;
         return Ok(if status.ready { Exit::Fine } else { Exit::NotReady });
     }
@@ -40,8 +40,7 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
     for problem in &problems {
         context.ui.problem(bad("error"), problem);
     }
-    let stopped = sweeps.stopped(now);
-    statuses.iter_mut().for_each(|status| overrule(status, &stopped));
+    statuses.iter_mut().for_each(|status| overrule(status, &sweeps, now));
     context.ui.show(&statuses, at_a_glance(&statuses, &sweeps, now))?;
     if !problems.is_empty() {
         return Ok(Exit::Failed);
@@ -49,9 +48,9 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
     Ok(if statuses.iter().all(|status| status.ready) { Exit::Fine } else { Exit::NotReady })
 }
 
-/// The stored status says what the last sweep saw, and `news` what is known to have gone wrong since.
-fn overrule<'a>(status: &mut Status, news: impl IntoIterator<Item = &'a Problem>) {
-    for problem in news {
+/// The stored status says what was last seen, however long ago.
+fn overrule(status: &mut Status, sweeps: &Sweeps, now: Timestamp) {
+    if let Some(problem) = sweeps.neglect(&status.name, now) {
         status.ready = false;
         status.warnings.push(format!("{problem}; {}", problem.hint));
     }
@@ -86,9 +85,9 @@ fn at_a_glance(statuses: &[Status], sweeps: &Sweeps, now: Timestamp) -> Text {
         let problem = status.conditions.iter().find_map(problem_of).map(|it| it.message);
         let repairs = status.repairs.iter().filter(|it| RECENT.after(it.at) > now).count();
         let notes = [(status.warnings.len(), "warning"), (repairs, "recent repair")];
-        let notes = notes.into_iter().filter(|&(number, _)| number > 0 && status.ready);
+        let notes = notes.into_iter().filter(|&(number, _)| number > 0 && problem.is_none());
         let notes =
-            join(problem.into_iter().chain(notes.map(|(number, what)| count(number, what))));
+            join(problem.iter().cloned().chain(notes.map(|(number, what)| count(number, what))));
         if !notes.is_empty() {
             text.push(spans![bold(&status.name), ": ", notes]);
         }
@@ -110,10 +109,10 @@ fn in_depth(status: &Status, sweeps: &Sweeps, now: Timestamp) -> Text {
     }
     text.facts(2, &[("URL", status.url.clone()), ("IAM provider", status.provider_arn.clone())]);
 
-    let has_stopped = sweeps.stopped(now).is_some();
+    let is_stale = sweeps.neglect(&status.name, now).is_some();
     let stages = status.conditions.iter().map(|condition| {
         let mark = match problem_of(condition).map(|problem| problem.reason) {
-            None if has_stopped => caution("was ok"),
+            None if is_stale => caution("was ok"),
             None => good("ok"),
             Some(why) if why.is_transient() || why == Reason::Destroying => caution("waiting"),
             Some(_) => bad("failed"),
@@ -188,7 +187,7 @@ mod tests {
 
     fn sweeps(seconds_ago: u64) -> Sweeps {
         let finished_at = samples::now() - Duration::from_secs(seconds_ago);
-        let last = |&stage| (stage, Ok(Some(Sweep { finished_at, failed: 0, skipped: 0 })));
+        let last = |&stage| (stage, Ok(Some(Sweep { finished_at, ..Sweep::default() })));
         let schedule = Schedule::new(finished_at, "rate(15 minutes)", 3600);
         Sweeps { last: StageName::VARIANTS.iter().map(last).collect(), schedule }
     }

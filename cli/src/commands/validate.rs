@@ -50,7 +50,7 @@ pub(crate) fn run(context: &Context, args: &Args) -> Result<Exit> {
     }
     let valid = files.iter().all(|file| file.valid);
     if valid {
-        text.push(spans![dim("Not checked: that the policies, connections and issuers that are named exist, and what the boundary cuts. `keywell plan` does that.")]);
+        text.push(spans![dim("Not checked: that the IAM policies, connections and issuers that are named exist, and what the boundary cuts. `keywell plan` does that.")]);
     }
     context.ui.show(&Report { valid, files }, text)?;
     Ok(if valid { Exit::Fine } else { Exit::Failed })

@@ -12,7 +12,7 @@ use keywell_shared::party::aws::DEFAULT_AUDIENCE;
 use keywell_shared::party::{Caller, Kind};
 
 use super::aws::{self, RoleArn};
-use super::check::{Check, EXCHANGE, Report};
+use super::check::{Check, EXCHANGE, Outcome, Report};
 use super::documents::Documents;
 use super::grant::Grant;
 use super::observed::Observed;
@@ -211,6 +211,14 @@ impl<O: Outside> Examination<'_, O> {
         }
         let access = &match self.outside.access(&grant.connection).await {
             Ok(access) => access,
+            // The party may be down, and then it is so for the workload too.
+            Err(problem) if problem.reason.is_transient() => {
+                return Ok(vec![Check::of_problem(
+                    Outcome::Wait,
+                    EXCHANGE,
+                    &problem.about("not tried"),
+                )]);
+            }
             Err(problem) => {
                 let problem = problem.about(
                     "keywell itself cannot use the connection, which says nothing of the workload",

@@ -197,7 +197,10 @@ fn select<'a>(keys: &[Jwk<'a>], token: &Token) -> (Check, Option<Jwk<'a>>) {
             "duplicate `kid`: {} is listed {times}, and AWS STS reads only the last",
             quote(kid)
         );
-        let check = Check::fail(NAME, message, "list each key once, under an ID of its own");
+        let is_last = named.last().is_some_and(|last| last.0 == key.0);
+        let outcome = if is_last { Outcome::Warn } else { Outcome::Fail };
+        let check =
+            Check::new(outcome, NAME, message, "list each key once, under an ID of its own");
         return (check.rule_of(Kind::Aws), Some(key));
     }
     (Check::pass(NAME, quote(kid)), Some(key))

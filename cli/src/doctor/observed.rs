@@ -10,7 +10,7 @@ use super::check::{Check, EXCHANGE, Outcome};
 use super::difference::quote;
 use super::grant::Grant;
 use super::token::Token;
-use crate::base::{Error, Result, Sweeps, moment, suggest, unknown_parties};
+use crate::base::{Error, Result, Sweeps, moment, problem_of, suggest, unknown_parties};
 
 pub struct Observed {
     pub(super) status: Status,
@@ -85,21 +85,19 @@ impl Observed {
         let mut checks = self.drift(None);
         match &self.plan {
             Ok(Preview { problems, warnings, .. }) => {
-                let (cuts, others): (Vec<_>, Vec<_>) =
-                    problems.iter().partition(|it| it.reason == Reason::CutByBoundary);
                 // The condition, which is shown below, already tells what `register` cannot do.
                 if !is_failing {
                     checks.extend(
-                        others.iter().map(|it| Check::of_problem(Outcome::Warn, "drift", it)),
+                        problems.iter().map(|it| Check::of_problem(Outcome::Warn, "drift", it)),
                     );
                 }
                 if checks.is_empty() && *ready {
                     checks.push(Check::pass("drift", "nothing differs from the manifest"));
                 }
-                checks
-                    .extend(cuts.iter().map(|it| Check::of_problem(Outcome::Fail, "boundary", it)));
                 checks.extend(
-                    warnings.iter().map(|it| Check::of_problem(Outcome::Warn, "boundary", it)),
+                    warnings
+                        .iter()
+                        .map(|it| Check::of_problem(Outcome::Warn, topic(it.reason), it)),
                 );
             }
             Err(problem) => {
@@ -115,15 +113,15 @@ impl Observed {
             unchecked.filter(|it| !it.is_empty()).map(|it| Check::skip("permissions", it, "")),
         );
         let (sweeps, now) = (&self.sweeps, Timestamp::now());
-        checks.push(match (sweeps.stopped(now), sweeps.doubts()) {
+        checks.push(match (sweeps.neglect(name, now), sweeps.doubts()) {
             (Some(problem), _) => Check::of_problem(Outcome::Fail, "sweeps", &problem),
             (None, Some(problem)) => Check::of_problem(Outcome::Warn, "sweeps", &problem),
             (None, None) => {
                 Check::pass("sweeps", format!("last checked: {}", sweeps.describe(now)))
             }
         });
-        checks.extend(conditions.iter().filter(|it| !it.status).map(false_condition));
-        if *ready && sweeps.stopped(now).is_none() {
+        checks.extend(conditions.iter().filter_map(false_condition));
+        if *ready && sweeps.neglect(name, now).is_none() {
             checks.push(Check::pass("status", format!("{name} is ready")));
         }
         checks
@@ -151,11 +149,19 @@ fn drift(change: &Change) -> Check {
     }
 }
 
-fn false_condition(condition: &Condition) -> Check {
-    let is_pending = condition.reason == Reason::Pending.to_string();
-    let outcome = if is_pending { Outcome::Wait } else { Outcome::Fail };
-    let message = format!("{:?} is false: {}", condition.kind, condition.message);
-    Check::new(outcome, "status", message, condition.hint.clone().unwrap_or_default())
+fn false_condition(condition: &Condition) -> Option<Check> {
+    let Problem { reason, message, hint } = problem_of(condition)?;
+    let outcome = if reason == Reason::Pending { Outcome::Wait } else { Outcome::Fail };
+    Some(Check::new(
+        outcome,
+        topic(reason),
+        format!("{:?} is false: {message}", condition.kind),
+        hint,
+    ))
+}
+
+fn topic(reason: Reason) -> &'static str {
+    if reason == Reason::CutByBoundary { "boundary" } else { "status" }
 }
 
 #[cfg(test)]

@@ -1,8 +1,9 @@
 //! Which issuers an API server is to list, and whether that is safe to print.
 
 use clap::ValueEnum;
-use keywell_model::Reason;
 use keywell_model::text::join;
+use keywell_model::{Name, Reason};
+use url::Url;
 
 use super::distribution::{Distribution, FLAG};
 use crate::base::{ControlPlane, Error, Result};
@@ -27,7 +28,7 @@ pub struct IssuerChange<'a> {
 }
 
 impl IssuerChange<'_> {
-    pub(super) fn render(&self, new: &str) -> Result<String> {
+    pub(super) fn render(&self, issuer: &Name, new: &str) -> Result<String> {
         if let Some(cluster) = self.cluster {
             self.check(cluster, new)?;
         }
@@ -40,13 +41,20 @@ impl IssuerChange<'_> {
                 "use the snippet `kubeadm-patch`, for both phases",
             ));
         }
-        Ok(self.distribution.render(phase, new, &old))
+        Ok(self.distribution.render(issuer, phase, new, &old))
     }
 
     /// The issuers from before keywell's, the one that signs first.
     fn old(&self, new: &str) -> Result<Vec<&str>> {
         let mut old: Vec<&str> = Vec::new();
         for issuer in self.current {
+            if issuer.is_empty() || (issuer.contains(':') && Url::parse(issuer).is_err()) {
+                let hint = "write --current-issuer exactly as the flag has it, with https://";
+                return Err(Error::usage(
+                    format!("an API server takes no such issuer as `{issuer}`"),
+                    hint,
+                ));
+            }
             // An API server with the same issuer twice does not start.
             if issuer == new || old.contains(&issuer.as_str()) {
                 let hint = "give --current-issuer each issuer from before keywell's, once";
@@ -87,6 +95,15 @@ impl IssuerChange<'_> {
             let hint = "correct --current-issuer, or check --context";
             return refuse(format!("the cluster signs as {signer}, not as {named}"), hint);
         }
+        let is_unknown = |named: &&String| cluster.issuers().all(|issuer| issuer != *named);
+        if let Some(named) =
+            self.current.iter().find(is_unknown).filter(|_| !cluster.servers.is_empty())
+        {
+            return refuse(
+                format!("no API server of the cluster lists {named}"),
+                "leave --current-issuer out",
+            );
+        }
         let lists_new = |issuers: &[String]| issuers.iter().any(|issuer| issuer == new);
         let behind = cluster.servers.iter().filter(|(_, issuers)| !lists_new(issuers));
         let behind = join(behind.map(|(name, _)| name));
@@ -94,9 +111,19 @@ impl IssuerChange<'_> {
             let hint = "finish `--phase accept` on every API server first";
             return refuse(format!("the new issuer's tokens would be refused by {behind}"), hint);
         }
-        match self.distribution {
-            Distribution::Kubeadm | Distribution::KubeadmPatch => self.check_kubeadm(cluster, new),
-            _ => Ok(()),
+        let is_for_kubeadm =
+            matches!(self.distribution, Distribution::Kubeadm | Distribution::KubeadmPatch);
+        match (is_for_kubeadm, cluster.kubeadm_config.is_empty()) {
+            (true, false) => self.check_kubeadm(cluster, new),
+            (false, true) => Ok(()),
+            (true, true) => refuse(
+                "the cluster has no ConfigMap kubeadm-config, so kubeadm does not manage it".into(),
+                "name its distribution",
+            ),
+            (false, false) => refuse(
+                "the cluster has the ConfigMap kubeadm-config, so kubeadm manages it".into(),
+                "use the snippet `kubeadm-patch`",
+            ),
         }
     }
 
@@ -129,7 +156,7 @@ impl IssuerChange<'_> {
             );
             return refuse(
                 message,
-                "take it out of `extraArgs` there first; that alone restarts nothing",
+                "a cluster that signs as it needs no patch; otherwise take it out of `extraArgs`, and on each node delete any patch that adds the cluster's own issuer",
             );
         } else if let Some(lost) = issuers.find(|issuer| *issuer != new && !is_configured(issuer)) {
             let message = format!(
@@ -160,6 +187,7 @@ mod tests {
         ControlPlane {
             signer: Some(servers[0][0].to_owned()),
             servers: (1..).zip(servers).map(|(n, it)| (format!("api-{n}"), flags(it))).collect(),
+            keys: Vec::new(),
             kubeadm_config: "networking:\n  dnsDomain: home.lan\n".into(),
         }
     }
@@ -169,8 +197,12 @@ mod tests {
         phase: Option<Phase>,
         cluster: &ControlPlane,
     ) -> Result<String, String> {
-        let change = IssuerChange { distribution, phase, current: &[], cluster: Some(cluster) };
-        change.render(NEW).map_err(|error| error.problem.message)
+        let mut cluster = cluster.clone();
+        if !matches!(distribution, Distribution::Kubeadm | Distribution::KubeadmPatch) {
+            cluster.kubeadm_config.clear();
+        }
+        let change = IssuerChange { distribution, phase, current: &[], cluster: Some(&cluster) };
+        change.render(&"home".parse().unwrap(), NEW).map_err(|error| error.problem.message)
     }
 
     #[test]

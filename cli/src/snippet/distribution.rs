@@ -1,6 +1,7 @@
 //! The API server's issuer flags as each distribution takes them, with the steps that apply them.
 
 use clap::ValueEnum;
+use keywell_model::Name;
 
 use super::api_server::Phase;
 use super::quote::yaml;
@@ -32,31 +33,39 @@ impl Distribution {
         !matches!(self, Self::KubeadmPatch | Self::K3s | Self::Rke2)
     }
 
-    pub(super) fn render(self, phase: Phase, new: &str, old: &[&str]) -> String {
+    pub(super) fn render(self, issuer: &Name, phase: Phase, new: &str, old: &[&str]) -> String {
+        let back = match self {
+            Self::Kubeadm => "take these out and apply phase 1 of `kubeadm-patch`",
+            _ => "apply `--phase accept` again",
+        };
         let (purpose, next) = match phase {
             Phase::Accept => (
                 "Phase 1 of 2: accept the new issuer, and go on signing as the old one.",
-                "Once every API server has this, go on with `--phase sign`.",
+                "Once every API server has this, go on with `--phase sign`.".to_owned(),
             ),
             Phase::Sign => (
                 "Phase 2 of 2: sign as the new issuer, and go on accepting the old one.\n\
                  With several API servers, all must have phase 1 first. This REPLACES phase 1.",
-                "What trusts the old issuer from outside the cluster refuses new tokens from now on.\n\
-                 To go back, apply `--phase accept` again, or put the settings back as they were.",
+                format!(
+                    "What trusts the old issuer from outside the cluster refuses new tokens from now on.\nTo go back, {back}.\nKeep the new issuer listed, or its tokens are refused."
+                ),
             ),
         };
-        let header =
-            format!("{purpose}\n\n{}\n\n{next}\nLeave --api-audiences as it is.", self.steps());
+        let header = format!(
+            "{purpose}\n\n{}\n\n{next}\nLeave --api-audiences as it is.",
+            self.steps(issuer)
+        );
         let header = each(header.lines(), |line| format!("# {line}").trim_end().to_owned() + "\n");
         header + &self.settings(phase, new, old)
     }
 
-    fn steps(self) -> String {
+    /// A file has the issuer's name, so that it never takes the place of another issuer's.
+    fn steps(self, issuer: &Name) -> String {
         match self {
-            Self::KubeadmPatch => KUBEADM_PATCH.to_owned(),
+            Self::KubeadmPatch => KUBEADM_PATCH.replace("@NAME@", issuer.as_str()),
             Self::Kubeadm => KUBEADM.to_owned(),
-            Self::K3s => rancher("k3s", "k3s"),
-            Self::Rke2 => rancher("rke2", "rke2-server"),
+            Self::K3s => rancher("k3s", "k3s", issuer),
+            Self::Rke2 => rancher("rke2", "rke2-server", issuer),
             Self::K0s => K0S.to_owned(),
             Self::Talos => format!(
                 "For Talos 1.13, and later with a configuration that has `cluster.apiServer`. For one that\n\
@@ -112,9 +121,10 @@ impl Distribution {
 
 const KUBEADM_PATCH: &str = "\
 For kubeadm 1.22 or later. As root on each control plane node, one at a time:
-1. Save this as /etc/kubernetes/patches/kube-apiserver-keywell+json.yaml
+1. Save this as /etc/kubernetes/patches/kube-apiserver-keywell-@NAME@+json.yaml
    Any patches that you use already must be in the same folder.
-2. Make sure that neither `extraArgs` nor another patch lists this issuer: twice stops the API server.
+2. An issuer that is listed twice stops the API server. So take this one out of `extraArgs`, and delete
+   any other patch that adds it or the cluster's own, as keywell 0.1.0's kube-apiserver+json.yaml does.
 3. Have kubeadm write the manifests again from the ConfigMap kubeadm-config. Edits made by hand in
    /etc/kubernetes/manifests are lost, an issuer among them too: move them into the ConfigMap first.
   $ kubeadm upgrade node phase control-plane --patches /etc/kubernetes/patches --etcd-upgrade=false --certificate-renewal=false
@@ -144,11 +154,11 @@ const TALOS: &str = "\
 Save this as keywell.yaml. For each control plane node, one at a time:
   $ talosctl patch machineconfig --nodes \"$NODE\" --patch @keywell.yaml";
 
-fn rancher(name: &str, unit: &str) -> String {
+fn rancher(name: &str, unit: &str, issuer: &Name) -> String {
     format!(
         "\
 For {name} 1.24 or later. On each server, one at a time:
-1. Save this as /etc/rancher/{name}/config.yaml.d/90-keywell.yaml
+1. Save this as /etc/rancher/{name}/config.yaml.d/90-keywell-{issuer}.yaml
 2. Make sure that no other file there, nor config.yaml, lists this issuer: twice stops the API server.
    If the service's command line names any issuer, move that into config.yaml, or it stops signing.
 3. Restart:

@@ -7,7 +7,7 @@ mod quote;
 mod workload;
 
 use keywell_model::manifest::{KeySource, Manifest};
-use keywell_model::state::Status;
+use keywell_model::state::{ConditionType, Status};
 use keywell_model::text::join;
 use keywell_model::{Name, Period, Problem, Reason, pattern};
 use keywell_shared::party::Kind;
@@ -21,7 +21,7 @@ pub use self::distribution::Distribution;
 pub use self::pod_identity::PolicyVersion;
 pub use self::quote::yaml;
 use self::workload::{Operator, Role, Store};
-use crate::base::{Error, Result, ServiceAccount, suggest, unknown_parties};
+use crate::base::{Error, Result, ServiceAccount, is_in_place, suggest, unknown_parties};
 
 /// What the Tailscale operator's chart calls its service account.
 const OPERATOR_ACCOUNT: &str = "operator";
@@ -40,11 +40,39 @@ impl From<String> for Snippet {
     }
 }
 
-pub fn api_server(status: &Status, change: &IssuerChange) -> Result<String> {
+pub fn api_server(status: &Status, change: &IssuerChange) -> Result<Snippet> {
     let (name, sources) = (&status.name, [KeySource::Upload, KeySource::Url]);
     require_source(status, &sources, "signed by an API server of yours")?;
-    let url = status.url.as_deref();
-    change.render(url.ok_or(Error::pending(name, format!("{name} has no URL yet")))?)
+    let url =
+        status.url.as_deref().ok_or(Error::pending(name, format!("{name} has no URL yet")))?;
+    let served = change.cluster.map_or(&[][..], |cluster| &cluster.keys);
+    if !served.is_empty()
+        && !status.keys.is_empty()
+        && !status.keys.iter().any(|key| served.contains(&key.fingerprint))
+    {
+        let message = format!(
+            "{name} has none of this cluster's keys, so it may be another cluster's issuer"
+        );
+        return Err(Error::failed(
+            Reason::Refused,
+            message,
+            "check --context, or first run `keywell keys push`",
+        ));
+    }
+    let mut snippet = Snippet::from(change.render(name, url)?);
+    if !status.conditions.iter().any(|it| it.kind == ConditionType::Published && it.status) {
+        let message = format!("{name} is not published yet, so no party can verify its tokens");
+        snippet.warnings.push(Error::pending(name, message).problem);
+    }
+    if !change.current.is_empty() && !change.distribution.lists_old_issuers() {
+        let hint = "see that the cluster's own configuration lists those issuers";
+        snippet.warnings.push(Problem::new(
+            Reason::InvalidInput,
+            "this form has no use for --current-issuer",
+            hint,
+        ));
+    }
+    Ok(snippet)
 }
 
 pub fn pod_identity(
@@ -248,7 +276,7 @@ fn choose<'a, T>(
     match fitting.len() {
         1 => Ok(fitting.remove(0)),
         0 if let Some((_, problem)) = unknown_parties(status).next() => Err(problem.into()),
-        0 if status.ready => {
+        0 if is_in_place(status) => {
             Err(Error::failed(Reason::NotFound, lacks, "add that to the manifest, and apply it"))
         }
         0 => Err(Error::pending(issuer, format!("{lacks} yet"))),

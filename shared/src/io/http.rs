@@ -55,7 +55,11 @@ impl Http {
         };
         let more = Vec::from_iter(CertificateDer::pem_slice_iter(ca_pem.as_bytes()).flatten());
         match RootCertStore::empty().add_parsable_certificates(more.clone()) {
-            (0, _) => Err(tls::no_certificate()),
+            (0, _) => Err(Problem::new(
+                Reason::InvalidConnection,
+                "the CA holds no certificate",
+                "give it as PEM, starting with -----BEGIN CERTIFICATE-----",
+            )),
             _ => Self::with([&self.verifier.given[..], &more].concat()),
         }
     }
@@ -66,7 +70,7 @@ impl Http {
             Problem::new(Reason::InvalidStack, message, "check the proxy and CA variables")
         };
         let public = RootCertStore { roots: webpki_roots::TLS_SERVER_ROOTS.to_vec() };
-        let verifier = Arc::new(Verifier::new(public, given)?);
+        let verifier = Arc::new(Verifier::new(public, given));
         let tls = rustls::ClientConfig::builder_with_provider(tls::provider())
             .with_safe_default_protocol_versions()
             .map_err(|error| broken(&error))?
@@ -273,10 +277,9 @@ fn retry_after(outcome: &Result<Reply, Failure>, repeat: Repeat) -> Option<Durat
 
 pub fn root_cause(error: &(dyn Error + 'static)) -> String {
     let causes = std::iter::successors(Some(error), |&error| error.source());
-    tls::error_in(error)
-        .map(tls::explain)
-        .or(causes.last().map(ToString::to_string))
-        .unwrap_or_default()
+    let last = causes.last().map(ToString::to_string).unwrap_or_default();
+    let last = last.split(" (os error ").next().unwrap_or_default();
+    tls::error_in(error).map_or(last.to_owned(), tls::explain)
 }
 
 #[cfg(test)]

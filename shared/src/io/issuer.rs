@@ -53,6 +53,11 @@ pub(crate) async fn fetch(web: &dyn Web, issuer: &str) -> Result<Served> {
     Ok(Served { keys: set.keys, algorithms: KeySet::served_algorithms(&reply.body) })
 }
 
+/// Whether a verifier gets a key set.
+pub async fn probe(http: &Http, issuer: &str) -> Result<()> {
+    fetch(http, issuer).await.map(drop)
+}
+
 /// Checks that the public URL serves what the keyring says, and returns the keys that it serves.
 pub(crate) async fn verify(web: &dyn Web, keyring: &Keyring) -> Result<Served> {
     let url = match &keyring.url {

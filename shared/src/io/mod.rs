@@ -5,7 +5,7 @@ pub(crate) mod cache;
 pub mod connection;
 mod environment;
 pub mod http;
-pub(crate) mod issuer;
+pub mod issuer;
 pub mod key_source;
 pub(crate) mod metrics;
 pub mod sdk;

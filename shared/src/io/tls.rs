@@ -5,16 +5,15 @@ use std::sync::{Arc, OnceLock};
 
 use der::Decode;
 use der::oid::ObjectIdentifier;
-use keywell_model::{Problem, Reason, Result};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::client::{WebPkiServerVerifier, verify_server_name};
+use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::crypto::aws_lc_rs::kx_group::{SECP256R1, SECP384R1, X25519, X25519MLKEM768};
-use rustls::crypto::{CryptoProvider, aws_lc_rs};
+use rustls::crypto::{self, CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, DigitallySignedStruct, RootCertStore, SignatureScheme};
-use x509_cert::Certificate;
-use x509_cert::ext::pkix::ExtendedKeyUsage;
+use x509_cert::ext::pkix::{BasicConstraints, ExtendedKeyUsage};
+use x509_cert::{Certificate, TbsCertificate, Version};
 
 const SERVER_AUTH: ObjectIdentifier = ObjectIdentifier::new_unwrap("1.3.6.1.5.5.7.3.1");
 
@@ -29,7 +28,8 @@ pub fn provider() -> Arc<CryptoProvider> {
 /// kubectl, Vault's CLI and all other Go programs do both, so users' CA files count on it.
 #[derive(Debug)]
 pub struct Verifier {
-    chains: Arc<WebPkiServerVerifier>,
+    roots: RootCertStore,
+    algorithms: WebPkiSupportedAlgorithms,
     pub(super) given: Vec<CertificateDer<'static>>,
     /// The first chain that was not trusted.
     pub(super) refused: OnceLock<Vec<CertificateDer<'static>>>,
@@ -37,10 +37,12 @@ pub struct Verifier {
 
 impl Verifier {
     /// Trusts `given` besides `roots`.
-    pub fn new(mut roots: RootCertStore, given: Vec<CertificateDer<'static>>) -> Result<Self> {
-        roots.add_parsable_certificates(given.iter().cloned());
-        let chains = WebPkiServerVerifier::builder_with_provider(roots.into(), provider()).build();
-        Ok(Self { chains: chains.map_err(|_| no_certificate())?, given, refused: OnceLock::new() })
+    pub fn new(mut roots: RootCertStore, given: Vec<CertificateDer<'static>>) -> Self {
+        roots.add_parsable_certificates(
+            given.iter().filter(|it| may_sign(it, UnixTime::now())).cloned(),
+        );
+        let algorithms = provider().signature_verification_algorithms;
+        Self { roots, algorithms, given, refused: OnceLock::new() }
     }
 }
 
@@ -50,18 +52,26 @@ impl ServerCertVerifier for Verifier {
         own: &CertificateDer<'_>,
         intermediates: &[CertificateDer<'_>],
         name: &ServerName<'_>,
-        ocsp: &[u8],
+        _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        if !self.given.contains(own) {
+        let parsed = ParsedCertificate::try_from(own)?;
+        if self.given.contains(own) {
+            check_alone(own, now)?;
+        } else {
             let chain = || {
                 [own].into_iter().chain(intermediates).map(|it| it.clone().into_owned()).collect()
             };
-            let verdict = self.chains.verify_server_cert(own, intermediates, name, ocsp, now);
-            return verdict.inspect_err(|_| _ = self.refused.get_or_init(chain));
+            verify_server_cert_signed_by_trust_anchor(
+                &parsed,
+                &self.roots,
+                intermediates,
+                now,
+                self.algorithms.all,
+            )
+            .inspect_err(|_| _ = self.refused.get_or_init(chain))?;
         }
-        verify_server_name(&ParsedCertificate::try_from(own)?, name)?;
-        check_alone(own, now)?;
+        verify_server_name(&parsed, name)?;
         Ok(ServerCertVerified::assertion())
     }
 
@@ -71,7 +81,7 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.chains.verify_tls12_signature(message, certificate, signature)
+        crypto::verify_tls12_signature(message, certificate, signature, &self.algorithms)
     }
 
     fn verify_tls13_signature(
@@ -80,34 +90,44 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        self.chains.verify_tls13_signature(message, certificate, signature)
+        crypto::verify_tls13_signature(message, certificate, signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.chains.supported_verify_schemes()
+        self.algorithms.supported_schemes()
     }
+}
+
+/// rustls takes any certificate for a root, even an expired one or a server's. One that is too odd
+/// to be read here is left to it.
+fn may_sign(der: &[u8], now: UnixTime) -> bool {
+    let Ok(certificate) = Certificate::from_der(der) else { return true };
+    let fields = certificate.tbs_certificate();
+    let is_authority =
+        matches!(fields.get_extension(), Ok(Some((_, BasicConstraints { ca: true, .. }))));
+    (is_authority || fields.version() == Version::V1) && check_dates(fields, now).is_ok()
 }
 
 /// What a server's certificate must meet, whoever signed it.
 fn check_alone(der: &[u8], now: UnixTime) -> Result<(), CertificateError> {
     let certificate = Certificate::from_der(der).map_err(|_| CertificateError::BadEncoding)?;
-    let (fields, now) = (certificate.tbs_certificate(), now.as_secs());
-    let purposes = fields.get_extension::<ExtendedKeyUsage>();
-    let purposes = purposes.map_err(|_| CertificateError::BadEncoding)?;
-    if now < fields.validity().not_before.to_unix_duration().as_secs() {
-        Err(CertificateError::NotValidYet)
-    } else if now > fields.validity().not_after.to_unix_duration().as_secs() {
-        Err(CertificateError::Expired)
-    } else if purposes.is_some_and(|(_, purposes)| !purposes.0.contains(&SERVER_AUTH)) {
-        Err(CertificateError::InvalidPurpose)
-    } else {
-        Ok(())
+    match certificate.tbs_certificate().get_extension() {
+        Err(_) => Err(CertificateError::BadEncoding),
+        Ok(Some((_, ExtendedKeyUsage(purposes)))) if !purposes.contains(&SERVER_AUTH) => {
+            Err(CertificateError::InvalidPurpose)
+        }
+        Ok(_) => check_dates(certificate.tbs_certificate(), now),
     }
 }
 
-pub(super) fn no_certificate() -> Problem {
-    let hint = "give it as PEM, starting with -----BEGIN CERTIFICATE-----";
-    Problem::new(Reason::InvalidConnection, "the CA holds no certificate", hint)
+fn check_dates(fields: &TbsCertificate, now: UnixTime) -> Result<(), CertificateError> {
+    if now.as_secs() < fields.validity().not_before.to_unix_duration().as_secs() {
+        Err(CertificateError::NotValidYet)
+    } else if now.as_secs() > fields.validity().not_after.to_unix_duration().as_secs() {
+        Err(CertificateError::Expired)
+    } else {
+        Ok(())
+    }
 }
 
 /// The TLS error among an error's causes.
@@ -131,7 +151,9 @@ pub(super) fn explain(error: &rustls::Error) -> String {
         _ => return "the server has no TLS version or cipher that is still safe".to_owned(),
     };
     let what = match flaw {
-        Flaw::UnknownIssuer | Flaw::BadSignature => "is not signed by a trusted CA",
+        Flaw::UnknownIssuer | Flaw::BadSignature => {
+            "is not signed by a trusted CA that is still valid"
+        }
         Flaw::Expired | Flaw::ExpiredContext { .. } => "has expired",
         Flaw::NotValidYet | Flaw::NotValidYetContext { .. } => "is not valid yet",
         Flaw::NotValidForNameContext { expected, presented } if presented.is_empty() => {

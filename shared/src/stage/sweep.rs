@@ -36,6 +36,8 @@ pub(crate) struct Summary {
     pub faltered: bool,
     #[serde(skip)]
     problems: Vec<Problem>,
+    #[serde(skip)]
+    failed_issuers: Vec<Name>,
     /// The first issuer, in the order of the visit, that the deadline left undone.
     #[serde(skip)]
     first_undone: Option<usize>,
@@ -75,6 +77,9 @@ struct SweepRecord {
     event_id: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     bookmark: Option<Bookmark>,
+    /// Since when every sweep has failed for each of these issuers. Their statuses cannot say so.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    failing: BTreeMap<Name, Timestamp>,
     #[serde(flatten)]
     summary: Summary,
 }
@@ -110,9 +115,17 @@ pub(super) async fn run<S: Stage>(
         }
     }
     let Sweep { summary, bookmark, .. } = sweep;
+    let now = stage.env().now();
+    let since =
+        |issuer: &Name| last.and_then(|last| last.failing.get(issuer).copied()).unwrap_or(now);
     let record = SweepRecord {
         format: SweepRecord::FORMAT,
-        finished_at: stage.env().now(),
+        finished_at: now,
+        failing: summary
+            .failed_issuers
+            .iter()
+            .map(|issuer| (issuer.clone(), since(issuer)))
+            .collect(),
         resume_at: summary.first_undone.and_then(|index| issuers.get(index)).cloned(),
         event_id,
         bookmark,
@@ -152,6 +165,7 @@ pub(super) async fn visit<S: Stage>(
             undone.push(index);
         }
         let outcome = outcome.unwrap_or_else(|_| Err(out_of_time()));
+        summary.failed_issuers.extend(outcome.is_err().then(|| issuers[index].clone()));
         summary.count(outcome.map_err(|problem| problem.about(&issuers[index])));
     }
     if summary.skipped > 0 {

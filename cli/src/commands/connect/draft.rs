@@ -7,7 +7,7 @@ use keywell::client::Existing;
 use keywell_model::keys::{Algorithm, holds_private_material};
 use keywell_model::manifest::Grant;
 use keywell_model::stack::layout;
-use keywell_model::text::join;
+use keywell_model::text::{decode, join};
 use keywell_model::{Name, Problem, Reason};
 use keywell_shared::io::http::check_private_channel;
 use keywell_shared::party::{Connection, Kind};
@@ -17,6 +17,8 @@ use serde_json::json;
 
 use crate::commands::common::{Context, files};
 use crate::ui::{Ui, good, spans};
+
+const MAX_CONNECTION_BYTES: usize = 8192;
 
 /// The flags of every party.
 #[derive(Debug, clap::Args)]
@@ -137,14 +139,22 @@ pub(super) fn read_ca(path: Option<&Path>) -> Result<Option<String>> {
         return Ok(None);
     };
     let bytes = files::read(path)?;
-    refuse_key(&files::name(path), &bytes)?;
+    check_ca(&files::name(path), &bytes)?;
     Ok(Some(files::decode(path, &bytes)?))
 }
 
-pub(super) fn refuse_key(name: &str, ca: &[u8]) -> Result<()> {
+pub(super) fn check_ca(name: &str, ca: &[u8]) -> Result<()> {
     if holds_private_material(ca) {
         let message = format!("{name} holds a private key");
         return Err(Error::failed(Reason::PrivateKey, message, "give the CA's certificate alone"));
+    }
+    if decode(ca).len() > MAX_CONNECTION_BYTES {
+        let message = format!("{name} has more than the 8 KB that SSM holds of a connection");
+        return Err(Error::failed(
+            Reason::LimitExceeded,
+            message,
+            "give only the server's own CA, as --ca; a public one needs none",
+        ));
     }
     Ok(())
 }

@@ -97,7 +97,9 @@ async fn connect(context: &Context, args: &Args) -> Result<()> {
 }
 
 fn namespace(context: &Context, args: &Args) -> Result<Option<String>> {
-    let (None, Some((name, value))) = (&args.namespace, vault_env::variable("NAMESPACE")) else {
+    let (None, Some((name, value))) =
+        (&args.namespace, vault_env::variable("NAMESPACE").filter(|(_, it)| it != "/"))
+    else {
         return Ok(args.namespace.clone());
     };
     let namespace = parse_path(&value)

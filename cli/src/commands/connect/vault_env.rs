@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use keywell::base::{Error, Result};
 use keywell_model::Reason;
 
-use super::draft::{read_ca, refuse_key};
+use super::draft::{check_ca, read_ca};
 
 /// The settings that `register` cannot follow, each with the way round.
 const UNUSABLE: [(&str, &str); 5] = [
@@ -32,7 +32,7 @@ pub(super) fn ca_pem() -> Result<Option<String>> {
         return read_ca(Some(Path::new(&file))).map_err(|error| of(&name, error));
     }
     if let Some((name, pem)) = variable("CACERT_BYTES") {
-        return refuse_key(&name, pem.as_bytes()).map(|()| Some(pem));
+        return check_ca(&name, pem.as_bytes()).map(|()| Some(pem));
     }
     let Some((name, folder)) = variable("CAPATH") else {
         return Ok(None);
@@ -47,7 +47,8 @@ pub(super) fn ca_pem() -> Result<Option<String>> {
         .iter()
         .filter(|file| file.is_file())
         .filter_map(|file| read_ca(Some(file)).transpose());
-    Ok(Some(all.collect::<Result<Vec<_>>>().map_err(|error| of(&name, error))?.join("\n")))
+    let pem = all.collect::<Result<Vec<_>>>().map_err(|error| of(&name, error))?.join("\n");
+    check_ca(&name, pem.as_bytes()).map(|()| Some(pem))
 }
 
 /// For a server that was not reached: names a setting that the user's own CLI has, and keywell lacks.

@@ -96,6 +96,8 @@ pub enum Reason {
     UnsupportedAlgorithm,
     /// The permissions boundary cancels what a role's policies allow.
     CutByBoundary,
+    /// A mint rule can take no token.
+    CannotMint,
     NotFound,
     /// A credential lacks a permission.
     Denied,
@@ -121,6 +123,11 @@ impl Reason {
     /// Whether the problem may go away with no one doing anything.
     pub fn is_transient(self) -> bool {
         matches!(self, Self::Unavailable | Self::Conflict | Self::Pending)
+    }
+
+    /// Whether all is in place as the manifest says, and yet some of it cannot work.
+    pub fn is_shortfall(self) -> bool {
+        matches!(self, Self::CutByBoundary | Self::CannotMint)
     }
 
     /// Whether, as the result of an anonymous fetch, this shows that no verifier gets a key.

@@ -27,24 +27,14 @@ pub struct Registered {
     pub parameters: BTreeMap<String, Purpose>,
     pub claims: BTreeSet<Claim>,
     pub problem: Option<Problem>,
+    /// Why mint rules can take no token. It holds nothing up, as `problem` would.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dead_rules: Option<Problem>,
     /// In a teardown: all trust and all parameters are gone.
     pub cleared: bool,
     pub repairs: Vec<Repair>,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub left_behind: BTreeSet<Leftover>,
-}
-
-impl Registered {
-    /// The total shortfalls, or the others. Each message begins with its grant.
-    pub fn shortfalls(&self, total: bool) -> impl Iterator<Item = Problem> {
-        self.connections.iter().flat_map(move |(connection, resources)| {
-            resources.identities.iter().filter_map(move |(identity, resource)| {
-                let Shortfall { problem, .. } =
-                    *resource.shortfall.clone().filter(|it| it.is_total == total)?;
-                Some(problem.about(format_args!("{identity}/{connection}")))
-            })
-        })
-    }
 }
 
 impl Versioned for Registered {

@@ -20,9 +20,13 @@ enum Share {
 }
 
 /// `None` if the boundary, whose ARN is `arn`, cuts nothing.
-pub(super) fn shortfall(arn: &str, boundary: &Policy, policies: &[Policy]) -> Option<Shortfall> {
+pub(super) fn shortfall<'a>(
+    arn: &str,
+    boundary: &Policy,
+    policies: impl IntoIterator<Item = &'a Policy>,
+) -> Option<Shortfall> {
     let (mut cut, mut trimmed, mut is_total) = (BTreeSet::new(), BTreeSet::new(), true);
-    for allow in policies.iter().flat_map(Policy::statements).filter(|it| it.allows()) {
+    for allow in policies.into_iter().flat_map(Policy::statements).filter(|it| it.allows()) {
         let is_negated = allow.0.get("NotAction").is_some();
         for action in if is_negated { vec!["*".to_owned()] } else { allow.values("Action") } {
             let left = left_of(&action, &allow.values("Resource"), boundary);
@@ -59,7 +63,19 @@ fn left_of(action: &str, resources: &[String], boundary: &Policy) -> Share {
             && (is_denied("*")
                 || (!resources.is_empty() && resources.iter().all(|it| is_denied(it))))
     };
-    let allowed = boundary.statements().filter(|it| it.allows()).map(|it| taken_in(it, action));
+    let reaches = |allow: &Statement<'_>| {
+        let allowed = allow.values("Resource");
+        let may_meet = |one: &String, other: &String| {
+            [one, other].iter().any(|it| it.contains(['$', '?'])) || overlaps(one, other)
+        };
+        allowed.is_empty()
+            || resources.is_empty()
+            || allowed.iter().any(|one| resources.iter().any(|other| may_meet(one, other)))
+    };
+    let allowed = boundary
+        .statements()
+        .filter(|it| it.allows() && reaches(it))
+        .map(|it| taken_in(it, action));
     let denied = boundary.denies().filter(applies).map(|it| taken_in(it, action));
     allowed.max().unwrap_or(Share::Nothing).min(denied.max().unwrap_or(Share::Nothing).rest())
 }
@@ -137,6 +153,15 @@ mod tests {
         assert!(cut(json!(["ec2:*", "sqs:DeleteQueue"]), "*").unwrap().1);
         assert!(cut(json!("s3:GetObject"), "arn:aws:s3:::control/a").unwrap().1);
         assert!(!cut(json!("*"), "*").unwrap().1);
+    }
+
+    #[test]
+    fn a_boundary_may_allow_other_resources() {
+        let boundary = Policy::of([
+            json!({"Effect": "Allow", "Action": "s3:*", "Resource": "arn:aws:s3:::a/*"}),
+        ]);
+        let left = |resource: &str| left_of("s3:GetObject", &[resource.to_owned()], &boundary);
+        assert_eq!(["arn:aws:s3:::b/*", "*"].map(left), [Share::Nothing, Share::All]);
     }
 
     #[test]

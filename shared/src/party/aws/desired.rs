@@ -85,16 +85,13 @@ impl<'a> Target<'a> {
         }))
     }
 
-    /// What the stack's boundary cuts from the manifest's policies.
+    /// What the stack's boundary cuts from the role as it is to be.
     fn shortfall(&self) -> Option<Shortfall> {
-        let Pair { scope, desired, shared, .. } = self.pair;
-        let (settings, arn) = (&desired.grant.settings, &scope.stack.role_boundary_arn);
-        let read =
-            |arn: &String| Ok(shared.documents.get(arn).cloned().transpose()?.as_deref().cloned());
-        let documents = [arn].into_iter().chain(settings.policies.iter().flatten()).map(read);
-        let documents: Vec<_> = match documents.collect::<Result<Option<_>>>() {
-            Ok(documents) => documents?,
-            Err(problem) if problem.reason.is_transient() => {
+        let arn = &self.pair.scope.stack.role_boundary_arn;
+        let documents = [arn].into_iter().chain(&self.role.attached).map(|arn| self.document(arn));
+        let documents: Vec<_> = match documents.collect() {
+            Ok(documents) => documents,
+            Err(Problem { reason, .. }) if reason.is_transient() => {
                 return self.pair.recorded?.shortfall.as_deref().cloned();
             }
             Err(problem) => {
@@ -103,10 +100,16 @@ impl<'a> Target<'a> {
             }
         };
         let (limit, managed) = documents.split_first()?;
-        let mut policies = managed.to_vec();
-        policies.extend(settings.inline_policy.as_ref().map(policy::inline));
-        policies.extend(self.role.inline.get(SECRETS_POLICY).cloned());
-        boundary::shortfall(arn, limit, &policies)
+        limit.statements().next()?;
+        boundary::shortfall(arn, limit, managed.iter().chain(self.role.inline.values()))
+    }
+
+    /// Empty if it is not known.
+    fn document(&self, arn: &str) -> Result<Policy> {
+        match self.pair.shared.documents.iter().find(|(it, _)| it.eq_ignore_ascii_case(arn)) {
+            Some((_, stated)) => stated.as_deref().cloned().map_err(Clone::clone),
+            None => self.current.documents.get(arn).cloned().unwrap_or(Ok(Policy::default())),
+        }
     }
 
     /// The trust policy as it would be for `subject`.

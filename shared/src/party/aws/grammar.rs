@@ -169,11 +169,21 @@ fn is_action(action: &str) -> bool {
             .is_some_and(|(service, name)| is_word(service, "-") && is_word(name, "*?-_"))
 }
 
-/// Add-ons' manuals leave `${AWS_PARTITION}` and the like for a shell to fill in.
+/// Add-ons' manuals leave blanks such as `${AWS::Region}`, `$ACCOUNT` and `<bucket>` to be filled in.
 fn is_resource(resource: &str) -> bool {
+    let is_variable = |rest: &str| {
+        let name = rest.split_once('}').map_or("", |(name, _)| name);
+        ["*", "?", "$"].contains(&name) || (name.contains(':') && !name.contains("::"))
+    };
+    let fields = Vec::from_iter(resource.splitn(6, ':'));
     let is_blank =
-        |part: &str| part.contains(['<', ' ']) || (part.contains('$') && part.ends_with('}'));
-    resource == "*" || (resource.starts_with("arn:") && !resource.split(':').take(5).any(is_blank))
+        |field: &&str| field.contains(['<', ' ']) || field.replace("${", "").contains('$');
+    resource == "*"
+        || (fields[0] == "arn"
+            && (fields.len() == 6 || resource.ends_with('*'))
+            && !fields.iter().take(5).any(is_blank)
+            && !resource.contains(":<")
+            && resource.split("${").skip(1).all(is_variable))
 }
 
 fn is_operator(operator: &str) -> bool {
@@ -227,6 +237,11 @@ mod tests {
             (json!({"Action": ["s3:Get*", {"s3": "List*"}]}), ".Action.1"),
             (json!({"Action": "s3:Get*, s3:List*"}), ".Action.0"),
             (json!({"Resource": "arn:${AWS_PARTITION}:s3:::b"}), ".Resource.0"),
+            (json!({"Resource": "arn:${AWS::Partition}:sqs:*:*:jobs"}), ".Resource.0"),
+            (json!({"Resource": "arn:aws:iam::$ACCOUNT:role/a"}), ".Resource.0"),
+            (json!({"Resource": "arn:aws:s3:::${BUCKET}/*"}), ".Resource.0"),
+            (json!({"Resource": "arn:aws:s3:::<bucket>/*"}), ".Resource.0"),
+            (json!({"Resource": "arn:aws:s3:bucket"}), ".Resource.0"),
             (json!({"Resource": "arn:aws:sqs:*:<account>:jobs"}), ".Resource.0"),
             (json!({"Condition": {"StringEqual": {"k": "v"}}}), ".Condition.StringEqual"),
             (json!({"Condition": {"Bool": {"aws": {"k": true}}}}), ".Condition.Bool"),

@@ -179,12 +179,10 @@ impl Aws {
         desired: &[Desired<Self>],
     ) -> BTreeMap<String, Result<Rc<Policy>>> {
         let stack = &self.env.stack;
-        let settings = || desired.iter().map(|it| &it.grant.settings);
-        let grants_any = settings().any(|it| it.policies.is_some() || it.inline_policy.is_some());
-        let stated = settings().flat_map(|it| it.policies.iter().flatten());
+        let stated = desired.iter().flat_map(|it| it.grant.settings.policies.iter().flatten());
         let stated = stated.filter(|arn| settings::is_attachable(stack, arn));
         let arns =
-            BTreeSet::from_iter(stated.chain(grants_any.then_some(&stack.role_boundary_arn)));
+            BTreeSet::from_iter(stated.chain(desired.first().map(|_| &stack.role_boundary_arn)));
         let read = async |arn: &String| {
             let cache = Rc::clone(self.documents.borrow_mut().entry(arn.clone()).or_default());
             (arn.clone(), cache.get(Freshness::Cached, self.iam.document(arn)).await)

@@ -4,13 +4,13 @@ mod apply;
 mod custody;
 mod execute;
 mod issuer;
-mod mint_rules;
 mod observe;
 mod outcome;
 mod outputs;
 mod plan;
 mod progress;
 mod recall;
+mod shortfall;
 mod status;
 mod succession;
 

@@ -14,7 +14,7 @@ use keywell_model::{Name, Problem, Reason, Result};
 use super::issuer::Issuer;
 use super::outcome::Outcome;
 use super::outputs::{self, Output, Parameters};
-use super::{Register, mint_rules, recall};
+use super::{Register, recall, shortfall};
 use crate::io::cache::{Cache, Freshness};
 use crate::io::issuer::Served;
 use crate::party::Observation;
@@ -29,7 +29,7 @@ pub(crate) struct Observed {
     pub(super) parties: BTreeMap<Name, Result<ObservedParty>>,
     pub(super) parameters: Result<Parameters>,
     /// Why mint rules can take no token.
-    pub(super) dead_rules: Vec<Problem>,
+    pub(super) dead_rules: Option<Problem>,
 }
 
 /// What is there at one connection, and what would stand in the way of changing it.
@@ -55,13 +55,7 @@ impl Register {
         }
         if is_outdated || !issuer.has_duties() {
             let (parties, parameters) = (BTreeMap::new(), Ok(Parameters::default()));
-            return Ok(Observed {
-                issuer,
-                is_outdated,
-                parties,
-                parameters,
-                dead_rules: Vec::new(),
-            });
+            return Ok(Observed { issuer, is_outdated, parties, parameters, dead_rules: None });
         }
 
         let served = &Cache::default();
@@ -98,7 +92,7 @@ impl Register {
         let mut further = issuer.connections();
         further.retain(|connection| !parties.contains_key(connection));
         parties.extend(self.observe_parties(&issuer, further, served, freshness).await);
-        let dead_rules = mint_rules::dead(&self.env, issuer.manifest()).await;
+        let dead_rules = shortfall::dead_rules(&self.env, &issuer).await;
         Ok(Observed { issuer, is_outdated, parties, parameters, dead_rules })
     }
 

@@ -13,7 +13,7 @@ use super::observe::{Observed, ObservedParty};
 use super::outcome::Outcome;
 use super::outputs::{self, Parameters};
 use super::progress::{PartyPlans, Progress};
-use super::{status, succession};
+use super::{shortfall, status, succession};
 use crate::party::Call;
 use crate::party::contract::{self, ObjectPlan, Scope};
 use crate::stage::{self, Health};
@@ -35,9 +35,9 @@ pub(crate) struct Plan {
 
 impl Plan {
     pub(super) fn new(stack: &Stack, observed: Observed, now: Timestamp) -> Self {
-        let Observed { issuer, is_outdated, parties, parameters, dead_rules } = observed;
-        let mut notices = dead_rules;
-        notices.extend(parties.iter().filter_map(|(connection, party)| {
+        let Observed { mut issuer, is_outdated, parties, parameters, dead_rules } = observed;
+        issuer.record.dead_rules = dead_rules;
+        let notices = Vec::from_iter(parties.iter().filter_map(|(connection, party)| {
             Some(party.as_ref().ok()?.notice.clone()?.about(connection))
         }));
         let mut parties = BTreeMap::from_iter(parties.into_iter().map(|(connection, party)| {
@@ -68,8 +68,8 @@ impl Plan {
         changes.extend(writes.into_iter().map(|write| write.change));
         let mut problems = expected.problems.clone();
         let record = expected.into_record();
-        problems.extend(record.shortfalls(true));
-        let warnings = record.shortfalls(false).collect();
+        problems.extend(shortfall::total(&record));
+        let warnings = shortfall::partial(issuer.manifest(), &record);
         let preview = Preview { changes, problems, warnings, ..Preview::default() };
 
         let status = status::build(stack, &issuer.published, &record, issuer.status(), now);

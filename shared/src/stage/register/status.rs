@@ -14,6 +14,7 @@ use keywell_model::state::{
 use keywell_model::text::one_line;
 use keywell_model::{Name, Problem, Reason, Result};
 
+use super::shortfall;
 use crate::party;
 use crate::stage::Health;
 
@@ -47,7 +48,8 @@ pub(super) fn build(
     let identities = manifest.iter().flat_map(|manifest| &manifest.identities);
     let mut repairs = [&published.repairs[..], &registered.repairs].concat();
     repairs.sort_by_key(|repair| repair.at);
-    let shortfalls = registered.shortfalls(false).map(|it| format!("{it}; {}", it.hint));
+    let shortfalls =
+        shortfall::partial(manifest, registered).into_iter().map(|it| format!("{it}; {}", it.hint));
     Status {
         format: Status::FORMAT,
         name: keyring.name.clone(),
@@ -200,7 +202,7 @@ fn trusted(keyring: &Keyring, registered: &Registered) -> Result<String> {
     if registered.cleared {
         return Err(destroying("keywell has removed the trust that it made"));
     }
-    Problem::fail_on_any(registered.shortfalls(true))?;
+    Problem::fail_on_any(shortfall::total(registered))?;
     Ok("every identity and parameter is as the manifest says".to_owned())
 }
 
