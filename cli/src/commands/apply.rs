@@ -1,15 +1,17 @@
 //! `apply`, and `plan`, which is its first half.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use keywell::base::{Error, Result};
 use keywell::client::{Desired, check_takes_uploads};
+use keywell_model::manifest::Manifest;
 use keywell_model::state::Status;
+use keywell_shared::party::Kind;
 use serde_json::json;
 
 use super::common::{Context, Exit, SourceArgs, Timeout, files};
-use crate::ui::{self, Text, Ui, bold, good, spans};
+use crate::ui::{self, Text, Ui, bold, dim, good, spans};
 
 /// Show the plan, upload a manifest, and wait until the issuer is ready
 ///
@@ -67,7 +69,9 @@ impl DesiredArgs {
 pub(crate) async fn plan(context: &Context, args: &DesiredArgs) -> Result<Exit> {
     let desired = args.read(&context.ui).await?;
     let plan = context.issuer(&desired.manifest.name).await?.propose(&desired).await?.plan;
-    context.ui.show(&plan, ui::plan::render(&plan))?;
+    let mut text = unchecked(&desired.manifest);
+    text.append(ui::plan::render(&plan));
+    context.ui.show(&plan, text)?;
     Ok(if plan.failure().is_some() {
         Exit::Failed
     } else if plan.changes.is_empty() {
@@ -75,6 +79,18 @@ pub(crate) async fn plan(context: &Context, args: &DesiredArgs) -> Result<Exit> 
     } else {
         Exit::Changes
     })
+}
+
+fn unchecked(manifest: &Manifest) -> Text {
+    let parties =
+        manifest.grants().filter_map(|(_, grant)| grant.party.as_str().parse::<Kind>().ok());
+    let doubts = BTreeSet::from_iter(
+        parties.map(|party| party.info().unchecked).filter(|it| !it.is_empty()),
+    );
+    let mut text = Text::default();
+    doubts.into_iter().for_each(|what| text.push(spans![dim("Not checked: "), what]));
+    text.gap();
+    text
 }
 
 pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {

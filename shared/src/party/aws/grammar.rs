@@ -88,6 +88,8 @@ fn check_statement(statement: &Value) -> Vec<Flaw> {
         is_resource,
         "write an ARN such as arn:aws:s3:::bucket/*, or \"*\"",
     ));
+    let resources = Statement(statement).values("Resource");
+    flaws.extend(resources.iter().filter(|it| is_resource(it)).filter_map(|it| unfinished(it)));
     flaws.extend(members.get("Condition").into_iter().flat_map(check_condition));
     flaws
 }
@@ -169,21 +171,31 @@ fn is_action(action: &str) -> bool {
             .is_some_and(|(service, name)| is_word(service, "-") && is_word(name, "*?-_"))
 }
 
-/// Add-ons' manuals leave blanks such as `${AWS::Region}`, `$ACCOUNT` and `<bucket>` to be filled in.
 fn is_resource(resource: &str) -> bool {
+    let is_blank =
+        |field: &str| field.contains(['<', ' ']) || field.replace("${", "").contains('$');
+    let mut fields = resource.split(':');
+    resource == "*"
+        || (fields.next() == Some("arn")
+            && fields.next().is_some_and(|partition| partition.starts_with(['a', '*']))
+            && !fields.take(3).any(is_blank))
+}
+
+/// IAM takes a blank that an add-on's manual left to be filled in, and an ARN with too few fields.
+fn unfinished(resource: &str) -> Option<Flaw> {
     let is_variable = |rest: &str| {
         let name = rest.split_once('}').map_or("", |(name, _)| name);
         ["*", "?", "$"].contains(&name) || (name.contains(':') && !name.contains("::"))
     };
-    let fields = Vec::from_iter(resource.splitn(6, ':'));
-    let is_blank =
-        |field: &&str| field.contains(['<', ' ']) || field.replace("${", "").contains('$');
-    resource == "*"
-        || (fields[0] == "arn"
-            && (fields.len() == 6 || resource.ends_with('*'))
-            && !fields.iter().take(5).any(is_blank)
-            && !resource.contains(":<")
-            && resource.split("${").skip(1).all(is_variable))
+    let (what, hint) = if resource.contains(":<") || !resource.split("${").skip(1).all(is_variable)
+    {
+        ("has a blank that is not filled in", "put your own name or ID in its place")
+    } else if resource.split(':').count() < 6 && !resource.ends_with('*') {
+        ("has too few fields", "write it as arn:partition:service:region:account:name")
+    } else {
+        return None;
+    };
+    Some(Flaw::warning(&["Resource"], format!("`{}` {what}", one_line(resource, 100)), hint))
 }
 
 fn is_operator(operator: &str) -> bool {
@@ -239,9 +251,9 @@ mod tests {
             (json!({"Resource": "arn:${AWS_PARTITION}:s3:::b"}), ".Resource.0"),
             (json!({"Resource": "arn:${AWS::Partition}:sqs:*:*:jobs"}), ".Resource.0"),
             (json!({"Resource": "arn:aws:iam::$ACCOUNT:role/a"}), ".Resource.0"),
-            (json!({"Resource": "arn:aws:s3:::${BUCKET}/*"}), ".Resource.0"),
-            (json!({"Resource": "arn:aws:s3:::<bucket>/*"}), ".Resource.0"),
-            (json!({"Resource": "arn:aws:s3:bucket"}), ".Resource.0"),
+            (json!({"Resource": "arn:aws:s3:::${BUCKET}/*"}), ".Resource"),
+            (json!({"Resource": "arn:aws:s3:::<bucket>/*"}), ".Resource"),
+            (json!({"Resource": "arn:aws:s3:bucket"}), ".Resource"),
             (json!({"Resource": "arn:aws:sqs:*:<account>:jobs"}), ".Resource.0"),
             (json!({"Condition": {"StringEqual": {"k": "v"}}}), ".Condition.StringEqual"),
             (json!({"Condition": {"Bool": {"aws": {"k": true}}}}), ".Condition.Bool"),

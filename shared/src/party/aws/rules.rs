@@ -28,7 +28,7 @@ impl Rules for Aws {
         reads_secrets: true,
         is_built_in: true,
         algorithms: &["RS256", "RS384", "RS512", "ES256", "ES384", "ES512"],
-        unchecked: "that the roles' actions and resources exist, and the organization's and resources' own policies",
+        unchecked: "that the roles' actions and resources exist, and that no policy of the organization or of a resource denies them",
         ..Info::federated("An IAM role.", &[ROLE_ARN, "audience"])
     };
 
