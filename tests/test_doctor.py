@@ -5,6 +5,7 @@ The Rust snapshots pin each message. These show that real observations lead to t
 
 import base64
 import json
+import re
 import subprocess
 import time
 
@@ -31,7 +32,8 @@ class Report:
     def __init__(self, done, token=""):
         printed = done.stdout + done.stderr
         assert not any(part in printed for part in token.split(".") if part)
-        assert "eyJ" not in printed
+        # A key ID may hold these three letters by chance.
+        assert not re.search(r"eyJ[\w-]*\.", printed)
         self.code, self.checks = done.returncode, json.loads(done.stdout)["checks"]
         assert all(set(check) == {"name", "ok", "message", "hint"} for check in self.checks)
         self.broken = [check for check in self.checks if not check["ok"]]
