@@ -1,18 +1,20 @@
 //! What a role should be: what the manifest states, and the restrictions that others have put on it.
 
+mod review;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use keywell_model::hash::short_hash;
 use keywell_model::iam::{Policy, Statement};
-use keywell_model::stack::{PARAMETER_CONTEXT, Stack};
-use keywell_model::state::{Ownership, Resource, Shortfall};
+use keywell_model::stack::PARAMETER_CONTEXT;
+use keywell_model::state::{Ownership, Resource};
 use keywell_model::{Problem, Reason, Result};
 
 use super::policy::{self, GUARD_POLICY, SECRETS_POLICY, SESSIONS_POLICY, STATED_POLICY};
 use super::role::{self, Role};
 use super::settings::{self, AwsOutputs};
 use super::trust::{self, Principal};
-use super::{Aws, boundary, guard};
+use super::{Aws, guard};
 use crate::party::contract::{Custody, Pair, Scope};
 
 pub(super) struct Target<'a> {
@@ -62,54 +64,6 @@ impl<'a> Target<'a> {
     /// The one for workloads to use.
     pub(super) fn audience(&self) -> String {
         audiences(self.pair, self.current).remove(0)
-    }
-
-    /// Why a managed policy that the manifest names cannot be attached.
-    pub(super) fn missing_policy(&self) -> Option<Problem> {
-        let Stack { partition, account, .. } = self.pair.scope.stack;
-        Problem::merge((&self.role.attached - &self.current.attached).iter().filter_map(|arn| {
-            let (message, hint) = match self.pair.shared.documents.get(arn) {
-                _ if !settings::is_attachable(self.pair.scope.stack, arn) => (
-                    format!("the policy {arn} is in another partition or account"),
-                    format!(
-                        "begin it with arn:{partition}:iam::aws: or arn:{partition}:iam::{account}:"
-                    ),
-                ),
-                Some(Ok(document)) if document.statements().next().is_none() => (
-                    format!("IAM has no policy {arn}"),
-                    "correct the ARN, with the policy's path, or create the policy".to_owned(),
-                ),
-                _ => return None,
-            };
-            Some(Problem::new(Reason::NotFound, message, hint))
-        }))
-    }
-
-    /// What the stack's boundary cuts from the role as it is to be.
-    fn shortfall(&self) -> Option<Shortfall> {
-        let arn = &self.pair.scope.stack.role_boundary_arn;
-        let documents = [arn].into_iter().chain(&self.role.attached).map(|arn| self.document(arn));
-        let documents: Vec<_> = match documents.collect() {
-            Ok(documents) => documents,
-            Err(Problem { reason, .. }) if reason.is_transient() => {
-                return self.pair.recorded?.shortfall.as_deref().cloned();
-            }
-            Err(problem) => {
-                let problem = problem.about("not checked against the permissions boundary");
-                return Some(Shortfall { problem, is_total: false });
-            }
-        };
-        let (limit, managed) = documents.split_first()?;
-        limit.statements().next()?;
-        boundary::shortfall(arn, limit, managed.iter().chain(self.role.inline.values()))
-    }
-
-    /// Empty if it is not known.
-    fn document(&self, arn: &str) -> Result<Policy> {
-        match self.pair.shared.documents.iter().find(|(it, _)| it.eq_ignore_ascii_case(arn)) {
-            Some((_, stated)) => stated.as_deref().cloned().map_err(Clone::clone),
-            None => self.current.documents.get(arn).cloned().unwrap_or(Ok(Policy::default())),
-        }
     }
 
     /// The trust policy as it would be for `subject`.

@@ -1,0 +1,212 @@
+//! Which identity a workload's snippet is for, and that identity's values.
+
+use keywell_model::manifest::Manifest;
+use keywell_model::state::Status;
+use keywell_model::text::join;
+use keywell_model::{Name, Period, Problem, Reason, pattern};
+use keywell_shared::party::Kind;
+use keywell_shared::party::aws::AwsOutputs;
+use keywell_shared::party::grafana::GrafanaSettings;
+use keywell_shared::party::tailscale::{TailscaleOutputs, TailscaleSettings};
+use serde::de::DeserializeOwned;
+
+use super::Snippet;
+use super::workload::{self, Operator, Role, Store};
+use crate::base::{Error, Result, ServiceAccount, is_in_place, suggest, unknown_parties};
+
+/// What the Tailscale operator's chart calls its service account.
+const OPERATOR_ACCOUNT: &str = "operator";
+const USUAL_REFRESH: Period = Period::from_secs(600);
+
+/// The workload that a snippet is for.
+pub struct Workload<'a> {
+    pub status: &'a Status,
+    /// `None` if the last upload was refused.
+    pub manifest: Option<&'a Manifest>,
+    pub region: &'a str,
+    /// Needed if several would do.
+    pub identity: Option<&'a Name>,
+    /// Needed if the identity has a pattern or none.
+    pub account: Option<&'a ServiceAccount>,
+}
+
+impl Workload<'_> {
+    pub fn tailscale_operator(&self) -> Result<Snippet> {
+        let status = self.status;
+        let usual = status.outputs.keys().find(|name| name.as_str() == "tailscale-operator");
+        let outputs = |name: &Name| Kind::Tailscale.outputs(status, name).into_iter().next();
+        let (identity, (connection, TailscaleOutputs { client_id, audience })) =
+            choose(status, self.identity.or(usual), Kind::Tailscale.into(), outputs)?;
+        // The chart's own tags would be used in the place of those that are left out.
+        let settings: TailscaleSettings = self.settings(identity, &connection)?;
+        let tags = settings.tags.unwrap_or_default();
+        let owned = settings.tag_owners.iter();
+        let owned =
+            owned.filter(|(tag, owners)| !tags.contains(*tag) && !owners.is_disjoint(&tags));
+        let proxy_tags = Vec::from_iter(owned.map(|(tag, _)| tag.as_str()));
+
+        let subject = self.subject(identity);
+        let account = self.account(identity).ok().or(ServiceAccount::of_subject(subject));
+        let namespace = account.map(|it| it.namespace).filter(|it| is_dns_label(it));
+        let operator = Operator {
+            namespace: namespace.as_deref(),
+            client_id: &client_id,
+            audience: &audience,
+            tags: &tags,
+            proxy_tags: &proxy_tags,
+        };
+        let warnings =
+            doubts(&operator, subject).into_iter().map(|it| it.about(identity)).collect();
+        Ok(Snippet { text: workload::tailscale_operator(&operator), warnings })
+    }
+
+    pub fn aws_pod(&self) -> Result<String> {
+        let role = |name: &Name| self.role(name);
+        let (identity, role) = choose(self.status, self.identity, Kind::Aws.into(), role)?;
+        Ok(workload::aws_pod(identity, &self.account(identity)?, &role))
+    }
+
+    /// `store` names a ClusterSecretStore to use instead of the identity's own role.
+    pub fn external_secrets(
+        &self,
+        connection: Option<&Name>,
+        store: Option<&str>,
+    ) -> Result<Snippet> {
+        let is_meant = |name: &Name| match connection {
+            Some(meant) => meant == name,
+            None => Kind::of(self.status, name) != Some(Kind::Aws),
+        };
+        let copyable = |identity: &Name| {
+            let connections = self.status.parameters.get(identity)?.iter();
+            let meant: Vec<_> = connections.filter(|(name, _)| is_meant(name)).collect();
+            if meant.is_empty() { None } else { Some(meant) }
+        };
+        let what = connection.map_or("a party other than AWS", Name::as_str);
+        let (identity, connections) = choose(self.status, self.identity, what, copyable)?;
+        let [(connection, fields)] = connections[..] else {
+            let names = join(connections.iter().map(|(name, _)| name));
+            let hint = format!("pass --connection with one of {names}");
+            return Err(Error::usage(format!("{identity} has several connections"), hint));
+        };
+        // The Tailscale operator's `Tailnet` resource reads `client_id`.
+        let parameters =
+            fields.iter().map(|(field, name)| (field.replace('-', "_"), name.clone())).collect();
+        let store = match store {
+            Some(store) => Store::Shared(store),
+            None => Store::Own(self.role(identity).ok_or_else(|| {
+                let hint = "give it an `aws` block, or name a ClusterSecretStore with --store";
+                Error::usage(format!("{identity} has no role to read SSM with"), hint)
+            })?),
+        };
+        let (mut refresh, mut warnings) = (USUAL_REFRESH, Vec::new());
+        if Kind::of(self.status, connection) == Some(Kind::Grafana) {
+            // A replaced token works for half of `rotateEvery`. One refresh in that time may fail.
+            let settings: GrafanaSettings = self.settings(identity, connection)?;
+            refresh = refresh.min(Period::from_secs((settings.rotate_every.as_secs() / 5).max(1)));
+        } else if matches!(store, Store::Own(_)) {
+            warnings.push(Problem::new(
+                Reason::Denied,
+                format!("keywell does not let the role of {identity} read these parameters"),
+                "allow ssm:GetParameter on them in its `inlinePolicy`, or pass --store",
+            ));
+        }
+        let account = &self.account(identity)?;
+        let text = workload::external_secrets(identity, account, &store, &parameters, refresh);
+        Ok(Snippet { text, warnings })
+    }
+
+    fn settings<S: DeserializeOwned>(&self, identity: &Name, connection: &Name) -> Result<S> {
+        let issuer = &self.status.name;
+        let grant = self.manifest.and_then(|it| it.grant(identity, connection));
+        let message = format!(
+            "the uploaded manifest of {issuer} is not the one in force, and these values depend on it"
+        );
+        Ok(grant.ok_or(Error::pending(issuer, message))?.parse()?.settings)
+    }
+
+    fn account(&self, identity: &Name) -> Result<ServiceAccount> {
+        let subject = self.subject(identity);
+        if let Some(account @ ServiceAccount { namespace, name }) = self.account {
+            if subject.is_empty() || pattern::matches(subject, &account.subject()) {
+                return Ok(account.clone());
+            }
+            let message =
+                format!("{identity} trusts {subject}, and {namespace}/{name} does not fit");
+            return Err(Error::usage(message, "name an account that does, or change the manifest"));
+        }
+        match ServiceAccount::of_subject(subject) {
+            Some(account) if !subject.contains('*') => Ok(account),
+            _ => Err(Error::usage(
+                format!("{identity} does not name exactly one service account"),
+                "pass --service-account NAMESPACE/NAME",
+            )),
+        }
+    }
+
+    fn role(&self, identity: &Name) -> Option<Role<'_>> {
+        let (_, outputs) = Kind::Aws.outputs(self.status, identity).into_iter().next()?;
+        let AwsOutputs { role_arn, audience } = outputs;
+        Some(Role { arn: role_arn, audience, region: self.region })
+    }
+
+    fn subject(&self, identity: &Name) -> &str {
+        self.status.subjects.get(identity).map_or("", String::as_str)
+    }
+}
+
+/// Where the chart's defaults do not fit an identity that trusts `subject`.
+fn doubts(operator: &Operator, subject: &str) -> Vec<Problem> {
+    let mut doubts = Vec::new();
+    let namespace = operator.namespace.unwrap_or("*");
+    if !pattern::matches(subject, &ServiceAccount::new(namespace, OPERATOR_ACCOUNT).subject()) {
+        let message =
+            format!("it trusts {subject}, and the chart calls its account `{OPERATOR_ACCOUNT}`");
+        let hint =
+            format!("write `serviceAccount: {namespace}/{OPERATOR_ACCOUNT}` in the manifest");
+        doubts.push(Problem::new(Reason::InvalidManifest, message, hint));
+    }
+    if operator.proxy_tags.is_empty() {
+        let message = "its tags own no other in `tagOwners`, so proxies get the chart's tag:k8s";
+        let hint = "add the proxies' tag to `tagOwners`, with the operator's tag as its owner";
+        doubts.push(Problem::new(Reason::InvalidManifest, message, hint));
+    }
+    doubts
+}
+
+/// The identity that was asked for, or else the only one that has `values` at `party`.
+fn choose<'a, T>(
+    status: &'a Status,
+    asked: Option<&Name>,
+    party: &str,
+    values: impl Fn(&Name) -> Option<T>,
+) -> Result<(&'a Name, T)> {
+    let issuer = &status.name;
+    if let Some(asked) = asked.filter(|asked| !status.subjects.contains_key(*asked)) {
+        let hint = suggest(asked.as_str(), status.subjects.keys())
+            .unwrap_or_else(|| "add it to the manifest".into());
+        return Err(Error::usage(format!("{issuer} has no identity `{asked}`"), hint));
+    }
+    let names = status.subjects.keys().filter(|name| asked.is_none_or(|asked| asked == *name));
+    let mut fitting: Vec<_> = names.filter_map(|name| Some((name, values(name)?))).collect();
+    let lacks = match asked {
+        Some(asked) => format!("{issuer} has not registered `{asked}` at {party}"),
+        None => format!("{issuer} has no identity at {party}"),
+    };
+    match fitting.len() {
+        1 => Ok(fitting.remove(0)),
+        0 if let Some((_, problem)) = unknown_parties(status).next() => Err(problem.into()),
+        0 if is_in_place(status) => {
+            Err(Error::failed(Reason::NotFound, lacks, "add that to the manifest, and apply it"))
+        }
+        0 => Err(Error::pending(issuer, format!("{lacks} yet"))),
+        _ => Err(Error::usage(
+            format!("{issuer} has several identities at {party}"),
+            format!("pass --identity with one of {}", join(fitting.iter().map(|(name, _)| name))),
+        )),
+    }
+}
+
+fn is_dns_label(text: &str) -> bool {
+    !text.is_empty()
+        && text.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-')
+}

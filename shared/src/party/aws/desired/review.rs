@@ -1,0 +1,59 @@
+//! Whether the role that is planned can do what its policies say.
+
+use keywell_model::iam::Policy;
+use keywell_model::stack::Stack;
+use keywell_model::state::Shortfall;
+use keywell_model::{Problem, Reason, Result};
+
+use super::Target;
+use crate::party::aws::{boundary, settings};
+
+impl Target<'_> {
+    /// Why a managed policy that the manifest names cannot be attached.
+    pub(crate) fn missing_policy(&self) -> Option<Problem> {
+        let Stack { partition, account, .. } = self.pair.scope.stack;
+        Problem::merge((&self.role.attached - &self.current.attached).iter().filter_map(|arn| {
+            let (message, hint) = match self.pair.shared.documents.get(arn) {
+                _ if !settings::is_attachable(self.pair.scope.stack, arn) => (
+                    format!("the policy {arn} is in another partition or account"),
+                    format!(
+                        "begin it with arn:{partition}:iam::aws: or arn:{partition}:iam::{account}:"
+                    ),
+                ),
+                Some(Ok(document)) if document.statements().next().is_none() => (
+                    format!("IAM has no policy {arn}"),
+                    "correct the ARN, with the policy's path, or create the policy".to_owned(),
+                ),
+                _ => return None,
+            };
+            Some(Problem::new(Reason::NotFound, message, hint))
+        }))
+    }
+
+    /// What the stack's boundary cuts from the role as it is to be.
+    pub(super) fn shortfall(&self) -> Option<Shortfall> {
+        let arn = &self.pair.scope.stack.role_boundary_arn;
+        let documents = [arn].into_iter().chain(&self.role.attached).map(|arn| self.document(arn));
+        let documents: Vec<_> = match documents.collect() {
+            Ok(documents) => documents,
+            Err(Problem { reason, .. }) if reason.is_transient() => {
+                return self.pair.recorded?.shortfall.as_deref().cloned();
+            }
+            Err(problem) => {
+                let problem = problem.about("not checked against the permissions boundary");
+                return Some(Shortfall { problem, is_total: false });
+            }
+        };
+        let (limit, managed) = documents.split_first()?;
+        limit.statements().next()?;
+        boundary::shortfall(arn, limit, managed.iter().chain(self.role.inline.values()))
+    }
+
+    /// Empty if it is not known.
+    fn document(&self, arn: &str) -> Result<Policy> {
+        match self.pair.shared.documents.iter().find(|(it, _)| it.eq_ignore_ascii_case(arn)) {
+            Some((_, stated)) => stated.as_deref().cloned().map_err(Clone::clone),
+            None => self.current.documents.get(arn).cloned().unwrap_or(Ok(Policy::default())),
+        }
+    }
+}
