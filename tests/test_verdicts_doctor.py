@@ -220,6 +220,18 @@ class TestBlame:
         assert report.code == 4
         report.breaks_at("web/tailscale/exchange", "503")
 
+    def test_nor_is_the_users_own_access_to_the_cluster(self, stack, cluster, issuer, tmp_path):
+        web = {"serviceAccount": "apps/web", "aws": {}}
+        stack.apply({"name": issuer, "identities": {"web": web}}, cluster.jwks())
+        config = cluster.kubeconfig.read_text()
+        (tmp_path / "config").write_text(
+            config.replace(cluster.admin_token, cluster.token("apps/web"))
+        )
+        env = {"KUBECONFIG": str(tmp_path / "config")}
+        report = Report(stack.cli("doctor", issuer, "--context=home", "--json", env=env, code=1))
+        report.breaks_at("context", "403")
+        assert "web/service-account" in report.skipped()
+
     def test_a_revoked_key_is_called_revoked(self, stack, issuer, key, doctor):
         url = stack.apply({"name": issuer}, jwks(key, Key.ec()))["url"]
         stack.cli("keys", "revoke", issuer, "--yes", key.kid)

@@ -75,14 +75,8 @@ impl<O: Outside> Examination<'_, O> {
             match token {
                 Ok(token) => {
                     self.follow(&mut found, &token, &[grant]).await?;
-                    let accounts = account.cloned().or(ServiceAccount::of_subject(&grant.subject));
-                    if let Some((role, accounts)) = grant.role.as_ref().zip(accounts) {
-                        let checks =
-                            pods::examine(cluster, &accounts, role.as_str(), &grant.audience).await;
-                        found
-                            .report
-                            .add(checks.into_iter().map(|check| check.within(&grant.identity)));
-                    }
+                    let checks = pods::examine(cluster, grant, account).await;
+                    found.report.add(checks.into_iter().map(|it| it.within(&grant.identity)));
                 }
                 Err(check) => found.report.add([check.within(&grant.identity)]),
             }
@@ -93,6 +87,10 @@ impl<O: Outside> Examination<'_, O> {
             match fresh::for_account(cluster, &account, audience.unwrap_or(DEFAULT_AUDIENCE)).await
             {
                 Ok(token) => self.follow(&mut found, &token, &[]).await?,
+                // With no token at all, the report must not pass for a sound one.
+                Err(Check { outcome: Outcome::Skip, message, hint, .. }) => {
+                    found.report.add([Check::fail("context", message, hint)]);
+                }
                 Err(check) if self.grants().is_empty() => found.report.add([check]),
                 Err(_) => {}
             }
@@ -213,11 +211,8 @@ impl<O: Outside> Examination<'_, O> {
             Ok(access) => access,
             // The party may be down, and then it is so for the workload too.
             Err(problem) if problem.reason.is_transient() => {
-                return Ok(vec![Check::of_problem(
-                    Outcome::Wait,
-                    EXCHANGE,
-                    &problem.about("not tried"),
-                )]);
+                let problem = problem.about("not tried");
+                return Ok(vec![Check::of_problem(Outcome::Wait, EXCHANGE, &problem)]);
             }
             Err(problem) => {
                 let problem = problem.about(

@@ -61,6 +61,10 @@ fn renamed(subject: &str, wanted: &str, account: &str) -> Option<Check> {
     Some(Check::fail(NAME, message, widen(&pattern)))
 }
 
+/// Only a missing account is the workload's fault. The rest is the user's own access.
 fn failed(problem: &Problem) -> Check {
-    Check::of_problem(Outcome::Fail, NAME, problem)
+    match problem.reason {
+        Reason::NotFound => Check::of_problem(Outcome::Fail, NAME, problem),
+        _ => Check::unchecked(NAME, problem.clone()),
+    }
 }

@@ -7,6 +7,7 @@ use keywell_shared::party::aws::DEFAULT_AUDIENCE;
 
 use super::check::Check;
 use super::difference::{aside, quote, quote_all};
+use super::grant::Grant;
 use crate::base::{Deployed, Pod, ServiceAccount, ServiceAccounts, count};
 
 const NAME: &str = "pods";
@@ -14,14 +15,17 @@ const ROLE: &str = "AWS_ROLE_ARN";
 const TOKEN_FILE: &str = "AWS_WEB_IDENTITY_TOKEN_FILE";
 const NAMED: usize = 5;
 
-/// Looks at each account that `accounts` matches. Its name may be a pattern.
+/// Looks at `account` if one is named, or else at each that the grant trusts.
 pub(super) async fn examine(
     cluster: &impl ServiceAccounts,
-    accounts: &ServiceAccount,
-    role: &str,
-    audience: &str,
+    grant: &Grant,
+    account: Option<&ServiceAccount>,
 ) -> Vec<Check> {
-    let ServiceAccount { namespace, name: wanted } = accounts;
+    let accounts = account.cloned().or(ServiceAccount::of_subject(&grant.subject));
+    let (Some(role), Some(ServiceAccount { namespace, name: wanted })) = (&grant.role, &accounts)
+    else {
+        return Vec::new();
+    };
     let look = async {
         let names = if wanted.contains('*') {
             cluster.names(namespace).await?
@@ -31,7 +35,7 @@ pub(super) async fn examine(
         let mut checks = Vec::new();
         for name in names.iter().filter(|name| pattern::matches(wanted, name)) {
             let deployed = cluster.deployed(&ServiceAccount::new(namespace, name)).await?;
-            checks.extend(judge(name, &deployed, role, audience));
+            checks.extend(judge(name, &deployed, role.as_str(), &grant.audience));
         }
         Ok(checks)
     };
