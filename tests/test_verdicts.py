@@ -291,23 +291,22 @@ class TestParties:
         assert re.search(f"{issuer}: .*recent repair", stack.cli("status", code=None).stdout)
 
 
+@pytest.fixture(scope="class")
+def swept(plain):
+    plain.apply({"name": "swept"}, Key.ec().jwks)
+    plain.sweep()
+
+    def backdate(**days):
+        for stage in STAGES:
+            name = f"state/sweeps/{stage}.json"
+            then = datetime.now(UTC) - timedelta(days=days.get(stage, 0), minutes=1)
+            record = json.loads(plain.read(name)) | {"finishedAt": f"{then:%FT%TZ}"}
+            plain.aws.s3.put_object(Bucket=plain.control_bucket, Key=name, Body=json.dumps(record))
+
+    return backdate
+
+
 class TestSweeps:
-    @pytest.fixture(scope="class")
-    def swept(self, plain):
-        plain.apply({"name": "swept"}, Key.ec().jwks)
-        plain.sweep()
-
-        def backdate(**days):
-            for stage in STAGES:
-                name = f"state/sweeps/{stage}.json"
-                then = datetime.now(UTC) - timedelta(days=days.get(stage, 0), minutes=1)
-                record = json.loads(plain.read(name)) | {"finishedAt": f"{then:%FT%TZ}"}
-                plain.aws.s3.put_object(
-                    Bucket=plain.control_bucket, Key=name, Body=json.dumps(record)
-                )
-
-        return backdate
-
     def test_status_says_when_each_stage_last_checked(self, plain, swept):
         swept(rotate=1, publish=2)
         shown = plain.cli("status", "swept").stdout
