@@ -1,6 +1,7 @@
 //! How a piece of work fails.
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
 
 use keywell_model::state::{Condition, Status};
 use keywell_model::{Name, Problem, Reason};
@@ -40,6 +41,10 @@ impl Error {
     pub fn pending(issuer: &Name, message: impl AsRef<str>) -> Self {
         let hint = format!("`keywell status {issuer}` says why");
         Self::not_ready(Problem::new(Reason::Pending, message, hint))
+    }
+
+    pub fn about(self, subject: impl Display) -> Self {
+        Self { problem: self.problem.about(subject), ..self }
     }
 }
 

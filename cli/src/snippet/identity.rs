@@ -47,7 +47,7 @@ impl Workload<'_> {
 
         let subject = self.subject(identity);
         let account = self.account(identity).ok().or(ServiceAccount::of_subject(subject));
-        let namespace = account.map(|it| it.namespace).filter(|it| is_dns_label(it));
+        let namespace = account.map(|it| it.namespace).filter(|it| it.parse::<Name>().is_ok());
         let operator = Operator {
             namespace: namespace.as_deref(),
             client_id: &client_id,
@@ -204,9 +204,4 @@ fn choose<'a, T>(
             format!("pass --identity with one of {}", join(fitting.iter().map(|(name, _)| name))),
         )),
     }
-}
-
-fn is_dns_label(text: &str) -> bool {
-    !text.is_empty()
-        && text.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-')
 }

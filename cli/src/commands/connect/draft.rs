@@ -120,10 +120,8 @@ pub(super) async fn put(
 ) -> Result<()> {
     let stack = context.stack().await?;
     if !stack.store(parameter, connection, Existing::Keep).await? {
-        context.ui.confirm(&format!("{parameter} exists. Replace it?")).map_err(|error| Error {
-            problem: error.problem.about(format_args!("{parameter} exists")),
-            ..error
-        })?;
+        let answer = context.ui.confirm(&format!("{parameter} exists. Replace it?"));
+        answer.map_err(|error| error.about(format_args!("{parameter} exists")))?;
         stack.store(parameter, connection, Existing::Replace).await?;
     }
     Ok(())

@@ -27,9 +27,8 @@ pub(super) fn variable(suffix: &str) -> Option<(String, String)> {
 
 /// From the first of a file, the PEM itself and a folder.
 pub(super) fn ca_pem() -> Result<Option<String>> {
-    let of = |name: &str, error: Error| Error { problem: error.problem.about(name), ..error };
     if let Some((name, file)) = variable("CACERT") {
-        return read_ca(Some(Path::new(&file))).map_err(|error| of(&name, error));
+        return read_ca(Some(Path::new(&file))).map_err(|error| error.about(name));
     }
     if let Some((name, pem)) = variable("CACERT_BYTES") {
         return check_ca(&name, pem.as_bytes()).map(|()| Some(pem));
@@ -47,7 +46,7 @@ pub(super) fn ca_pem() -> Result<Option<String>> {
         .iter()
         .filter(|file| file.is_file())
         .filter_map(|file| read_ca(Some(file)).transpose());
-    let pem = all.collect::<Result<Vec<_>>>().map_err(|error| of(&name, error))?.join("\n");
+    let pem = all.collect::<Result<Vec<_>>>().map_err(|error| error.about(&name))?.join("\n");
     check_ca(&name, pem.as_bytes()).map(|()| Some(pem))
 }
 

@@ -37,9 +37,5 @@ pub(super) fn judge(listed: &[String], chain: &[impl AsRef<[u8]>]) -> Option<Che
 }
 
 fn thumbprint(der: &[u8]) -> String {
-    digest(&SHA1_FOR_LEGACY_USE_ONLY, der)
-        .as_ref()
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect()
+    hex::encode(digest(&SHA1_FOR_LEGACY_USE_ONLY, der))
 }

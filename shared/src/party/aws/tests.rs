@@ -77,7 +77,7 @@ fn problem(plan: &Plan<Write>) -> &Problem {
 #[test]
 fn the_provider_comes_first_and_the_guard_before_any_right() {
     let scene = scene("a", json!({"policies": ["arn"], "inlinePolicy": allowing(&["s3:*"])}));
-    let empty = Account { documents: BTreeMap::new(), provider: Ok(None), ..account(&scene) };
+    let empty = Account { provider: Ok(None), ..account(&scene) };
     assert_eq!(
         edits(&scene.plan::<Aws>(empty, [])),
         [
@@ -161,7 +161,7 @@ fn a_provider_stays_if_it_is_anothers_or_its_users_are_unknown() {
     let down = Problem::new(Reason::Unavailable, "", "");
     let theirs = Provider { audiences: BTreeSet::new(), marker: String::new() };
     for account in [
-        Account { documents: BTreeMap::new(), provider: Ok(Some(theirs)), ..account(&scene) },
+        Account { provider: Ok(Some(theirs)), ..account(&scene) },
         Account { users: Err(down.clone()), ..account(&scene) },
     ] {
         assert_eq!(changes(&scene.plan::<Aws>(account, [role.clone().found()])), [DELETE_ROLE]);
