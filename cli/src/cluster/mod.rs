@@ -57,16 +57,20 @@ impl Cluster {
 
     /// The keys that the API server verifies service account tokens with.
     pub async fn keys(&self) -> Result<Keys> {
-        let reply = self.send(self.get(&format!("/{KEY_SET_PATH}"))).await?;
-        let body = reply.map_err(|it| self.key_set_refusal(it))?;
-        let file = KeyFile::read(body.as_bytes()).map_err(|problem| self.about(problem))?;
-
+        let set = self.key_set().await?;
         let namespaces = Api::<core::Namespace>::all(self.client.clone());
         let system =
             self.unless(&[200, 403, 404], self.send(namespaces.get("kube-system")).await?)?;
         let uid = system.and_then(|namespace| namespace.metadata.uid);
         let cluster = ClusterId { uid, authority: self.authority.clone() };
-        Ok(Keys { set: KeySet { keys: file.keys }, cluster })
+        Ok(Keys { set, cluster })
+    }
+
+    async fn key_set(&self) -> Result<KeySet> {
+        let reply = self.send(self.get(&format!("/{KEY_SET_PATH}"))).await?;
+        let body = reply.map_err(|it| self.key_set_refusal(it))?;
+        let file = KeyFile::read(body.as_bytes()).map_err(|problem| self.about(problem))?;
+        Ok(KeySet { keys: file.keys })
     }
 
     fn accounts(&self, namespace: &str) -> Api<core::ServiceAccount> {

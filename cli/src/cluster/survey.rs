@@ -23,7 +23,7 @@ impl Cluster {
         };
         if found.signer.is_some() {
             found.keys =
-                self.keys().await?.set.keys.iter().map(|key| key.fingerprint().clone()).collect();
+                self.key_set().await?.keys.iter().map(|key| key.fingerprint().clone()).collect();
         }
         let pods = Api::<core::Pod>::namespaced(self.client.clone(), SYSTEM);
         let reply =

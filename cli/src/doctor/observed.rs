@@ -113,15 +113,16 @@ impl Observed {
             unchecked.filter(|it| !it.is_empty()).map(|it| Check::skip("permissions", it, "")),
         );
         let (sweeps, now) = (&self.sweeps, Timestamp::now());
-        checks.push(match (sweeps.neglect(name, now), sweeps.doubts()) {
-            (Some(problem), _) => Check::of_problem(Outcome::Fail, "sweeps", &problem),
+        let neglect = sweeps.neglect(name, now);
+        checks.push(match (&neglect, sweeps.doubts()) {
+            (Some(problem), _) => Check::of_problem(Outcome::Fail, "sweeps", problem),
             (None, Some(problem)) => Check::of_problem(Outcome::Warn, "sweeps", &problem),
             (None, None) => {
                 Check::pass("sweeps", format!("last checked: {}", sweeps.describe(now)))
             }
         });
         checks.extend(conditions.iter().filter_map(false_condition));
-        if *ready && sweeps.neglect(name, now).is_none() {
+        if *ready && neglect.is_none() {
             checks.push(Check::pass("status", format!("{name} is ready")));
         }
         checks

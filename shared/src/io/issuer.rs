@@ -28,8 +28,14 @@ impl Web for Http {
 pub(crate) struct Served {
     /// Those that keywell can verify with.
     pub keys: Vec<PublicKey>,
+    body: Vec<u8>,
+}
+
+impl Served {
     /// Those of all its signing keys.
-    pub algorithms: BTreeSet<String>,
+    pub(crate) fn algorithms(&self) -> BTreeSet<String> {
+        KeySet::served_algorithms(&self.body)
+    }
 }
 
 /// Fetches an issuer's keys as a verifier does: anonymously, through `jwks_uri`.
@@ -50,7 +56,7 @@ pub(crate) async fn fetch(web: &dyn Web, issuer: &str) -> Result<Served> {
     let set = KeySet::from_served(&reply.body);
     let set =
         set.map_err(|problem| not_served(&jwks_uri, format!("no usable key set: {problem}")))?;
-    Ok(Served { keys: set.keys, algorithms: KeySet::served_algorithms(&reply.body) })
+    Ok(Served { keys: set.keys, body: reply.body })
 }
 
 /// Whether a verifier gets a key set.
@@ -76,7 +82,7 @@ pub(crate) async fn verify(web: &dyn Web, keyring: &Keyring) -> Result<Served> {
             return Err(not_served(url, format!("a key set that differs in {}", join(differing))));
         }
     }
-    if served.algorithms.is_empty() {
+    if served.keys.is_empty() && served.algorithms().is_empty() {
         let hint = match keyring.site {
             Some(_) => "give the issuer a key that is not revoked",
             None => {

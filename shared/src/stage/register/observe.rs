@@ -217,7 +217,7 @@ impl Register {
             return signing.map(|key| key.public.algorithm().to_string()).collect();
         }
         let served = self.fetch_keys(issuer, served).await;
-        served.map(|served| served.algorithms.clone()).unwrap_or_default()
+        served.map(|served| served.algorithms()).unwrap_or_default()
     }
 
     async fn fetch_keys(&self, issuer: &Issuer, served: &Cache<Served>) -> Result<Rc<Served>> {
