@@ -16,7 +16,7 @@ import requests
 
 from harness.cloud import Cloud
 from harness.tokens import Key
-from harness.tools import Process, environment, find, free_port, http_session
+from harness.tools import Process, environment, find, free_port, http_session, run
 
 
 class Server:
@@ -95,17 +95,8 @@ class Cluster(Server):
         self, *arguments: str | Path, input: str = "", code: int | None = 0
     ) -> subprocess.CompletedProcess[str]:
         """Run real kubectl as an administrator, and check its exit code unless `code` is None."""
-        done = subprocess.run(
-            [find("kubectl"), f"--context={self.context}", *arguments],
-            env=environment(self._directory, **self.env),
-            input=input,
-            capture_output=True,
-            text=True,
-            timeout=120,
-        )
-        if code is not None and done.returncode != code:
-            raise AssertionError(f"exit {done.returncode}, not {code}:\n{done.stdout}{done.stderr}")
-        return done
+        command = [find("kubectl"), f"--context={self.context}", *arguments]
+        return run(command, environment(self._directory, **self.env), input, code, timeout=120)
 
     def jwks(self) -> bytes:
         return self.request("GET", "/openid/v1/jwks").content

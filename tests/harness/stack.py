@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import yaml
 
-from harness.tools import DEBUG
+from harness.tools import DEBUG, run
 from harness.waiting import until
 
 if TYPE_CHECKING:
@@ -153,18 +153,9 @@ class Stack:
         code: int | None = 0,
     ) -> subprocess.CompletedProcess[str]:
         """Run `keywell`, and check its exit code unless `code` is None."""
-        done = subprocess.run(
-            [DEBUG / "keywell", *arguments],
-            cwd=self.cloud.directory,
-            env={**self.env, **(env or {})},
-            input=stdin,
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
-        if code is not None and done.returncode != code:
-            raise AssertionError(f"exit {done.returncode}, not {code}:\n{done.stdout}{done.stderr}")
-        return done
+        command: list[str | Path] = [DEBUG / "keywell", *arguments]
+        env = {**self.env, **(env or {})}
+        return run(command, env, stdin, code, timeout=300, cwd=self.cloud.directory)
 
     def url(self, path: str) -> str:
         return f"{self.outputs['BaseUrl']}/{path}"

@@ -43,6 +43,23 @@ def environment(home: Path, **variables: str) -> dict[str, str]:
     }
 
 
+def run(
+    command: Sequence[str | Path],
+    env: Mapping[str, str],
+    stdin: str,
+    code: int | None,
+    timeout: int,
+    cwd: Path | None = None,
+) -> subprocess.CompletedProcess[str]:
+    """Run a program to its end, and check its exit code unless `code` is None."""
+    done = subprocess.run(
+        command, cwd=cwd, env=env, input=stdin, capture_output=True, text=True, timeout=timeout
+    )
+    if code is not None and done.returncode != code:
+        raise AssertionError(f"exit {done.returncode}, not {code}:\n{done.stdout}{done.stderr}")
+    return done
+
+
 def free_port() -> int:
     """A port left in TIME_WAIT: a server can bind it, but no other worker is handed it."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
