@@ -15,16 +15,14 @@ pub fn covers(wide: &str, narrow: &str) -> bool {
 
 /// Whether some text matches both.
 pub fn overlaps(one: &str, other: &str) -> bool {
-    let ends = |pattern: &'_ str| Some((pattern.find('*')?, pattern.rfind('*')? + 1));
-    let (Some((one_head, one_tail)), Some((other_head, other_tail))) = (ends(one), ends(other))
-    else {
-        return matches(one, other) || matches(other, one);
-    };
+    let heads = [one, other].map(|it| it.split('*').next().unwrap_or(it));
+    let tails = [one, other].map(|it| it.rsplit('*').next().unwrap_or(it));
     // With a `*` in each, the middle of either fits into the other's `*`.
-    let (heads, tails) =
-        ([&one[..one_head], &other[..other_head]], [&one[one_tail..], &other[other_tail..]]);
     (heads[0].starts_with(heads[1]) || heads[1].starts_with(heads[0]))
         && (tails[0].ends_with(tails[1]) || tails[1].ends_with(tails[0]))
+        && ((one.contains('*') && other.contains('*'))
+            || matches(one, other)
+            || matches(other, one))
 }
 
 #[cfg(test)]

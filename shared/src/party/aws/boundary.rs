@@ -27,9 +27,10 @@ pub(super) fn shortfall<'a>(
 ) -> Option<Shortfall> {
     let (mut cut, mut trimmed, mut is_total) = (BTreeSet::new(), BTreeSet::new(), true);
     for allow in policies.into_iter().flat_map(Policy::statements).filter(|it| it.allows()) {
+        let limits = Limits::new(boundary, &allow.values("Resource"));
         let is_negated = allow.0.get("NotAction").is_some();
         for action in if is_negated { vec!["*".to_owned()] } else { allow.values("Action") } {
-            let left = left_of(&action, &allow.values("Resource"), boundary);
+            let left = limits.left_of(&action);
             is_total &= left == Share::Nothing;
             match left {
                 Share::Nothing => cut.insert(action),
@@ -55,51 +56,80 @@ pub(super) fn shortfall<'a>(
     Some(Shortfall { problem, is_total })
 }
 
-fn left_of(action: &str, resources: &[String], boundary: &Policy) -> Share {
-    let applies = |deny: &Statement<'_>| {
-        let denied = deny.values("Resource");
-        let is_denied = |resource: &str| denied.iter().any(|wide| covers(wide, resource));
-        deny.conditions().next().is_none()
-            && (is_denied("*")
-                || (!resources.is_empty() && resources.iter().all(|it| is_denied(it))))
-    };
-    let reaches = |allow: &Statement<'_>| {
-        let allowed = allow.values("Resource");
-        let may_meet = |one: &String, other: &String| {
-            [one, other].iter().any(|it| it.contains(['$', '?'])) || overlaps(one, other)
-        };
-        allowed.is_empty()
-            || resources.is_empty()
-            || allowed.iter().any(|one| resources.iter().any(|other| may_meet(one, other)))
-    };
-    let allowed = boundary
-        .statements()
-        .filter(|it| it.allows() && reaches(it))
-        .map(|it| taken_in(it, action));
-    let denied = boundary.denies().filter(applies).map(|it| taken_in(it, action));
-    allowed.max().unwrap_or(Share::Nothing).min(denied.max().unwrap_or(Share::Nothing).rest())
+/// The statements of a boundary that bear on some resources.
+struct Limits {
+    allowed: Vec<Actions>,
+    denied: Vec<Actions>,
 }
 
-/// How much of the pattern `action` a statement is about.
-fn taken_in(statement: Statement<'_>, action: &str) -> Share {
-    let action = action.to_lowercase();
-    let listed = |member| {
-        let shares = statement.values(member).into_iter().map(|pattern| {
-            let pattern = pattern.to_lowercase();
-            if covers(&pattern, &action) {
-                Share::All
-            } else if overlaps(&pattern.replace('?', "*"), &action.replace('?', "*")) {
-                Share::Part
-            } else {
-                Share::Nothing
-            }
-        });
-        shares.max().unwrap_or(Share::Nothing)
-    };
-    if statement.0.get("NotAction").is_some() {
-        listed("NotAction").rest()
-    } else {
-        listed("Action")
+impl Limits {
+    fn new(boundary: &Policy, resources: &[String]) -> Self {
+        let applies = |deny: &Statement<'_>| {
+            let denied = deny.values("Resource");
+            let is_denied = |resource: &str| denied.iter().any(|wide| covers(wide, resource));
+            deny.conditions().next().is_none()
+                && (is_denied("*")
+                    || (!resources.is_empty() && resources.iter().all(|it| is_denied(it))))
+        };
+        let reaches = |allow: &Statement<'_>| {
+            let allowed = allow.values("Resource");
+            let may_meet = |one: &String, other: &String| {
+                [one, other].iter().any(|it| it.contains(['$', '?'])) || overlaps(one, other)
+            };
+            allowed.is_empty()
+                || resources.is_empty()
+                || allowed.iter().any(|one| resources.iter().any(|other| may_meet(one, other)))
+        };
+        let allows = boundary.statements().filter(|it| it.allows() && reaches(it));
+        Self {
+            allowed: allows.map(Actions::of).collect(),
+            denied: boundary.denies().filter(applies).map(Actions::of).collect(),
+        }
+    }
+
+    fn left_of(&self, action: &str) -> Share {
+        let action = Pattern::new(action);
+        let most = |all: &[Actions]| {
+            all.iter().map(|it| it.share_of(&action)).max().unwrap_or(Share::Nothing)
+        };
+        most(&self.allowed).min(most(&self.denied).rest())
+    }
+}
+
+/// A statement's `Action` or `NotAction`.
+struct Actions {
+    listed: Vec<Pattern>,
+    is_negated: bool,
+}
+
+impl Actions {
+    fn of(statement: Statement<'_>) -> Self {
+        let is_negated = statement.0.get("NotAction").is_some();
+        let listed = statement.values(if is_negated { "NotAction" } else { "Action" });
+        Self { listed: listed.iter().map(|it| Pattern::new(it)).collect(), is_negated }
+    }
+
+    /// How much of `action` the statement is about.
+    fn share_of(&self, action: &Pattern) -> Share {
+        let met = self.listed.iter().filter(|it| overlaps(&it.widened, &action.widened));
+        let shares =
+            met.map(|it| if covers(&it.text, &action.text) { Share::All } else { Share::Part });
+        let listed = shares.max().unwrap_or(Share::Nothing);
+        if self.is_negated { listed.rest() } else { listed }
+    }
+}
+
+/// A pattern of actions, in lower case.
+struct Pattern {
+    text: String,
+    /// With `*` for each `?`.
+    widened: String,
+}
+
+impl Pattern {
+    fn new(text: &str) -> Self {
+        let text = text.to_lowercase();
+        Self { widened: text.replace('?', "*"), text }
     }
 }
 
@@ -160,7 +190,8 @@ mod tests {
         let boundary = Policy::of([
             json!({"Effect": "Allow", "Action": "s3:*", "Resource": "arn:aws:s3:::a/*"}),
         ]);
-        let left = |resource: &str| left_of("s3:GetObject", &[resource.to_owned()], &boundary);
+        let left =
+            |resource: &str| Limits::new(&boundary, &[resource.to_owned()]).left_of("s3:GetObject");
         assert_eq!(["arn:aws:s3:::b/*", "*"].map(left), [Share::Nothing, Share::All]);
     }
 
@@ -168,7 +199,8 @@ mod tests {
     fn a_boundary_may_list_what_it_leaves_out() {
         let boundary =
             Policy::of([json!({"Effect": "Allow", "NotAction": "iam:*", "Resource": "*"})]);
-        let shares = ["iam:PassRole", "*", "ec2:*"].map(|action| left_of(action, &[], &boundary));
+        let shares = ["iam:PassRole", "*", "ec2:*"]
+            .map(|action| Limits::new(&boundary, &[]).left_of(action));
         assert_eq!(shares, [Share::Nothing, Share::Part, Share::All]);
     }
 }
