@@ -64,7 +64,7 @@ lint: tools servers ## Formatting, lints, types, licences and the template
 	@if command -v cargo-deny >/dev/null; then cargo deny --locked check bans licenses sources; \
 	else echo "SKIPPED: cargo deny is not installed"; test -z "$$CI"; fi
 
-bench: tools $(if $(shell command -v micromamba),.tools/tofu/installed) ## Release binaries beside their baselines; ARGS picks rows
+bench: tools servers ## Release binaries beside their baselines; ARGS picks rows
 	$(SAM) build --parameter-overrides EnableMint=true >/dev/null
 	cd tests/bench/floor && PATH="$(CURDIR)/.tools/sam/bin:$$PATH" cargo lambda build --quiet --release
 	@PYTHONPATH=tests $(BIN)/python -m bench $(ARGS)
@@ -98,9 +98,4 @@ servers: $(if $(shell command -v micromamba),.tools/conda/installed)
 .tools/conda/installed: tests/requirements/conda.txt
 	rm -rf .tools/conda
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/conda --channel conda-forge --file $<
-	@touch $@
-
-.tools/tofu/installed: tests/requirements/bench.txt
-	rm -rf .tools/tofu
-	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/tofu --channel conda-forge --file $<
 	@touch $@

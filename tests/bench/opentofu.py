@@ -17,7 +17,7 @@ from harness.tokens import Key
 from harness.tools import TOOLS, MissingToolError
 from harness.waiting import until
 
-PREFIX = TOOLS / "tofu"
+PREFIX = TOOLS / "conda"
 PARAMETERS = 6
 ROUNDS = 3
 SWEEPS_A_ROUND = 5
