@@ -144,6 +144,8 @@ Globals:
             - https://${Bucket}.s3.${AWS::Region}.${AWS::URLSuffix}
             - Bucket: !If [OwnsBucket, !Ref PublicBucket, !Ref ExistingBucket]
         KEYWELL_MANAGE_PUBLIC_ACCESS: !If [ManagesAccess, "true", "false"]
+        KEYWELL_DISTRIBUTION_ARN: ""
+        KEYWELL_URL_SUFFIX: !Ref AWS::URLSuffix
         KEYWELL_ENABLE_MINT: !Ref EnableMint
         KEYWELL_EXTRA_PARAMETER_PREFIX: !Ref ExtraParameterPrefix
         KEYWELL_ROLE_BOUNDARY_ARN: !If [OwnsBoundary, !Ref WorkloadBoundary, !Ref RoleBoundaryArn]
@@ -368,6 +370,10 @@ Resources:
                   - s3:DeleteObject
                   - s3:DeleteObjectVersion
                 Resource: !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/input/*
+              - Sid: OrderTeardown
+                Effect: Allow
+                Action: s3:PutObject
+                Resource: !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/input/*/destroy
               - Sid: ReadLaterStages
                 Effect: Allow
                 Action: s3:GetObject
@@ -512,6 +518,10 @@ Resources:
                 Resource: !Sub
                   - arn:${AWS::Partition}:s3:::${Bucket}
                   - Bucket: !If [OwnsBucket, !Ref PublicBucket, !Ref ExistingBucket]
+              - Sid: ForeseeTheAccountsBlock
+                Effect: Allow
+                Action: s3:GetAccountPublicAccessBlock
+                Resource: "*"
               - !If
                 - ManagesAccess
                 - Sid: ManagePublicAccess
@@ -651,6 +661,10 @@ Resources:
                 Effect: Allow
                 Action: sts:GetWebIdentityToken
                 Resource: "*"
+              - Sid: EnterSpokes
+                Effect: Allow
+                Action: sts:AssumeRole
+                Resource: !Sub arn:${AWS::Partition}:iam::*:role/${Name}-spoke
               # An external issuer's provider may have any URL.
               - Sid: ManageProviders
                 Effect: Allow
@@ -856,6 +870,11 @@ Resources:
   RegisterPlanAlias:
     Type: AWS::Lambda::Alias
     Properties: {Name: plan, FunctionName: !Ref RegisterFunction, FunctionVersion: $LATEST}
+
+  # Under this one rotate destroys an issuer. Neither policy below reaches it.
+  RotateTeardownAlias:
+    Type: AWS::Lambda::Alias
+    Properties: {Name: teardown, FunctionName: !Ref RotateFunction, FunctionVersion: $LATEST}
 
   PlanPolicy:
     Type: AWS::IAM::ManagedPolicy

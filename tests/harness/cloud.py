@@ -82,7 +82,7 @@ class Cloud:
         cloudformation = self.aws.cloudformation
         cloudformation.create_stack(
             StackName=name,
-            TemplateBody=self._packaged,
+            TemplateURL=self._packaged,
             Capabilities=["CAPABILITY_NAMED_IAM", "CAPABILITY_AUTO_EXPAND"],
             Parameters=[
                 {"ParameterKey": key, "ParameterValue": value}
@@ -143,11 +143,13 @@ class Cloud:
 
     @cached_property
     def _packaged(self) -> str:
-        """The template, with its archives in S3."""
+        """The URL of the template in S3, where SAM puts it too, with its archives."""
         self.aws.s3.create_bucket(Bucket="archives")
         for archive in self._template.parent.glob("*.zip"):
             self.aws.s3.put_object(Bucket="archives", Key=archive.name, Body=archive.read_bytes())
-        return self._template.read_text().replace("CodeUri: ", "CodeUri: s3://archives/")
+        body = self._template.read_text().replace("CodeUri: ", "CodeUri: s3://archives/")
+        self.aws.s3.put_object(Bucket="archives", Key="template.yaml", Body=body)
+        return f"{self.aws.endpoint}/archives/template.yaml"
 
     @cached_property
     def old_template(self) -> Path:
