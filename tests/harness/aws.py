@@ -54,6 +54,10 @@ class Clients:
             aws_session_token=self._credentials.get("SessionToken"),
         )
 
+    def root_of(self, account: str) -> Clients:
+        """Another account's root: the emulator takes an access key of 12 digits for that."""
+        return Clients(self.endpoint, {"AccessKeyId": account, "SecretAccessKey": "test"})
+
     def assume_with_token(self, role_arn: str, token: str) -> Clients:
         """The emulator evaluates the trust policy, but checks no signature. MinIO does that."""
         reply = self.sts.assume_role_with_web_identity(
@@ -63,7 +67,8 @@ class Clients:
 
     def as_new_role(self, name: str, *actions: str) -> Clients:
         """A session of a role that keywell did not make, with `actions` on everything."""
-        trust = {"Effect": "Allow", "Principal": {"AWS": ACCOUNT}, "Action": "sts:AssumeRole"}
+        account = self.sts.get_caller_identity()["Account"]
+        trust = {"Effect": "Allow", "Principal": {"AWS": account}, "Action": "sts:AssumeRole"}
         grant = {"Effect": "Allow", "Action": actions, "Resource": "*"}
         made = self.iam.create_role(RoleName=name, AssumeRolePolicyDocument=policy(trust))
         self.iam.put_role_policy(RoleName=name, PolicyName=name, PolicyDocument=policy(grant))

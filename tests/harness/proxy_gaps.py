@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from fakes.server import Request, Response
+from harness.aws import ACCOUNT, Clients
 from harness.proxy_calls import Call
 from harness.proxy_faults import Send, error, xml
 from harness.tokens import Key
@@ -28,7 +29,8 @@ class Providers:
     """Edits of an IAM OIDC provider, made by re-creating it inside the emulator."""
 
     def __init__(self, iam: IAMClient) -> None:
-        self._iam = iam
+        self._root = Clients(iam.meta.endpoint_url)
+        self._iams = {ACCOUNT: iam}
         # No caller of the proxy sees the provider missing between the delete and the create.
         self._lock = threading.Lock()
 
@@ -43,9 +45,12 @@ class Providers:
 
     def _edit(self, call: Call) -> Response | None:
         form, arn = call.request.form, call.target
+        if (account := arn.split(":")[4]) not in self._iams:
+            self._iams[account] = self._root.root_of(account).iam
+        iam = self._iams[account]
         try:
-            provider = self._iam.get_open_id_connect_provider(OpenIDConnectProviderArn=arn)
-        except self._iam.exceptions.NoSuchEntityException:
+            provider = iam.get_open_id_connect_provider(OpenIDConnectProviderArn=arn)
+        except iam.exceptions.NoSuchEntityException:
             return error(call, 404, "NoSuchEntity", "the OpenID Connect provider cannot be found")
         clients = provider["ClientIDList"]
         tags = {tag["Key"]: tag["Value"] for tag in provider.get("Tags", [])}
@@ -68,8 +73,8 @@ class Providers:
                 return None
         if len(clients) > _MAX_CLIENT_IDS:
             return error(call, 409, "LimitExceeded", "too many client IDs")
-        self._iam.delete_open_id_connect_provider(OpenIDConnectProviderArn=arn)
-        self._iam.create_open_id_connect_provider(
+        iam.delete_open_id_connect_provider(OpenIDConnectProviderArn=arn)
+        iam.create_open_id_connect_provider(
             Url=provider["Url"],
             ClientIDList=clients,
             ThumbprintList=provider["ThumbprintList"],

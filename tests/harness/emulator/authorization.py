@@ -1,4 +1,4 @@
-"""The resources and condition keys that AWS authorises a request by."""
+"""The resources and condition keys that AWS authorises a request by, and whose account it is."""
 
 import json
 import re
@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 from ministack.core import iam_actions, iam_evaluator
 from ministack.core.responses import get_account_id
 from ministack.services import cloudwatch_logs, iam, kms, tagging
+from ministack.services.cloudformation import changesets, handlers, stacks
 
 from .patching import Patch, query, replaces
 
@@ -106,7 +107,8 @@ def _record_keys(batch: ElementTree.Element) -> dict[str, list[str]]:
 @replaces(iam_evaluator, "_resolve_condition_key")
 def _global_keys(original: Patch, key: str, context: Any) -> Any:
     if key.lower() == "aws:principalarn" and ":assumed-role/" in context.principal_arn:
-        return iam._roles.get(context.principal_arn.split("/")[1], {}).get("Arn")
+        account, name = context.principal_arn.split(":")[4], context.principal_arn.split("/")[1]
+        return (iam._roles.get_scoped(account, None, name) or {}).get("Arn")
     if key.lower().startswith("aws:resourcetag/"):
         return _tags(context.resource_arn).get(key.partition("/")[2])
     return original(key, context)
@@ -116,3 +118,11 @@ def _tags(arn: str) -> dict[str, str]:
     if group := re.search(r":log-group:([^:]+)", arn):
         return dict(cloudwatch_logs._log_groups.get(group[1], {}).get("tags", {}))
     return tagging.resource_tags(arn) or {}
+
+
+def _a_templates_conditions_know_the_account(original: Patch, template: Any, params: Any) -> Any:
+    return original(template, params | {"AWS::AccountId": {"Value": get_account_id()}})
+
+
+for _module in (changesets, handlers, stacks):
+    replaces(_module, "_evaluate_conditions")(_a_templates_conditions_know_the_account)
