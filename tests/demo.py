@@ -1,6 +1,7 @@
 """The main job, told once on loopback. With --stay the stack keeps running to play with."""
 
 import argparse
+import re
 import shlex
 import shutil
 import signal
@@ -10,10 +11,10 @@ import textwrap
 from pathlib import Path
 
 from fakes.tailscale import Tailscale
-from harness.aws import error_code
 from harness.cloud import Cloud
 from harness.examples import CROSSPLANE, EXAMPLES, OPERATOR
 from harness.stack import Stack
+from harness.sts import verifying_sts
 from harness.tokens import Key
 from harness.tools import DEBUG, TOOLS
 
@@ -33,6 +34,7 @@ def main() -> None:
         tempfile.TemporaryDirectory(prefix="keywell-demo-") as scratch,
         Cloud(Path(scratch)) as cloud,
         Tailscale(cloud.authority) as tailnet,
+        verifying_sts(cloud),
     ):
         stack = cloud.deploy(EnableMint="true", SweepSchedule="rate(1 minute)")
         key = Key.rsa()
@@ -74,11 +76,16 @@ def exchange(stack: Stack, tailnet: Tailscale, key: Key) -> None:
         return f"access token for {reply.json()['tags']}" if reply.status == 200 else None
 
     def at_aws(account: str) -> str | None:
-        token = key.token(ssm["url"], account, "sts.amazonaws.com")
-        if error_code(stack.aws.assume_with_token, role_arn=role, token=token):
-            return None
-        session = stack.aws.assume_with_token(role, token).sts.get_caller_identity()["Arn"]
-        return f"credentials of {session.split('/')[1]}"
+        form = {
+            "Action": "AssumeRoleWithWebIdentity",
+            "Version": "2011-06-15",
+            "RoleArn": role,
+            "RoleSessionName": "workload",
+            "WebIdentityToken": key.token(ssm["url"], account, "sts.amazonaws.com"),
+        }
+        reply = stack.cloud.http.post(stack.cloud.proxy.url, form, timeout=60)
+        session = re.search(r"assumed-role/([^/]+)", reply.text)
+        return f"credentials of {session[1]}" if reply.ok and session else None
 
     for party, trade, trusted in (
         ("Tailscale", at_tailscale, OPERATOR),
