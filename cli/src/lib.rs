@@ -1,7 +1,7 @@
 //! What the `keywell` command does, with no terminal: plain values go in and come out.
 //!
 //! `audit`, `client`, `cluster`, `doctor` and `snippet` do not import each other. What they share is
-//! in `base`.
+//! in `base`, and `selftest` builds on them.
 
 pub mod audit;
 pub mod base;
@@ -11,4 +11,5 @@ pub mod doctor;
 #[cfg(test)]
 #[path = "../tests/samples/mod.rs"]
 mod samples;
+pub mod selftest;
 pub mod snippet;

@@ -5,4 +5,5 @@ pub mod io;
 pub mod lambda;
 mod mint;
 pub mod party;
+mod preflight;
 mod stage;

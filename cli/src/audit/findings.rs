@@ -145,7 +145,7 @@ fn audience(trust: &Trust) -> Option<Finding> {
 }
 
 fn unused(entry: &Entry, now: Timestamp) -> Option<Finding> {
-    let since = entry.idle_since.filter(|&since| UNUSED_AFTER.after(since) <= now)?;
+    let since = entry.trust.idle_since.filter(|&since| UNUSED_AFTER.after(since) <= now)?;
     let message = format!("it has not been used since {}", since.strftime("%F"));
     let hint =
         if entry.trust.managed { "remove its identity from the manifest" } else { "delete it" };
@@ -162,7 +162,7 @@ fn released(entry: &Entry, statuses: &[Status]) -> Option<Finding> {
         };
     let is_issuer = |it: &&Status| it.last_url() == Some(&trust.issuer);
     let mut issuers = statuses.iter().filter(is_issuer);
-    if !entry.is_released && !issuers.clone().any(|it| it.left_behind.iter().any(is_this)) {
+    if !trust.released && !issuers.clone().any(|it| it.left_behind.iter().any(is_this)) {
         return None;
     }
     let is_destroyed =

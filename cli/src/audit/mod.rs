@@ -1,17 +1,15 @@
 //! Who can get in, as what, with which rights. It only reads, and then judges plain values.
 
 mod findings;
-mod iam;
-mod issuer;
-mod policy;
 
-use jiff::Timestamp;
-use keywell_model::event::{Survey, Trust};
-use keywell_model::{Name, Problem, Result, pattern};
+mod issuer;
+
+use keywell_model::event::{Survey, Trust, concerns};
+use keywell_model::{Name, Problem, pattern};
 use serde::Serialize;
 
 pub use self::findings::{Finding, Severity, judge};
-pub use self::iam::read_account;
+
 pub use self::issuer::probe_all;
 
 /// All that was read.
@@ -25,12 +23,18 @@ pub struct Inventory {
 
 impl Inventory {
     /// Keeps only what is for `issuer`, if one is given.
-    pub fn add(&mut self, connection: &Name, survey: Result<Survey>, issuer: Option<&str>) {
-        let Survey { mut trusts, unread } =
-            survey.unwrap_or_else(|problem| Survey { trusts: Vec::new(), unread: vec![problem] });
-        // One that does not name its issuer may take any.
-        trusts.retain(|it| it.issuer.is_empty() || issuer.is_none_or(|url| url == it.issuer));
-        self.trusts.extend(trusts.into_iter().map(|trust| Entry::new(connection, trust)));
+    pub fn add(&mut self, connection: &Name, survey: Survey, issuer: Option<&str>) {
+        let Survey { mut trusts, mut providers, unread } = survey;
+        trusts.retain(|it| concerns(&it.issuer, issuer));
+        providers.retain(|_, url| concerns(url, issuer));
+        self.trusts.extend(
+            trusts.into_iter().map(|trust| Entry { connection: connection.clone(), trust }),
+        );
+        self.providers.extend(providers.into_iter().map(|(arn, issuer)| Provider {
+            arn,
+            issuer,
+            absence: None,
+        }));
         self.unread.extend(unread.into_iter().map(|problem| problem.about(connection)));
     }
 }
@@ -42,19 +46,9 @@ pub struct Entry {
     pub connection: Name,
     #[serde(flatten)]
     pub trust: Trust,
-    /// Its last use, or else its creation. Only IAM tells.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub idle_since: Option<Timestamp>,
-    /// Whether the object itself shows that keywell has let go of it.
-    #[serde(skip)]
-    is_released: bool,
 }
 
 impl Entry {
-    fn new(connection: &Name, trust: Trust) -> Self {
-        Self { connection: connection.clone(), trust, idle_since: None, is_released: false }
-    }
-
     /// Whether a token that fits one of these patterns may fit it too.
     pub fn may_admit(&self, subjects: &[String]) -> bool {
         let fits = |own: &String| subjects.iter().any(|it| pattern::overlaps(own, it));

@@ -69,14 +69,9 @@ pub fn unknown_parties(status: &Status) -> impl Iterator<Item = (&Name, Problem)
 
 /// Whether all is as the manifest says, although some of it may not work.
 pub fn is_in_place(status: &Status) -> bool {
-    status.conditions.iter().filter_map(problem_of).all(|problem| problem.reason.is_shortfall())
-}
-
-/// Why a condition is false.
-pub fn problem_of(condition: &Condition) -> Option<Problem> {
-    if condition.status {
-        return None;
-    }
-    let reason = serde_json::from_value(condition.reason.as_str().into()).unwrap_or(Reason::Other);
-    Some(Problem::new(reason, &condition.message, condition.hint.as_deref().unwrap_or_default()))
+    status
+        .conditions
+        .iter()
+        .filter_map(Condition::problem)
+        .all(|problem| problem.reason.is_shortfall())
 }

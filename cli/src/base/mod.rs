@@ -6,7 +6,7 @@ mod progress;
 mod sweeps;
 mod words;
 
-pub use self::error::{Error, ErrorKind, Result, is_in_place, problem_of, unknown_parties};
+pub use self::error::{Error, ErrorKind, Result, is_in_place, unknown_parties};
 pub use self::kubernetes::{
     ClusterId, ControlPlane, Deployed, Keys, Pod, ServiceAccount, ServiceAccounts,
 };

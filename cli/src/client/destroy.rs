@@ -7,7 +7,7 @@ use keywell_model::{Name, Period, Problem, Reason};
 use super::stack::Issuer;
 use super::upload::Upload;
 use super::wait::{self, Verdict};
-use crate::base::{Error, Result, problem_of};
+use crate::base::{Error, Result};
 
 impl Issuer<'_> {
     /// The status to destroy by. A tombstone may be a restored one, so the functions look first.
@@ -66,12 +66,7 @@ impl Issuer<'_> {
 }
 
 fn teardown(status: &Status) -> Verdict {
-    let failures = status.conditions.iter().filter_map(|each| Some((each.kind, problem_of(each)?)));
-    let mut failures = failures.filter(|(kind, problem)| {
-        matches!(kind, ConditionType::Published | ConditionType::Registered)
-            && !matches!(problem.reason, Reason::Destroying | Reason::Pending | Reason::Conflict)
-    });
-    match failures.next_back() {
+    match status.teardown_obstacle() {
         None => Verdict::waiting_for("the trust, then the documents, then the keys to go"),
         Some((ConditionType::Registered, Problem { reason, message, hint })) => {
             let hint = format!("{hint}; if the party is gone for good, pass --abandon CONNECTION");

@@ -3,7 +3,7 @@
 use keywell_model::keys::Fingerprint;
 use keywell_model::manifest::KeySource;
 use keywell_model::stack::layout::Input;
-use keywell_model::state::{ConditionType, KeyState, KeyStatus, Status};
+use keywell_model::state::{Condition, ConditionType, KeyState, KeyStatus, Status};
 use keywell_model::{Name, Period, Problem, Reason};
 use keywell_shared::party::Kind;
 use keywell_shared::party::vault::own_mount;
@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::stack::Issuer;
 use super::upload::Upload;
 use super::wait::{self, Verdict};
-use crate::base::{Error, Result, problem_of, suggest, unknown_parties};
+use crate::base::{Error, Result, suggest, unknown_parties};
 
 /// A revocation that has taken effect.
 #[derive(Debug, Serialize)]
@@ -69,7 +69,7 @@ impl Issuer<'_> {
             ));
         }
         let registered = status.conditions.iter().find(|it| it.kind == ConditionType::Registered);
-        if let Some(Problem { reason, message, hint }) = registered.and_then(problem_of)
+        if let Some(Problem { reason, message, hint }) = registered.and_then(Condition::problem)
             && reason != Reason::NoKeys
             && !reason.is_shortfall()
         {

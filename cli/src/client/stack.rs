@@ -28,6 +28,7 @@ pub struct Stack {
     pub name: String,
     /// `None` unless the stack has `mint`.
     pub mint_url: Option<String>,
+    pub public_bucket: String,
     pub(super) schedule: Schedule,
     pub(super) register_role_arn: String,
     pub(super) control_bucket: String,
@@ -73,6 +74,7 @@ impl Stack {
         Ok(Self {
             control_bucket: output("ControlBucket")?,
             name: output("Name")?,
+            public_bucket: output("PublicBucket")?,
             register_role_arn: output("RegisterRoleArn")?,
             schedule: schedule(&found),
             mint_url: output("MintUrl").ok(),

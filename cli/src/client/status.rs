@@ -34,7 +34,7 @@ impl Stack {
         Ok((statuses, problems))
     }
 
-    pub(super) async fn status(&self, issuer: &Name) -> Result<Option<Status>> {
+    pub(crate) async fn status(&self, issuer: &Name) -> Result<Option<Status>> {
         let key = Status::key(issuer);
         self.read(&key).await?.map(|object| state::decode(&key, &object.body)).transpose()
     }

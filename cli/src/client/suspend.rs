@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 use keywell_model::hash::random_id;
 use keywell_model::stack::layout::Input;
-use keywell_model::state::{ConditionType, Lingering, Status, Suspension};
+use keywell_model::state::{Condition, ConditionType, Lingering, Status, Suspension};
 use keywell_model::text::join;
 use keywell_model::{Name, Period, Problem, Reason};
 use serde::Serialize;
@@ -13,7 +13,7 @@ use serde::Serialize;
 use super::stack::Issuer;
 use super::upload::{Receipt, Upload};
 use super::wait::{self, Verdict};
-use crate::base::{Error, Result, problem_of, suggest};
+use crate::base::{Error, Result, suggest};
 
 /// What still works in spite of a suspension.
 #[derive(Debug, PartialEq, Eq, Serialize)]
@@ -56,7 +56,7 @@ impl Issuer<'_> {
             let registered =
                 status.conditions.iter().find(|it| it.kind == ConditionType::Registered);
             let Some(cause) =
-                registered.and_then(problem_of).filter(|_| !status.unclosed.is_empty())
+                registered.and_then(Condition::problem).filter(|_| !status.unclosed.is_empty())
             else {
                 return Verdict::Done;
             };

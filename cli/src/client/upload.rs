@@ -114,20 +114,11 @@ pub struct Receipt {
 
 impl Receipt {
     pub(super) fn is_in(&self, status: &Status) -> bool {
-        status.inputs.get(&self.path).is_some_and(|input| input.version_id == self.version_id)
+        status.has_judged(&self.path, &self.version_id)
     }
 
     pub(super) fn refusal(&self, status: &Status) -> Option<Problem> {
-        let input = status.inputs.get(&self.path)?;
-        if input.accepted || !self.is_in(status) {
-            return None;
-        }
-        let message = input.message.as_deref().unwrap_or("no cause was given");
-        Some(Problem::new(
-            input.reason.unwrap_or(Reason::Other),
-            format!("{} was refused: {message}", self.path),
-            input.hint.as_deref().unwrap_or_default(),
-        ))
+        status.refusal(&self.path).filter(|_| self.is_in(status))
     }
 
     /// The functions read only the newest version, so an overwritten one may never get a verdict.

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use keywell_model::keys::Fingerprint;
-use keywell_model::state::{ConditionType, KeyState, Status};
+use keywell_model::state::{Condition, ConditionType, KeyState, Status};
 use keywell_model::{Period, Problem, Reason};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::stack::Issuer;
 use super::upload::Receipt;
-use crate::base::{Error, Result, Waiting, problem_of};
+use crate::base::{Error, Result, Waiting};
 
 /// How long S3 events get before the stages are invoked directly. Later gaps are longer.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -43,7 +43,8 @@ impl Verdict {
     /// else the first that does not hold.
     pub(super) fn on(status: &Status, kinds: &[ConditionType]) -> Self {
         let conditions = status.conditions.iter().filter(|each| kinds.contains(&each.kind));
-        let verdicts = conditions.filter_map(problem_of).map(|problem| Self::of(problem, status));
+        let verdicts =
+            conditions.filter_map(Condition::problem).map(|problem| Self::of(problem, status));
         verdicts.min_by_key(|verdict| !matches!(verdict, Self::Stuck(_))).unwrap_or(Self::Done)
     }
 

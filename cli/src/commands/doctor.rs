@@ -6,16 +6,17 @@ use aws_config::SdkConfig;
 use keywell::base::{Error, Result, ServiceAccount, ServiceAccounts, Waiting};
 use keywell::client::mint;
 use keywell::cluster::Cluster;
-use keywell::doctor::{Check, Examination, Observed, Outcome, Outside, Report, RoleArn};
+use keywell::doctor::{Check, Examination, Observed, Outcome, Outside, Report};
 use keywell_model::event::Access;
 use keywell_model::manifest::KeySource;
 use keywell_model::state::Status;
 use keywell_model::text::join;
 use keywell_model::{Name, Problem};
+use keywell_shared::party::aws::RoleArn;
 use secrecy::{ExposeSecret, SecretString};
 
 use super::common::{Context, Exit, files};
-use crate::ui::{Text, accent, bad, bold, caution, dim, good, spans};
+use crate::ui::{Text, bold, checks, spans};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -182,21 +183,7 @@ fn exit(report: &Report) -> Exit {
 }
 
 fn render(report: &Report) -> Text {
-    let mut text = Text::default();
-    let width = report.checks.iter().map(|check| check.name.len()).max().unwrap_or(0);
-    for Check { name, outcome, message, hint, .. } in &report.checks {
-        let mark = match outcome {
-            Outcome::Pass => good("ok  "),
-            Outcome::Skip => dim("skip"),
-            Outcome::Warn => caution("warn"),
-            Outcome::Wait => caution("wait"),
-            Outcome::Fail => bad("FAIL"),
-        };
-        text.push(spans![mark, format!("  {name:width$}  "), message]);
-        if !hint.is_empty() {
-            text.push(spans![" ".repeat(width + 8), accent("hint"), ": ", hint]);
-        }
-    }
+    let mut text = checks::render(&report.checks);
     text.gap();
     let skipped = report.checks.iter().filter(|check| check.outcome == Outcome::Skip);
     let skipped = BTreeSet::from_iter(skipped.map(|check| &check.name));

@@ -1,3 +1,5 @@
+mod addons;
+
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
@@ -5,10 +7,12 @@ use std::path::{Path, PathBuf};
 
 use keywell::base::{Error, Progress, Result};
 use keywell::snippet::yaml;
+use keywell_model::iam::partition_of;
 use keywell_model::{Name, Reason};
 use keywell_shared::party::reader;
 use serde_json::json;
 
+use self::addons::Addons;
 use super::common::{Context, files};
 use crate::ui::{Text, accent, bold, spans};
 
@@ -23,6 +27,7 @@ const SCHEMA_FILE: &str = "keywell.schema.json";
 Examples:
   keywell init home --tailscale-operator
   keywell init home --aws backup/velero --vault backup/velero
+  keywell init home --external-dns Z0123456789ABC --velero acme-backups/home
   keywell init ci --issuer https://gitlab.com --aws 'deploy=project_path:acme/site:*'")]
 pub(crate) struct Args {
     /// The issuer's name
@@ -51,6 +56,8 @@ pub(crate) struct Args {
     /// Give a workload a Grafana token, and an IAM role that may read it; may be repeated
     #[arg(long, value_name = "WORKLOAD", value_parser = parse_workload)]
     grafana: Vec<Workload>,
+    #[command(flatten)]
+    addons: Addons,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -87,7 +94,7 @@ fn parse_workload(text: &str) -> Result<Workload, String> {
 }
 
 pub(crate) fn run(context: &Context, args: &Args) -> Result<()> {
-    let text = render(args)?;
+    let text = render(args, context.globals.region.as_deref())?;
     let path = args.output.clone().unwrap_or_else(|| format!("{}.yaml", args.name).into());
     if files::is_stdin(&path) {
         return context.ui.show_file("manifest", &text);
@@ -130,7 +137,7 @@ fn next_commands(args: &Args, file: &str) -> Vec<String> {
 }
 
 /// The manifest, which is known to be valid.
-fn render(args: &Args) -> Result<String> {
+fn render(args: &Args, region: Option<&str>) -> Result<String> {
     let keys = match (&args.issuer, args.source) {
         (Some(url), _) => &format!(
             "  source: external  # someone else hosts it, and keywell only registers it\n  issuer: {}\n",
@@ -143,7 +150,7 @@ fn render(args: &Args) -> Result<String> {
     let text = format!(
         "# yaml-language-server: $schema=./{SCHEMA_FILE}\nversion: 1\nname: {}\n\nkeys:\n{keys}\n{}",
         yaml(args.name.as_str()),
-        identities(args)?,
+        identities(args, region)?,
     );
     reader().parse(text.as_bytes()).map_err(|problem| {
         Error::usage(format!("these options do not make a valid manifest: {problem}"), problem.hint)
@@ -151,10 +158,12 @@ fn render(args: &Args) -> Result<String> {
     Ok(text)
 }
 
-fn identities(args: &Args) -> Result<String> {
+fn identities(args: &Args, region: Option<&str>) -> Result<String> {
     const OPERATOR: &str = "tailscale-operator=tailscale/operator";
     let operator = if args.tailscale_operator { parse_workload(OPERATOR).ok() } else { None };
-    let grants = (operator.iter().map(|workload| (workload, TAILSCALE)))
+    let addons = args.addons.identities(partition_of(region.unwrap_or_default()));
+    let grants = (addons.iter().map(|(workload, block)| (workload, block.as_str())))
+        .chain(operator.iter().map(|workload| (workload, TAILSCALE)))
         .chain(args.aws.iter().chain(&args.grafana).map(|workload| (workload, AWS)))
         .chain(args.vault.iter().map(|workload| (workload, VAULT)))
         .chain(args.grafana.iter().map(|workload| (workload, GRAFANA)));
@@ -165,7 +174,8 @@ fn identities(args: &Args) -> Result<String> {
             let message = format!("two workloads would both be the identity `{identity}`");
             return Err(Error::usage(message, "name one as IDENTITY=NAMESPACE/NAME"));
         }
-        if !blocks.contains(block) {
+        // The first line names the party, and an add-on's role is the one that counts.
+        if !blocks.contains(block.lines().next().unwrap_or_default()) {
             blocks.push_str(block);
         }
     }
@@ -246,7 +256,7 @@ mod tests {
             #[command(flatten)]
             args: Args,
         }
-        render(&Line::parse_from(["init"].into_iter().chain(line.split(' '))).args)
+        render(&Line::parse_from(["init"].into_iter().chain(line.split(' '))).args, None)
     }
 
     #[test]
@@ -255,6 +265,7 @@ mod tests {
             "home",
             "home --source url --tailscale-operator --aws apps/web-* --vault apps/web-* --grafana apps/web-*",
             "no --source kms",
+            "home --external-dns Z1 --cert-manager /hostedzone/Z1 --external-secrets /prod/app --external-secrets db/ --velero s3://backups/home/",
             "ci --issuer https://token.actions.githubusercontent.com --aws deploy=repo:acme/site:*",
         ];
         insta::assert_snapshot!(manifests.map(|line| init(line).unwrap()).join("\n========\n"));

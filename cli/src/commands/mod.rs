@@ -11,6 +11,7 @@ mod keys;
 mod outputs;
 #[cfg(test)]
 mod reference;
+mod selftest;
 mod snippet;
 mod status;
 mod suspend;
@@ -57,6 +58,7 @@ enum Command {
     Keys(keys::Command),
     Snippet(snippet::Args),
     Doctor(doctor::Args),
+    Selftest(selftest::Args),
     Token(token::Args),
     Suspend(suspend::Args),
     Resume(suspend::ResumeArgs),
@@ -104,6 +106,7 @@ async fn dispatch(context: &Context, command: &Command) -> Result<Exit> {
         Command::Audit(args) => return audit::run(context, args).await,
         Command::Status(args) => return status::run(context, args).await,
         Command::Doctor(args) => return doctor::run(context, args).await,
+        Command::Selftest(args) => return selftest::run(context, args).await,
         Command::Init(args) => init::run(context, args)?,
         Command::Connect(args) => connect::run(context, args).await?,
         Command::Suspend(args) => suspend::run(context, args).await?,

@@ -45,9 +45,9 @@ pub(crate) struct Args {
     /// The workload's service account, if the identity has a pattern or none
     #[arg(long, value_name = "NAMESPACE/NAME", help_heading = "For a workload")]
     service_account: Option<ServiceAccount>,
-    /// The connection whose parameters External Secrets copies
+    /// The connection, if the identity has several that would do; may be repeated
     #[arg(long, value_name = "NAME", help_heading = "For a workload")]
-    connection: Option<Name>,
+    connection: Vec<Name>,
     /// A ClusterSecretStore to read them through [default: the identity's own role]
     #[arg(long, value_name = "NAME", help_heading = "For a workload")]
     store: Option<String>,
@@ -118,7 +118,8 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
         ) => issuer.manifest(status).await?,
         _ => None,
     };
-    let workload = Workload { status, manifest: manifest.as_ref(), region, identity, account };
+    let (manifest, connections) = (manifest.as_ref(), &args.connection);
+    let workload = Workload { status, manifest, region, identity, account, connections };
     let locate = async |connection: &Name| Ok(issuer.stack.check(connection).await??);
     let Snippet { text, warnings } = match args.kind {
         Kind::ApiServer(distribution) => {
@@ -137,7 +138,7 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
         Kind::Other(Other::TailscaleOperator) => workload.tailscale_operator()?,
         Kind::Other(Other::AwsPod) => workload.aws_pod()?.into(),
         Kind::Other(Other::ExternalSecrets) => {
-            workload.external_secrets(args.connection.as_ref(), args.store.as_deref())?.into()
+            workload.external_secrets(args.store.as_deref())?.into()
         }
         Kind::Other(Other::AwsTrust) => workload.aws_trust(args.account.as_deref())?,
         Kind::Other(Other::Vault) => workload.vault(locate).await?.into(),

@@ -1,8 +1,8 @@
 use jiff::Timestamp;
-use keywell::base::{Result, Sweeps, count, problem_of, relative};
+use keywell::base::{Result, Sweeps, count, relative};
 use keywell::client::check_served;
 use keywell_model::manifest::MintRule;
-use keywell_model::state::{KeyState, Lifecycle, Lingering, Status};
+use keywell_model::state::{Condition, KeyState, Lifecycle, Lingering, Status};
 use keywell_model::text::join;
 use keywell_model::{Name, Period, Problem, Reason};
 
@@ -85,7 +85,7 @@ fn at_a_glance(statuses: &[Status], sweeps: &Sweeps, now: Timestamp) -> Text {
     let mut text = Text::listing(&["NAME", "STATE", "KEYS", "IDENTITIES", "URL"], rows);
     text.gap();
     for status in statuses {
-        let problem = status.conditions.iter().find_map(problem_of).map(|it| it.message);
+        let problem = status.conditions.iter().find_map(Condition::problem).map(|it| it.message);
         let repairs = status.repairs.iter().filter(|it| RECENT.after(it.at) > now).count();
         let notes = [(status.warnings.len(), "warning"), (repairs, "recent repair")];
         let notes = notes.into_iter().filter(|&(number, _)| number > 0 && problem.is_none());
@@ -124,7 +124,7 @@ fn in_depth(status: &Status, sweeps: &Sweeps, now: Timestamp) -> Text {
     text.section("Not ended by the suspension", unended);
     let is_stale = sweeps.neglect(&status.name, now).is_some();
     let stages = status.conditions.iter().map(|condition| {
-        let mark = match problem_of(condition).map(|problem| problem.reason) {
+        let mark = match condition.problem().map(|problem| problem.reason) {
             None if is_stale => caution("was ok"),
             None => good("ok"),
             Some(why) if why.is_transient() || why == Reason::Destroying => caution("waiting"),

@@ -8,11 +8,11 @@ use keywell_model::event::Access;
 use keywell_model::manifest::KeySource;
 use keywell_model::{Name, Problem};
 use keywell_shared::io::http::Http;
-use keywell_shared::party::aws::DEFAULT_AUDIENCE;
+use keywell_shared::party::aws::{DEFAULT_AUDIENCE, RoleArn};
 use keywell_shared::party::{Caller, Kind};
 use secrecy::SecretString;
 
-use super::aws::{self, RoleArn};
+use super::aws;
 use super::check::{Check, EXCHANGE, Outcome, Report};
 use super::documents::Documents;
 use super::grant::Grant;

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use keywell_model::manifest::Manifest;
 use keywell_model::state::Status;
 use keywell_model::{Name, pattern};
-use keywell_shared::party::aws::AwsOutputs;
+use keywell_shared::party::aws::{AwsOutputs, RoleArn};
 use keywell_shared::party::{ClaimRule, Kind};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::aws::{self, RoleArn};
+use super::aws;
 use super::check::Check;
 use super::difference::{aside, distance, quote, quote_all, wider_pattern};
 use super::token::Token;

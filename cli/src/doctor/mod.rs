@@ -19,7 +19,6 @@ mod observed;
 mod pods;
 mod token;
 
-pub use self::aws::RoleArn;
 pub use self::check::{Check, Outcome, Report};
 pub use self::examination::{Examination, Outside};
 pub use self::observed::Observed;

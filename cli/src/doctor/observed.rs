@@ -13,7 +13,7 @@ use super::difference::quote;
 use super::grant::Grant;
 use super::mint::Rules;
 use super::token::Token;
-use crate::base::{Error, Result, Sweeps, moment, problem_of, suggest, unknown_parties};
+use crate::base::{Error, Result, Sweeps, moment, suggest, unknown_parties};
 
 pub struct Observed {
     pub(super) status: Status,
@@ -178,7 +178,7 @@ fn drift(change: &Change) -> Check {
 }
 
 fn false_condition(condition: &Condition) -> Option<Check> {
-    let Problem { reason, message, hint } = problem_of(condition)?;
+    let Problem { reason, message, hint } = condition.problem()?;
     let outcome = if reason == Reason::Pending { Outcome::Wait } else { Outcome::Fail };
     Some(Check::new(
         outcome,

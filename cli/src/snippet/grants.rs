@@ -1,11 +1,13 @@
 //! The snippets that draw on Vault, on mint rules, or on all of an identity's parties.
 
+use std::collections::BTreeMap;
+
 use keywell_model::event::Access;
 use keywell_model::manifest::KeySource;
 use keywell_model::text::join;
 use keywell_model::{Name, Problem, Reason};
 use keywell_shared::party::Kind;
-use keywell_shared::party::aws::{self, AwsSettings};
+use keywell_shared::party::aws::{self, AwsOutputs, AwsSettings, RoleArn};
 use keywell_shared::party::tailscale::{TailscaleOutputs, TailscaleSettings, has_scope};
 use keywell_shared::party::vault::VaultOutputs;
 
@@ -31,15 +33,14 @@ impl Workload<'_> {
     pub async fn vault(&self, locate: impl Locate) -> Result<String> {
         let sources = [KeySource::Upload, KeySource::Url, KeySource::External];
         require_source(self.status, &sources, "signed by a cluster")?;
-        let (identity, found) =
-            choose(self.status, self.identity, Kind::Vault.into(), |it| self.at_vault(it))?;
+        let (identity, found) = self.only_at(Kind::Vault, self.identity)?;
         Ok(pods::vault(identity, &self.account(identity)?, &log_in(found, locate).await?))
     }
 
     pub async fn github_actions(&self, locate: impl Locate) -> Result<Snippet> {
         let mut warnings = Vec::new();
         let mut job = self.job(&[Kind::Aws, Kind::Vault, Kind::Tailscale], locate).await?;
-        let found = Kind::Tailscale.outputs(self.status, job.identity).into_iter().next();
+        let found = self.at(Kind::Tailscale, job.identity)?;
         if let Some((connection, TailscaleOutputs { client_id, audience })) = found {
             let settings: TailscaleSettings = self.settings(job.identity, &connection)?;
             let tags = Vec::from_iter(settings.tags.unwrap_or_default()).join(",");
@@ -77,10 +78,12 @@ impl Workload<'_> {
         let mut role = None;
         if let Some(identity) = self.identity.filter(|_| audience.is_some()) {
             choose(status, self.identity, "any party", |_| Some(()))?;
-            role = self.role(identity);
+            role = self.role(identity)?;
         } else if audience.is_none() {
-            let found = choose(status, self.identity, Kind::Aws.into(), |it| self.role(it));
-            role = Some(found.map_err(|it| Error { problem: or_audience(it.problem), ..it })?.1);
+            let found = self.only_at(Kind::Aws, self.identity);
+            let (_, (_, outputs)) =
+                found.map_err(|it| Error { problem: or_audience(it.problem), ..it })?;
+            role = Some(self.role_of(outputs));
         }
         let audience = audience.or(role.as_ref().map(|it| &*it.audience)).unwrap_or_default();
         if !status.mint.values().any(|rule| rule.audiences.iter().any(|it| it == audience)) {
@@ -100,11 +103,7 @@ impl Workload<'_> {
     /// `account` is the role's, if that is not the stack's.
     pub fn aws_trust(&self, account: Option<&str>) -> Result<Snippet> {
         let (status, issuer) = (self.status, &self.status.name);
-        let provider = status.provider_arn.as_ref().ok_or_else(|| {
-            let hint = "put `aws: {}` at the top of the manifest, and apply it";
-            Error::failed(Reason::NotFound, format!("{issuer} has no IAM OIDC provider"), hint)
-        })?;
-        let (subjects, settings) = match (self.account, self.identity) {
+        let (subjects, role) = match (self.account, self.identity) {
             (Some(account), None) => (vec![account.subject()], None),
             _ => {
                 let subjects =
@@ -114,13 +113,34 @@ impl Workload<'_> {
                 if self.account.is_some() {
                     subjects = vec![self.account(identity)?.subject()];
                 }
-                let settings = self
-                    .role(identity)
-                    .map(|_| self.settings::<AwsSettings>(identity, &Kind::Aws.name()));
-                (subjects, settings.transpose()?)
+                (
+                    subjects,
+                    self.at::<AwsOutputs>(Kind::Aws, identity)?.map(|(at, _)| (identity, at)),
+                )
             }
         };
-        let known = self.manifest.map(aws::audiences).unwrap_or_default();
+        let settings = role
+            .as_ref()
+            .map(|(identity, at)| self.settings::<AwsSettings>(identity, at))
+            .transpose()?;
+        let providers = self.providers();
+        let is_there = |arn: &String| account.is_some_and(|id| arn.contains(&format!("::{id}:")));
+        let meant = role
+            .map(|(_, at)| at)
+            .or(self.connections.first().cloned())
+            .unwrap_or(Kind::Aws.name());
+        let found =
+            providers.iter().find(|(_, arn)| is_there(arn)).or(providers.get_key_value(&meant));
+        let (connection, provider) = found.ok_or_else(|| {
+            let hint = "put `aws: {}` at the top of the manifest, and apply it";
+            Error::failed(
+                Reason::NotFound,
+                format!("{issuer} has no IAM OIDC provider at {meant}"),
+                hint,
+            )
+        })?;
+        let known =
+            self.manifest.and_then(|it| aws::audiences(it).remove(connection)).unwrap_or_default();
         let usual = known.get(aws::DEFAULT_AUDIENCE).or(known.first());
         let audience = settings.as_ref().map(AwsSettings::audience).or(usual.map(String::as_str));
         let audience = audience.unwrap_or(aws::DEFAULT_AUDIENCE);
@@ -142,6 +162,17 @@ impl Workload<'_> {
         Ok(Snippet { text: format!("{statement:#}\n"), warnings })
     }
 
+    /// The ARN of the issuer's provider, at each connection where it has one.
+    fn providers(&self) -> BTreeMap<Name, String> {
+        let (status, url) = (self.status, self.status.url.as_deref().unwrap_or_default());
+        let roles =
+            status.outputs.keys().flat_map(|it| Kind::Aws.outputs::<AwsOutputs>(status, it));
+        let of_roles = roles.filter_map(|(at, it)| {
+            Some((at, it.role_arn.parse::<RoleArn>().ok()?.provider_arn(url)))
+        });
+        of_roles.chain(status.provider_arn.clone().map(|arn| (Kind::Aws.name(), arn))).collect()
+    }
+
     async fn job(&self, parties: &[Kind], locate: impl Locate) -> Result<Job<'_>> {
         require_source(self.status, &[KeySource::External], "signed by a CI service")?;
         let has_one = |identity: &Name| {
@@ -155,15 +186,11 @@ impl Workload<'_> {
         };
         let (identity, _) =
             choose(self.status, self.identity, &format!("one of {}", join(parties)), has_one)?;
-        let vault = match self.at_vault(identity) {
+        let vault = match self.at(Kind::Vault, identity)? {
             Some(found) => Some(log_in(found, locate).await?),
             None => None,
         };
-        Ok(Job { identity, role: self.role(identity), vault, tailscale: None })
-    }
-
-    fn at_vault(&self, identity: &Name) -> Option<(Name, VaultOutputs)> {
-        Kind::Vault.outputs(self.status, identity).into_iter().next()
+        Ok(Job { identity, role: self.role(identity)?, vault, tailscale: None })
     }
 }
 

@@ -28,15 +28,16 @@ pub struct Workload<'a> {
     pub identity: Option<&'a Name>,
     /// Needed if the identity has a pattern or none.
     pub account: Option<&'a ServiceAccount>,
+    /// Needed if the identity has several to one party.
+    pub connections: &'a [Name],
 }
 
 impl Workload<'_> {
     pub fn tailscale_operator(&self) -> Result<Snippet> {
         let status = self.status;
         let usual = status.outputs.keys().find(|name| name.as_str() == "tailscale-operator");
-        let outputs = |name: &Name| Kind::Tailscale.outputs(status, name).into_iter().next();
         let (identity, (connection, TailscaleOutputs { client_id, audience })) =
-            choose(status, self.identity.or(usual), Kind::Tailscale.into(), outputs)?;
+            self.only_at(Kind::Tailscale, self.identity.or(usual))?;
         // The chart's own tags would be used in the place of those that are left out.
         let settings: TailscaleSettings = self.settings(identity, &connection)?;
         let tags = settings.tags.unwrap_or_default();
@@ -61,27 +62,22 @@ impl Workload<'_> {
     }
 
     pub fn aws_pod(&self) -> Result<String> {
-        let role = |name: &Name| self.role(name);
-        let (identity, role) = choose(self.status, self.identity, Kind::Aws.into(), role)?;
-        Ok(workload::aws_pod(identity, &self.account(identity)?, &role))
+        let (identity, (_, outputs)) = self.only_at(Kind::Aws, self.identity)?;
+        Ok(workload::aws_pod(identity, &self.account(identity)?, &self.role_of(outputs)))
     }
 
     /// `store` names a ClusterSecretStore to use instead of the identity's own role.
-    pub fn external_secrets(
-        &self,
-        connection: Option<&Name>,
-        store: Option<&str>,
-    ) -> Result<String> {
-        let is_meant = |name: &Name| match connection {
-            Some(meant) => meant == name,
-            None => Kind::of(self.status, name) != Some(Kind::Aws),
+    pub fn external_secrets(&self, store: Option<&str>) -> Result<String> {
+        let is_meant = |name: &Name| match self.connections {
+            [] => Kind::of(self.status, name) != Some(Kind::Aws),
+            meant => meant.contains(name),
         };
         let copyable = |identity: &Name| {
             let connections = self.status.parameters.get(identity)?.iter();
             let meant: Vec<_> = connections.filter(|(name, _)| is_meant(name)).collect();
             if meant.is_empty() { None } else { Some(meant) }
         };
-        let what = connection.map_or("a party other than AWS", Name::as_str);
+        let what = self.connections.first().map_or("a party other than AWS", Name::as_str);
         let (identity, connections) = choose(self.status, self.identity, what, copyable)?;
         let [(connection, fields)] = connections[..] else {
             let names = join(connections.iter().map(|(name, _)| name));
@@ -93,8 +89,8 @@ impl Workload<'_> {
             fields.iter().map(|(field, name)| (field.replace('-', "_"), name.clone())).collect();
         let store = match store {
             Some(store) => Store::Shared(store),
-            None => Store::Own(self.role(identity).ok_or_else(|| {
-                let hint = "give it an `aws` block, or name a ClusterSecretStore with --store";
+            None => Store::Own(self.role_in_stack(identity).ok_or_else(|| {
+                let hint = "give it a role in the stack's account with an `aws` block, or name a ClusterSecretStore with --store";
                 Error::usage(format!("{identity} has no role to read SSM with"), hint)
             })?),
         };
@@ -152,10 +148,60 @@ impl Workload<'_> {
         }
     }
 
-    pub(super) fn role(&self, identity: &Name) -> Option<Role<'_>> {
-        let (_, outputs) = Kind::Aws.outputs(self.status, identity).into_iter().next()?;
-        let AwsOutputs { role_arn, audience } = outputs;
-        Some(Role { arn: role_arn, audience, region: self.region })
+    pub(super) fn role(&self, identity: &Name) -> Result<Option<Role<'_>>> {
+        Ok(self.at(Kind::Aws, identity)?.map(|(_, outputs)| self.role_of(outputs)))
+    }
+
+    /// A role of another account cannot read the stack's parameters.
+    fn role_in_stack(&self, identity: &Name) -> Option<Role<'_>> {
+        let mut all = Kind::Aws.outputs(self.status, identity).into_iter();
+        all.find(|(connection, _)| Kind::built_in(connection).is_some())
+            .map(|(_, it)| self.role_of(it))
+    }
+
+    pub(super) fn role_of(&self, AwsOutputs { role_arn, audience }: AwsOutputs) -> Role<'_> {
+        Role { arn: role_arn, audience, region: self.region }
+    }
+
+    /// The identity that was asked for, or else the only one at `party`, with its outputs there.
+    pub(super) fn only_at<O: DeserializeOwned>(
+        &self,
+        party: Kind,
+        asked: Option<&Name>,
+    ) -> Result<(&Name, (Name, O))> {
+        let (identity, found) =
+            choose(self.status, asked, party.into(), |it| self.at(party, it).transpose())?;
+        Ok((identity, found?))
+    }
+
+    /// An identity's outputs at the one connection to `party` that is meant. To guess among several
+    /// could set a workload up for the wrong account.
+    pub(super) fn at<O: DeserializeOwned>(
+        &self,
+        party: Kind,
+        identity: &Name,
+    ) -> Result<Option<(Name, O)>> {
+        let known = || self.status.parties.keys();
+        if let Some(typo) = self.connections.iter().find(|&it| known().all(|known| known != it)) {
+            let hint = suggest(typo.as_str(), known()).unwrap_or("leave out --connection".into());
+            return Err(Error::usage(
+                format!("{} has no connection `{typo}`", self.status.name),
+                hint,
+            ));
+        }
+        let named = self.connections.iter().filter(|it| Kind::of(self.status, it) == Some(party));
+        let named = Vec::from_iter(named);
+        let mut all = party.outputs(self.status, identity);
+        all.retain(|(connection, _)| named.is_empty() || named.contains(&connection));
+        if all.len() > 1 {
+            let hint =
+                format!("pass --connection with one of {}", join(all.iter().map(|(name, _)| name)));
+            return Err(Error::usage(
+                format!("{identity} has several connections to {party}"),
+                hint,
+            ));
+        }
+        Ok(all.pop())
     }
 }
 

@@ -1,5 +1,6 @@
 //! The terminal, styled text, and the views that several commands show.
 
+pub(crate) mod checks;
 mod diagnostic;
 pub(crate) mod keys;
 pub(crate) mod outputs;

@@ -16,6 +16,15 @@ pub fn is_account_id(text: &str) -> bool {
     text.len() == 12 && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
+/// The partition that a Region lies in.
+pub fn partition_of(region: &str) -> &'static str {
+    let others = [("cn-", "aws-cn"), ("us-gov-", "aws-us-gov"), ("eusc-", "aws-eusc")];
+    others
+        .iter()
+        .find(|(prefix, _)| region.starts_with(prefix))
+        .map_or("aws", |(_, partition)| partition)
+}
+
 /// Keeps the document as it was written. Equality ignores order, and the other differences that
 /// AWS brings in when it stores one.
 #[derive(Debug, Clone, Default)]

@@ -21,6 +21,8 @@ impl Stack {
             public_bucket: "public".into(),
             base_url: "https://id.example".into(),
             manages_public_access: true,
+            distribution_arn: None,
+            url_suffix: "amazonaws.com".into(),
             has_mint: true,
             extra_parameter_prefix: Some("/lab".into()),
             role_boundary_arn: iam("policy/boundary"),

@@ -2,8 +2,7 @@
 
 use std::rc::Rc;
 
-use aws_config::environment::EnvironmentVariableCredentialsProvider;
-use aws_config::{Region, SdkConfig};
+use aws_config::SdkConfig;
 use jiff::Timestamp;
 use keywell_model::stack::Stack;
 use keywell_model::{Problem, Reason, Result};
@@ -25,10 +24,7 @@ impl Environment {
     pub(crate) async fn load() -> Result<Self> {
         let stack = stack_from_env()?;
         let http = Http::new(Vec::new())?;
-        let sdk = sdk::loader(&http)
-            .region(Region::new(stack.region.clone()))
-            .credentials_provider(EnvironmentVariableCredentialsProvider::new());
-        let sdk = sdk.load().await;
+        let sdk = sdk::of_function(&http).await;
         let bucket = Rc::new(S3Bucket::new(&sdk, &stack.account, &stack.control_bucket));
         Ok(Self { stack, http, sdk, control: Control { bucket, clock: Timestamp::now } })
     }
@@ -56,7 +52,9 @@ fn stack_from_env() -> Result<Stack> {
         public_bucket: required("KEYWELL_PUBLIC_BUCKET")?,
         base_url: without_slash(required("KEYWELL_BASE_URL")?),
         manages_public_access: required("KEYWELL_MANAGE_PUBLIC_ACCESS")? == "true",
+        distribution_arn: optional("KEYWELL_DISTRIBUTION_ARN"),
         // A deployment may update the code before the variables.
+        url_suffix: optional("KEYWELL_URL_SUFFIX").unwrap_or("amazonaws.com".to_owned()),
         has_mint: optional("KEYWELL_ENABLE_MINT").is_none_or(|value| value == "true"),
         extra_parameter_prefix: optional("KEYWELL_EXTRA_PARAMETER_PREFIX").map(without_slash),
         role_boundary_arn: required("KEYWELL_ROLE_BOUNDARY_ARN")?,

@@ -59,9 +59,9 @@ pub(crate) async fn fetch(web: &dyn Web, issuer: &str) -> Result<Served> {
     Ok(Served { keys: set.keys, body: reply.body })
 }
 
-/// Whether a verifier gets a key set.
-pub async fn probe(http: &Http, issuer: &str) -> Result<()> {
-    fetch(http, issuer).await.map(drop)
+/// The keys that a verifier gets.
+pub async fn probe(http: &Http, issuer: &str) -> Result<Vec<PublicKey>> {
+    Ok(fetch(http, issuer).await?.keys)
 }
 
 /// Checks that the public URL serves what the keyring says, and returns the keys that it serves.

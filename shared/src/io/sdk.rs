@@ -3,10 +3,13 @@
 use std::error::Error;
 use std::fmt::Display;
 
+use aws_config::environment::{
+    EnvironmentVariableCredentialsProvider, EnvironmentVariableRegionProvider,
+};
 use aws_config::retry::RetryConfig;
 use aws_config::stalled_stream_protection::StalledStreamProtectionConfig;
 use aws_config::timeout::TimeoutConfig;
-use aws_config::{BehaviorVersion, ConfigLoader};
+use aws_config::{BehaviorVersion, ConfigLoader, SdkConfig};
 use aws_smithy_runtime_api::client::http::{
     HttpConnector, HttpConnectorFuture, SharedHttpConnector, http_client_fn,
 };
@@ -36,6 +39,12 @@ pub fn loader(http: &Http) -> ConfigLoader {
         // The connector copies a body without polling it, which the SDK would take for a stall.
         .stalled_stream_protection(StalledStreamProtectionConfig::disabled())
         .timeout_config(TimeoutConfig::builder().read_timeout(TIMEOUT).build())
+}
+
+/// With the Region and the credentials that Lambda puts in the environment.
+pub(crate) async fn of_function(http: &Http) -> SdkConfig {
+    let loader = loader(http).region(EnvironmentVariableRegionProvider::new());
+    loader.credentials_provider(EnvironmentVariableCredentialsProvider::new()).load().await
 }
 
 /// Describes a failed call. `action` completes the words "cannot …".

@@ -1,16 +1,18 @@
-//! The four functions on Lambda's runtime. Each answers events until its process ends.
+//! The functions on Lambda's runtime. Each answers events until its process ends.
 
 use std::rc::Rc;
 use std::time::{Duration, SystemTime};
 
 use keywell_model::Problem;
-use keywell_model::event::PLAN_ALIAS;
+use keywell_model::event::{PLAN_ALIAS, TEARDOWN_ALIAS};
 use lambda_runtime::{Diagnostic, LambdaEvent, service_fn};
 use serde_json::Value;
 use tokio::time::Instant;
 
-use crate::io::Environment;
+use crate::io::http::Http;
+use crate::io::{Environment, sdk};
 use crate::mint::Mint;
+use crate::preflight;
 use crate::stage::{self, Publish, Register, Rotate, Stage};
 pub use lambda_runtime::Error;
 
@@ -38,6 +40,16 @@ pub async fn mint() -> Result<(), Error> {
     .await
 }
 
+pub async fn preflight() -> Result<(), Error> {
+    start_logging();
+    let http = &Http::new(Vec::new())?;
+    let sdk = &sdk::of_function(http).await;
+    lambda_runtime::run(service_fn(|event: LambdaEvent<preflight::Request>| async move {
+        preflight::handle(http, sdk, event.payload).await.map_err(diagnostic)
+    }))
+    .await
+}
+
 async fn serve<S: Stage>() -> Result<(), Error> {
     start_logging();
     let env = &Rc::new(Environment::load().await?);
@@ -46,10 +58,10 @@ async fn serve<S: Stage>() -> Result<(), Error> {
             event.context.deadline().duration_since(SystemTime::now()).unwrap_or_default();
         let deadline = Instant::now() + time_left - MARGIN.min(time_left / 4);
         // An unqualified ARN has seven parts.
-        let reply = if event.context.invoked_function_arn.split(':').nth(7) == Some(PLAN_ALIAS) {
-            stage::handle_planner::<S>(env, event.payload).await
-        } else {
-            stage::handle::<S>(env, event.payload, deadline).await
+        let reply = match event.context.invoked_function_arn.split(':').nth(7) {
+            Some(PLAN_ALIAS) => stage::handle_planner::<S>(env, event.payload).await,
+            Some(TEARDOWN_ALIAS) => stage::handle_teardown::<S>(env, event.payload, deadline).await,
+            _ => stage::handle::<S>(env, event.payload, deadline).await,
         };
         reply.map_err(diagnostic)
     }))

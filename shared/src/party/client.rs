@@ -97,7 +97,7 @@ impl Clients {
 
     async fn read(&self, name: &Name) -> Result<SecretString> {
         if let Some(kind) = Kind::built_in(name) {
-            return Ok(json!({"party": kind.name()}).to_string().into());
+            return Ok(json!({"party": kind.name(), "builtIn": true}).to_string().into());
         }
         let parameter = self.parameter(name)?;
         self.services.cloud()?.secrets.read(&parameter).await?.ok_or_else(|| {
@@ -138,6 +138,7 @@ pub(super) async fn open<P: Party>(
     // Read apart, since serde places an error in a flattened part at the end of the whole.
     let Connection::<()> { algorithms, .. } = parse(json)?;
     let (party, access) = Box::pin(P::connect(services, parse(json)?)).await?;
+    let access = Access { party: kind.to_string(), ..access };
     Ok(Rc::new(LoggedIn { kind, party, access, algorithms }))
 }
 

@@ -111,6 +111,11 @@ pub(crate) fn built_in_connections() -> impl Iterator<Item = Name> {
     Kind::VARIANTS.iter().filter(|kind| kind.info().is_built_in).map(|kind| kind.name())
 }
 
+/// Whether an identity's object at this connection is how its workload reads its secret outputs.
+pub(crate) fn reads_secrets(connection: &Name) -> bool {
+    Kind::built_in(connection).is_some_and(|kind| kind.info().reads_secrets)
+}
+
 /// What is known of the party with this name. A later release's party has no outputs here.
 pub(crate) fn info(party: &Name) -> Info {
     party.as_str().parse().map(Kind::info).unwrap_or_default()

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use strum::VariantArray;
 
 use super::contract::{ClaimRule, Rules};
-use super::{Kind, built_in_connections, info};
+use super::{Kind, built_in_connections, info, reads_secrets};
 
 /// The reader that knows every party.
 pub fn reader() -> &'static Reader {
@@ -82,7 +82,7 @@ pub(super) struct Checks {
 impl Checks {
     pub(super) fn of<P: Rules>() -> Self {
         Self {
-            grant_schema: SchemaGenerator::subschema_for::<Option<Grant<P::Settings>>>,
+            grant_schema: SchemaGenerator::subschema_for::<Grant<P::Settings>>,
             shared_schema: P::shared_schema,
             check_grant: check_grant::<P>,
             check_manifest: P::check_manifest,
@@ -95,17 +95,13 @@ impl Checks {
 }
 
 fn blocks(generator: &mut SchemaGenerator) -> Vec<Blocks> {
-    let mut all = Vec::new();
-    for &kind in Kind::VARIANTS {
-        let mut grant = (kind.checks().grant_schema)(generator);
-        grant.insert("description".to_owned(), kind.info().description.into());
-        all.push(Blocks {
-            party: kind.into(),
-            grant,
-            shared: (kind.checks().shared_schema)(generator),
-        });
-    }
-    all
+    let blocks = Kind::VARIANTS.iter().map(|&kind| Blocks {
+        party: kind.into(),
+        description: kind.info().description,
+        grant: (kind.checks().grant_schema)(generator),
+        shared: (kind.checks().shared_schema)(generator),
+    });
+    blocks.collect()
 }
 
 fn check(manifest: &mut Manifest) -> Vec<Flaw> {
@@ -124,15 +120,38 @@ fn check(manifest: &mut Manifest) -> Vec<Flaw> {
         flaws.extend(
             check_subjects(identity).map(|flaw| flaw.within(&["identities", name.as_str()])),
         );
+        flaws.extend(check_secrets(name, identity));
+        let mut connections = BTreeSet::new();
         for grant in identity.grants.iter_mut() {
             let Ok(kind) = grant.party.as_str().parse::<Kind>() else { continue };
-            let own = (kind.checks().check_grant)(grant);
-            let block = ["identities", name.as_str(), kind.into()];
-            flaws.extend(own.into_iter().chain(taken.add(grant)).map(|flaw| flaw.within(&block)));
+            let mut own = (kind.checks().check_grant)(grant);
+            own.extend(taken.add(grant));
+            if !connections.insert((grant.party.clone(), grant.connection().clone())) {
+                let message =
+                    format!("an earlier entry is for the connection `{}` too", grant.connection());
+                own.push(Flaw::error(&[], message, "give each entry its own `connection`"));
+            }
+            flaws.extend(own.into_iter().map(|flaw| flaw.within(&grant.path(name))));
         }
     }
     flaws.extend(Kind::VARIANTS.iter().flat_map(|kind| (kind.checks().check_manifest)(manifest)));
     flaws
+}
+
+/// A secret lies in the stack's SSM, which no role of another account can read.
+fn check_secrets(name: &Name, identity: &Identity) -> Option<Flaw> {
+    let grants = || identity.grants.iter();
+    let secret = grants().find(|it| info(&it.party).secret_output.is_some())?;
+    let Grant { party, .. } = grants().find(|it| info(&it.party).reads_secrets)?;
+    if grants().any(|it| reads_secrets(it.connection())) {
+        return None;
+    }
+    let message =
+        "its token is kept in the stack's account, where the identity has no role to read it";
+    let hint = format!(
+        "make `{party}` a list, and add the entry `{{}}` for a role there; or give this block an identity of its own"
+    );
+    Some(Flaw::error(&[], message, hint).within(&secret.path(name)))
 }
 
 /// What a party cannot take of an identity's subjects.

@@ -8,6 +8,7 @@ mod publish;
 mod register;
 mod rotate;
 mod sweep;
+mod terraform;
 #[cfg(test)]
 mod tests;
 
@@ -17,7 +18,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use keywell_model::event::{
-    self, CheckReply, Event, Preview, PreviewRequest, ReplaceReply, Replacement, Survey,
+    self, CheckReply, Event, Preview, PreviewRequest, ReplaceReply, Replacement, Survey, Teardown,
 };
 use keywell_model::stack::{Stack, StageName};
 use keywell_model::{Name, Problem, Reason, Result};
@@ -196,6 +197,7 @@ pub(crate) async fn handle<S: Stage>(
             summary.into_reply()
         }
         Event::Preview(request) => Ok(json!(preview(stage, request, Viewer::Operator).await?)),
+        Event::Await(request) => Ok(json!(terraform::wait(&env.control, &request).await?)),
         Event::Survey(connection) => Ok(json!(Box::pin(stage.survey(&connection)).await)),
         Event::Check(connection) => Ok(json!(stage.check(&connection).await)),
         Event::Replace(replacement) => Ok(json!(stage.replace(&replacement).await)),
@@ -205,11 +207,31 @@ pub(crate) async fn handle<S: Stage>(
 
 /// For an event that came through the alias for plans.
 pub(crate) async fn handle_planner<S: Stage>(env: &Rc<Environment>, event: Value) -> Result<Value> {
-    let Event::Preview(request) = Event::parse(event, S::FOLLOWS)? else {
-        let hint = "invoke the function itself, with the rights to apply";
-        return Err(Problem::new(Reason::Denied, "this alias only gives plans", hint));
-    };
-    Ok(json!(preview(&S::new(env), request, Viewer::Planner).await?))
+    match Event::parse(event, S::FOLLOWS)? {
+        Event::Preview(request) => {
+            Ok(json!(preview(&S::new(env), request, Viewer::Planner).await?))
+        }
+        Event::Await(request) => Ok(json!(terraform::wait(&env.control, &request).await?)),
+        _ => {
+            let hint = "invoke the function itself, with the rights to apply";
+            Err(Problem::new(Reason::Denied, "this alias only gives plans", hint))
+        }
+    }
+}
+
+/// For an event that came through the alias for teardowns.
+pub(crate) async fn handle_teardown<S: Stage>(
+    env: &Rc<Environment>,
+    event: Value,
+    deadline: Instant,
+) -> Result<Value> {
+    let request = Teardown::parse(event)?;
+    if !request.is_due() {
+        return Ok(json!({}));
+    }
+    let left_behind =
+        Box::pin(terraform::tear_down(&S::new(env), &request.issuer, deadline)).await?;
+    Ok(json!({"leftBehind": left_behind}))
 }
 
 /// Revocations go first. A sweep, which nearly always finds none, looks only if all else fails.

@@ -25,7 +25,7 @@ pub(crate) fn is_passing(error: &Error) -> bool {
 
 /// As a container's first process, keywell would otherwise ignore these signals.
 #[cfg(unix)]
-async fn stop_request() -> io::Result<()> {
+pub(crate) async fn stop_request() -> io::Result<()> {
     let mut terminate = signal::unix::signal(signal::unix::SignalKind::terminate())?;
     tokio::select! {
         _ = terminate.recv() => Ok(()),
@@ -34,6 +34,6 @@ async fn stop_request() -> io::Result<()> {
 }
 
 #[cfg(not(unix))]
-async fn stop_request() -> io::Result<()> {
+pub(crate) async fn stop_request() -> io::Result<()> {
     signal::ctrl_c().await
 }

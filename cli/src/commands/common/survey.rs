@@ -1,13 +1,15 @@
-//! Who can get in: IAM is read with the user's credentials, and the parties through the stack.
+//! Who can get in: the user's own account is read with their credentials, and all else through the stack.
 
 use std::collections::BTreeSet;
 
 use futures_util::future::join_all;
-use keywell::audit::{Inventory, read_account};
+use keywell::audit::Inventory;
 use keywell::client::Stack;
 use keywell_model::Name;
+use keywell_model::event::Survey;
 use keywell_model::state::Status;
 use keywell_shared::party::Kind;
+use keywell_shared::party::aws::survey_own_account;
 
 use super::Context;
 
@@ -25,10 +27,13 @@ pub(crate) async fn of_issuer(context: &Context, status: &Status) -> Inventory {
 }
 
 pub(crate) async fn of_account(context: &Context, issuer: Option<&str>) -> Inventory {
-    match context.aws().await {
-        Ok(aws) => read_account(aws, issuer).await,
-        Err(error) => Inventory { unread: vec![error.problem], ..Inventory::default() },
-    }
+    let survey = match context.aws().await {
+        Ok(aws) => survey_own_account(aws, issuer).await,
+        Err(error) => error.problem.into(),
+    };
+    let mut inventory = Inventory::default();
+    inventory.add(&Kind::Aws.name(), survey, issuer);
+    inventory
 }
 
 /// Every stored connection, and those that the statuses name, which may have been deleted.
@@ -49,6 +54,6 @@ pub(crate) async fn add_parties(
     connections.retain(|name| Kind::built_in(name).is_none());
     let surveys = join_all(connections.iter().map(|name| stack.survey(name))).await;
     for (connection, survey) in connections.iter().zip(surveys) {
-        inventory.add(connection, survey, issuer);
+        inventory.add(connection, survey.unwrap_or_else(Survey::from), issuer);
     }
 }

@@ -22,22 +22,29 @@ const MAX_CONNECTION_BYTES: usize = 8192;
 
 /// The flags of every party.
 #[derive(Debug, clap::Args)]
-pub(super) struct PartyArgs {
+pub(super) struct NameArgs {
     /// A manifest that will use the connection, or a folder of them; may be repeated
     #[arg(long = "file", short, value_name = "FILE")]
     files: Vec<PathBuf>,
     /// The connection's name [default: the one in the manifests, or the party's]
     #[arg(long)]
     name: Option<Name>,
+    /// Replace the connection although its objects are at another server, where they then stay
+    #[arg(long)]
+    abandon: bool,
+}
+
+/// Those of a party that is reached at an address.
+#[derive(Debug, clap::Args)]
+pub(super) struct PartyArgs {
+    #[command(flatten)]
+    name: NameArgs,
     /// A PEM file with the party's CA, if that is a private one
     #[arg(long, value_name = "FILE")]
     ca: Option<PathBuf>,
     /// A signing algorithm that the party accepts, if it does not accept all; may be repeated
     #[arg(long = "algorithm", value_name = "ALG", value_parser = parse_algorithm)]
     algorithms: Vec<Algorithm>,
-    /// Replace the connection although its objects are at another server, where they then stay
-    #[arg(long)]
-    abandon: bool,
 }
 
 /// What every party's connection has, and what the manifests ask of it.
@@ -52,12 +59,21 @@ pub(super) struct Draft<S> {
 
 impl PartyArgs {
     pub(super) fn draft<S: DeserializeOwned>(&self, ui: &Ui, party: Kind) -> Result<Draft<S>> {
+        let draft = self.name.draft(ui, party)?;
+        let algorithms = Some(self.algorithms.clone()).filter(|listed| !listed.is_empty());
+        Ok(Draft { algorithms, ca_pem: read_ca(self.ca.as_deref())?, ..draft })
+    }
+}
+
+impl NameArgs {
+    pub(super) fn draft<S: DeserializeOwned>(&self, ui: &Ui, party: Kind) -> Result<Draft<S>> {
         let mut grants = Vec::new();
         for (manifest, _) in manifests::read(ui, &self.files, false)? {
             for (_, grant) in manifest.grants().filter(|(_, grant)| grant.party == party.name()) {
                 grants.push((grant.connection().clone(), grant.parse::<S>()?));
             }
         }
+        grants.retain(|(name, _)| Kind::built_in(name).is_none());
         let first = grants.first().map(|(name, _)| name);
         let name = self.name.as_ref().or(first).cloned().unwrap_or(party.name());
         let (own, others): (Vec<_>, Vec<_>) = grants.into_iter().partition(|(it, _)| *it == name);
@@ -67,15 +83,13 @@ impl PartyArgs {
         }
         if let Some(owner) = Kind::built_in(&name).map(|kind| kind.to_string().to_uppercase()) {
             let message = format!("the name `{name}` is taken by {owner} itself");
-            return Err(Error::usage(message, "pass another --name"));
+            return Err(Error::usage(message, "pass another --name, such as --name prod"));
         }
         if own.is_empty() && !self.files.is_empty() {
             ui.warn(&format!("no identity in the manifests uses the {party} connection `{name}`"));
         }
-        let algorithms = Some(self.algorithms.clone()).filter(|listed| !listed.is_empty());
         let uses = own.into_iter().map(|(_, grant)| grant).collect();
-        let (ca_pem, abandons) = (read_ca(self.ca.as_deref())?, self.abandon);
-        Ok(Draft { party, name, algorithms, ca_pem, abandons, uses })
+        Ok(Draft { party, name, algorithms: None, ca_pem: None, abandons: self.abandon, uses })
     }
 }
 

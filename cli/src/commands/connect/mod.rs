@@ -1,3 +1,4 @@
+mod aws;
 mod draft;
 mod grafana;
 mod key_source;
@@ -13,14 +14,15 @@ use crate::commands::common::Context;
 
 /// Check how keywell reaches a party, and store that in SSM
 ///
-/// A secret is read from a prompt or from stdin, never from a flag. Tailscale and Vault need none:
-/// by default, keywell proves itself to them with its own AWS identity.
+/// A secret is read from a prompt or from stdin, never from a flag. AWS, Tailscale and Vault need
+/// none: by default, keywell proves itself to them with its own AWS identity.
 #[derive(Debug, clap::Subcommand)]
 #[command(after_help = "\
 Examples:
   keywell connect tailscale -f home.yaml
   keywell connect vault --url https://vault.example.com:8200")]
 pub(crate) enum Command {
+    Aws(aws::Args),
     Tailscale(tailscale::Args),
     Vault(vault::Args),
     Grafana(grafana::Args),
@@ -35,8 +37,7 @@ Examples:
 
 // Does not compile until a new party has its subcommand, and so its file of flags.
 const _: fn(Kind) = |party| match party {
-    // The stack's own account needs no connection.
-    Kind::Aws => {}
+    Kind::Aws => _ = Command::Aws,
     Kind::Grafana => _ = Command::Grafana,
     Kind::Tailscale => _ = Command::Tailscale,
     Kind::Vault => _ = Command::Vault,
@@ -44,6 +45,7 @@ const _: fn(Kind) = |party| match party {
 
 pub(crate) async fn run(context: &Context, command: &Command) -> Result<()> {
     match command {
+        Command::Aws(args) => aws::run(context, args).await,
         Command::Tailscale(args) => tailscale::run(context, args).await,
         Command::Vault(args) => vault::run(context, args).await,
         Command::Grafana(args) => grafana::run(context, args).await,

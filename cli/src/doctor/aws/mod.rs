@@ -5,16 +5,15 @@ mod exchange;
 mod policy;
 mod thumbprint;
 
-use std::str::FromStr;
-
 use aws_config::{Region, SdkConfig};
 use aws_sdk_iam::types::Role;
 use jiff::Timestamp;
 use keywell_model::Result;
 use keywell_model::event::Access;
-use keywell_model::iam::{Policy, is_account_id};
+use keywell_model::iam::Policy;
 use keywell_shared::io::http::Http;
 use keywell_shared::io::sdk::SdkResult;
+use keywell_shared::party::aws::{RoleArn, provider_name};
 use keywell_shared::party::{Caller, Kind};
 
 use self::condition::Attempt;
@@ -70,49 +69,8 @@ pub(super) async fn examine(
         _ => None,
     };
     let caller = Caller { http, sdk: &aws, access: &Access::default(), token: token.secret() };
-    checks.push(exchange::attempt(&caller, role.text.clone(), created).await);
+    checks.push(exchange::attempt(&caller, role.to_string(), created).await);
     checks
-}
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct RoleArn {
-    text: String,
-    partition: String,
-    account: String,
-}
-
-impl RoleArn {
-    pub(super) fn as_str(&self) -> &str {
-        &self.text
-    }
-
-    fn name(&self) -> &str {
-        self.text.rsplit('/').next().unwrap_or_default()
-    }
-
-    fn provider_arn(&self, issuer: &str) -> String {
-        let Self { partition, account, .. } = self;
-        format!("arn:{partition}:iam::{account}:oidc-provider/{}", provider_name(issuer))
-    }
-}
-
-impl FromStr for RoleArn {
-    type Err = &'static str;
-
-    fn from_str(arn: &str) -> Result<Self, Self::Err> {
-        const FORM: &str =
-            "a role's ARN is arn:aws:iam::ACCOUNT:role/NAME, with a 12-digit account";
-        let ["arn", partition, "iam", "", account, resource] =
-            arn.splitn(6, ':').collect::<Vec<_>>()[..]
-        else {
-            return Err(FORM);
-        };
-        let path = resource.strip_prefix("role/").unwrap_or_default();
-        if !is_account_id(account) || path.is_empty() {
-            return Err(FORM);
-        }
-        Ok(Self { text: arn.into(), partition: partition.into(), account: account.into() })
-    }
 }
 
 /// What the user's credentials show of the role's account.
@@ -161,7 +119,7 @@ impl Account {
                 let (provider, provider_arn) = (provider_name(issuer), &arn.provider_arn(issuer));
                 let attempt = Attempt { token, provider, provider_arn };
                 checks.extend(policy::judge(policy, &attempt).into_iter().map(sts_rule));
-                trusts_itself = policy::trusts_itself(policy, &arn.text, &arn.account);
+                trusts_itself = policy::trusts_itself(policy, arn.as_str(), &arn.account);
             }
             Err(check) => checks.push(check.clone()),
         }
@@ -225,9 +183,9 @@ fn trust_policy(role: &Result<Option<Role>>, arn: &RoleArn) -> Result<Policy, Ch
         let hint = "correct the ARN: STS says `Not authorized` for a missing role too";
         return Err(Check::fail("role", message, hint));
     };
-    if role.arn != arn.text {
+    if role.arn != arn.as_str() {
         let message =
-            format!("the role's ARN is {}{}", quote(&role.arn), aside(&role.arn, &arn.text));
+            format!("the role's ARN is {}{}", quote(&role.arn), aside(&role.arn, arn.as_str()));
         return Err(Check::fail("role", message, "give the workload that ARN, with its path"));
     }
     let message = "the trust policy was not understood: it is not a JSON object";
@@ -267,10 +225,6 @@ fn client_id(client_ids: &[String], token: &Token) -> Check {
     let hint = "add it to the provider (`aws iam add-client-id-to-open-id-connect-provider`), or \
                 give the token an audience that the provider lists";
     Check::fail(NAME, message, hint)
-}
-
-fn provider_name(issuer: &str) -> &str {
-    issuer.strip_prefix("https://").unwrap_or(issuer)
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 mod preview;
 mod survey;
+mod terraform;
 
 use std::collections::BTreeSet;
 
@@ -11,7 +12,8 @@ use serde_json::Value;
 pub use self::preview::{
     Access, CheckReply, PLAN_ALIAS, Preview, PreviewRequest, ReplaceReply, Replacement,
 };
-pub use self::survey::{Survey, Trust};
+pub use self::survey::{Survey, Trust, concerns};
+pub use self::terraform::{Await, AwaitReply, TEARDOWN_ALIAS, Teardown};
 use crate::stack::layout::{self, decode_key};
 use crate::{Name, Problem, Reason, Result};
 
@@ -26,6 +28,7 @@ pub enum Event {
     },
     Issuer(Name),
     Preview(PreviewRequest),
+    Await(Await),
     Check(Name),
     Survey(Name),
     Replace(Replacement),
@@ -50,6 +53,8 @@ impl Event {
             member(issuer).map(Self::Issuer)
         } else if let Some(request) = members.remove("plan") {
             member(request).map(Self::Preview)
+        } else if let Some(request) = members.remove("await") {
+            member(request).map(Self::Await)
         } else if let Some(connection) = members.remove("check") {
             member(connection).map(Self::Check)
         } else if let Some(connection) = members.remove("survey") {

@@ -54,6 +54,8 @@ pub type ReplaceReply = Result<BTreeSet<Name>>;
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Access {
+    /// Whose server it leads to.
+    pub party: String,
     /// The credential's. Empty where the party has no such notion.
     pub scopes: Vec<String>,
     pub tags: Vec<String>,

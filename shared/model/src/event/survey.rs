@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::Problem;
@@ -10,8 +11,22 @@ use crate::Problem;
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Survey {
     pub trusts: Vec<Trust>,
+    /// The ARNs of IAM's OIDC providers, each with its issuer.
+    #[serde(default)]
+    pub providers: BTreeMap<String, String>,
     /// What could not be read, and so may let anyone in.
     pub unread: Vec<Problem>,
+}
+
+impl From<Problem> for Survey {
+    fn from(problem: Problem) -> Self {
+        Self { unread: vec![problem], ..Self::default() }
+    }
+}
+
+/// Whether what names `issuer`, or with an empty one names none, may take the tokens of `meant`.
+pub fn concerns(issuer: &str, meant: Option<&str>) -> bool {
+    issuer.is_empty() || meant.is_none_or(|meant| meant == issuer)
 }
 
 /// One way in for an issuer's tokens.
@@ -28,4 +43,10 @@ pub struct Trust {
     pub managed: bool,
     /// Whether keywell has made it refuse every token.
     pub closed: bool,
+    /// Whether the object itself shows that keywell has let go of it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub released: bool,
+    /// Its last use, or else its creation. Only IAM tells.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idle_since: Option<Timestamp>,
 }

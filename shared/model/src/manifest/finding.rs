@@ -101,8 +101,8 @@ impl Flaw {
 
     /// Puts `parent` in front of the path.
     #[must_use]
-    pub fn within(mut self, parent: &[&str]) -> Self {
-        self.path.splice(..0, parent.iter().map(|&segment| segment.to_owned()));
+    pub fn within(mut self, parent: &[impl AsRef<str>]) -> Self {
+        self.path.splice(..0, parent.iter().map(|segment| segment.as_ref().to_owned()));
         self
     }
 }

@@ -23,6 +23,9 @@ pub struct Grant<S = Settings> {
     /// The name of the block, which [`Grants`] fills in.
     #[serde(skip, default = "unnamed")]
     pub party: Name,
+    /// Where it stands in the block, if that is a list.
+    #[serde(skip)]
+    position: Option<usize>,
     /// The connection that reaches the party. Default: the party's name.
     connection: Option<Name>,
     /// The ID of an existing object to manage. It is never deleted.
@@ -52,6 +55,12 @@ impl<S> Grant<S> {
         self.connection.as_ref().unwrap_or(&self.party)
     }
 
+    /// Its path in the manifest.
+    pub fn path(&self, identity: &Name) -> Vec<String> {
+        let block = ["identities", identity.as_str(), self.party.as_str()].map(str::to_owned);
+        block.into_iter().chain(self.position.map(|it| it.to_string())).collect()
+    }
+
     /// The SSM name of one output. `stack` is the stack's `Name` parameter.
     pub fn parameter(&self, stack: &str, issuer: &Name, identity: &Name, field: &str) -> String {
         match self.parameters.get(field) {
@@ -64,17 +73,18 @@ impl<S> Grant<S> {
 impl Grant {
     /// The same grant, with the settings as its party's type.
     pub fn parse<S: DeserializeOwned>(&self) -> Result<Grant<S>> {
-        let Self { party, connection, adopt, deletion_policy, parameters, settings } = self.clone();
+        let Self { party, position, connection, adopt, deletion_policy, parameters, settings } =
+            self.clone();
         let settings = serde_json::from_value(settings.into()).map_err(|error| {
             let hint = "compare the manifest with `keywell schema`";
             Problem::new(Reason::InvalidManifest, error.to_string(), hint)
         })?;
-        Ok(Grant { party, connection, adopt, deletion_policy, parameters, settings })
+        Ok(Grant { party, position, connection, adopt, deletion_policy, parameters, settings })
     }
 }
 
-/// An identity's grants, in the order of their parties' names. A party may have several, one for
-/// each connection; they are then stored as a list.
+/// An identity's grants, in the order of their parties' names. A party's block may be a list, with
+/// one for each connection.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "BTreeMap<Name, Block>", into = "BTreeMap<Name, Block>")]
 pub struct Grants(Vec<Grant>);
@@ -91,6 +101,10 @@ impl Grants {
     pub fn at(&self, connection: &Name) -> Option<&Grant> {
         self.iter().find(|grant| grant.connection() == connection)
     }
+
+    pub fn of_party(&self, party: &Name) -> impl Iterator<Item = &Grant> {
+        self.iter().filter(move |grant| grant.party == *party)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -104,11 +118,13 @@ impl From<BTreeMap<Name, Block>> for Grants {
     fn from(blocks: BTreeMap<Name, Block>) -> Self {
         let mut all = Vec::new();
         for (party, block) in blocks {
-            let grants = match block {
-                Block::One(grant) => vec![grant],
-                Block::Many(grants) => grants,
-            };
-            all.extend(grants.into_iter().map(|grant| Grant { party: party.clone(), ..grant }));
+            let placed = |position, grant| Grant { party: party.clone(), position, ..grant };
+            match block {
+                Block::One(grant) => all.push(placed(None, grant)),
+                Block::Many(grants) => {
+                    all.extend((0..).map(Some).zip(grants).map(|(at, it)| placed(at, it)))
+                }
+            }
         }
         Self(all)
     }
@@ -117,7 +133,7 @@ impl From<BTreeMap<Name, Block>> for Grants {
 impl From<Grants> for BTreeMap<Name, Block> {
     fn from(Grants(all): Grants) -> Self {
         let block = |grants: &[Grant]| match grants {
-            [only] => Block::One(only.clone()),
+            [only] if only.position.is_none() => Block::One(only.clone()),
             several => Block::Many(several.to_vec()),
         };
         let by_party = all.chunk_by(|one, next| one.party == next.party);

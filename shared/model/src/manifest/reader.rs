@@ -1,7 +1,7 @@
 //! From a file's bytes to a manifest, or to everything that is wrong with it.
 
 use schemars::{Schema, SchemaGenerator};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::finding::{Finding, Flaw, MAX_FINDINGS, Severity};
 use super::{Document, Manifest, rules, shape, yaml};
@@ -24,7 +24,9 @@ pub struct Reader {
 /// The schemas of one party's blocks.
 pub struct Blocks {
     pub party: &'static str,
-    /// The block in an identity.
+    /// What an identity gets there.
+    pub description: &'static str,
+    /// The block in an identity, or one entry of it.
     pub grant: Schema,
     /// The block at the top, if the party has one.
     pub shared: Option<Schema>,
@@ -52,8 +54,12 @@ impl Reader {
         let blocks = blocks(&mut generator);
         let mut schema = generator.into_root_schema_for::<Manifest>().to_value();
         schema["patternProperties"][format!("^{}", shape::EXTENSION)] = true.into();
-        for Blocks { party, grant, shared } in blocks {
-            schema["$defs"]["Identity"]["properties"][party] = grant.into();
+        for Blocks { party, description, grant, shared } in blocks {
+            let list = json!({"type": "array", "items": grant, "minItems": 1});
+            schema["$defs"]["Identity"]["properties"][party] = json!({
+                "description": format!("{description} A list has one for each connection."),
+                "anyOf": [grant, list, {"type": "null"}],
+            });
             if let Some(shared) = shared {
                 schema["properties"][party] = shared.into();
             }

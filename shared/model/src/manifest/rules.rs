@@ -11,6 +11,8 @@ use crate::{Name, Period};
 
 const MAX_IDENTITIES: usize = 500;
 const MAX_MINT_RULES: usize = 100;
+/// A run logs in to each, and reads them all at once.
+const MAX_CONNECTIONS: usize = 100;
 /// IAM takes a provider URL, and OpenID Connect a subject, of up to this length.
 pub(super) const MAX_CLAIM_BYTES: usize = 255;
 const MAX_PATH_BYTES: usize = 128;
@@ -58,6 +60,12 @@ impl Rules<'_> {
         }
         self.flaws.extend(Flaw::limit(&["identities"], identities.len(), MAX_IDENTITIES));
         self.flaws.extend(Flaw::limit(&["mint"], mint.len(), MAX_MINT_RULES));
+        let connections = self.manifest.connections().len();
+        if connections > MAX_CONNECTIONS {
+            let message =
+                format!("they use {connections} connections, and the limit is {MAX_CONNECTIONS}");
+            self.error(&["identities"], message, "spread them over several issuers");
+        }
     }
 
     fn key_source(&mut self) {

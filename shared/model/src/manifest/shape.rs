@@ -40,7 +40,7 @@ struct Walk<'a> {
 impl<'a> Walk<'a> {
     /// `label` is the text that introduces the node: its field's name, if it has one.
     fn value(&mut self, node: &Node, label: &Range<usize>, schema: &'a Value) -> Option<Value> {
-        let expected = Expected::of(schema, self.definitions);
+        let expected = Expected::of(schema, self.definitions, &node.content);
         let schema = expected.schema;
         match (&node.content, expected.kind) {
             (_, Kind::Any) => Some(untyped(node)),
@@ -55,6 +55,9 @@ impl<'a> Walk<'a> {
                 self.refuse(label, "it has no value", "give it one, or remove the line")
             }
             (Content::Map(fields), Kind::Object) => self.map(fields, label, schema),
+            (Content::List(items), Kind::Array) if items.is_empty() && schema["minItems"] == 1 => {
+                self.refuse(label, "the list is empty", "give it an entry, or remove the line")
+            }
             (Content::List(items), _) if expected.may_be("array") => {
                 self.list(items, &schema["items"])
             }
@@ -244,15 +247,20 @@ enum Kind {
 }
 
 impl<'a> Expected<'a> {
-    fn of(schema: &'a Value, definitions: &'a Value) -> Self {
+    /// Where a list is one of two forms, `written` decides which is expected.
+    fn of(schema: &'a Value, definitions: &'a Value, written: &Content) -> Self {
         if let Some(definition) = schema["$ref"].as_str().and_then(|to| to.strip_prefix("#/$defs/"))
         {
-            return Self { definition, ..Self::of(&definitions[definition], definitions) };
+            return Self { definition, ..Self::of(&definitions[definition], definitions, written) };
         }
-        if let [inner, null] = one_or_many(&schema["anyOf"])
+        if let [usual, others @ .., null] = one_or_many(&schema["anyOf"])
             && null["type"] == "null"
         {
-            return Self { optional: true, ..Self::of(inner, definitions) };
+            let list = others.first().filter(|_| matches!(written, Content::List(_)));
+            return Self {
+                optional: true,
+                ..Self::of(list.unwrap_or(usual), definitions, written)
+            };
         }
         let untyped = if choices(schema).is_empty() { Kind::Any } else { Kind::String };
         let kind = strings(&schema["type"]).find_map(|name| name.parse().ok()).unwrap_or(untyped);

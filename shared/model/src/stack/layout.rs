@@ -131,6 +131,22 @@ pub fn expiry_parameter(stack: &str, issuer: &Name) -> String {
     format!("{}/expire-after", issuer_parameters(stack, issuer))
 }
 
+/// An output of the issuer as a whole. Those at a party's usual connection lie directly under it.
+pub fn shared_parameter(
+    stack: &str,
+    issuer: &Name,
+    party: &Name,
+    connection: &Name,
+    field: &str,
+) -> String {
+    let root = issuer_parameters(stack, issuer);
+    if connection == party {
+        format!("{root}/{field}")
+    } else {
+        format!("{root}/connections/{connection}/{field}")
+    }
+}
+
 pub fn mint_url_parameter(stack: &str) -> String {
     format!("/{stack}/mint-url")
 }

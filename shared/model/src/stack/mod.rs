@@ -27,11 +27,15 @@ pub struct Stack {
     pub partition: String,
     pub account: String,
     pub region: String,
+    /// What ends the names of AWS's hosts in the partition.
+    pub url_suffix: String,
     pub control_bucket: String,
     pub public_bucket: String,
     /// Has no trailing slash.
     pub base_url: String,
     pub manages_public_access: bool,
+    /// That of the stack's own CloudFront distribution.
+    pub distribution_arn: Option<String>,
     pub has_mint: bool,
     /// Has no trailing slash.
     pub extra_parameter_prefix: Option<String>,

@@ -11,6 +11,7 @@ mod registered;
 mod revocation;
 mod status;
 mod suspension;
+mod verdict;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};

@@ -35,7 +35,7 @@ pub(super) struct Target<'a> {
 
 impl<'a> Target<'a> {
     pub(super) fn new(pair: &'a Pair<'a, Aws>, current: &'a Role) -> Result<Self> {
-        let stack = pair.scope.stack;
+        let (stack, account) = (pair.scope.stack, &pair.shared.account);
         let mut names = pair
             .current
             .map(|role| role.name.clone())
@@ -44,13 +44,19 @@ impl<'a> Target<'a> {
         let name = names.find(|name| role::address(name) == pair.address).unwrap_or_default();
         let path = role::workload_path(stack);
         check_manageable(pair, &path)?;
-        let arn = stack.iam_arn(&format!("role{path}{name}"));
+        let arn = account.arn(&format!("role{path}{name}"));
         let audience = audiences(pair, current).remove(0);
         let outputs = AwsOutputs { role_arn: arn, audience };
         let mut target = Self {
             pair,
             current,
-            role: Role { name, path, marker: pair.marker.clone(), ..Role::default() },
+            role: Role {
+                account: account.clone(),
+                name,
+                path,
+                marker: pair.marker.clone(),
+                ..Role::default()
+            },
             resource: Resource::new(&current.id, pair.ownership, outputs),
             disarmed: BTreeMap::new(),
             problem: None,
@@ -95,7 +101,7 @@ impl<'a> Target<'a> {
     }
 
     fn plan_boundary(&mut self) {
-        let (present, stacks) = (&self.current.boundary, &self.pair.scope.stack.role_boundary_arn);
+        let (present, stacks) = (&self.current.boundary, &self.pair.shared.account.boundary);
         self.resource.own.insert(boundary(stacks));
         // Unless the role is known to have had the stack's, this may be the stack's last one.
         let is_others =
@@ -113,7 +119,9 @@ impl<'a> Target<'a> {
 
     fn plan_inline(&mut self) {
         let Pair { scope, desired, .. } = self.pair;
-        let Custody { readable, unseen, .. } = self.pair.custody();
+        let account = &self.pair.shared.account;
+        let Custody { readable, unseen, .. } =
+            if account.is_spoke { Custody::default() } else { self.pair.custody() };
         let allowed =
             self.current.inline_policy(SECRETS_POLICY).condition_values(PARAMETER_CONTEXT);
         let may_read = |name: &String| {
@@ -124,9 +132,12 @@ impl<'a> Target<'a> {
         let stated = desired.grant.settings.inline_policy.as_ref().map(policy::inline);
         self.resource.own.extend(stated.iter().flat_map(Policy::denies).map(deny));
         let own = [
-            (GUARD_POLICY, Some(guard::policy(scope.stack, scope.url, secrets))),
+            (GUARD_POLICY, Some(guard::policy(scope.stack, account, scope.url, secrets))),
             (STATED_POLICY, stated),
-            (OUTPUTS_POLICY, Some(policy::read_outputs(scope, &desired.name))),
+            (
+                OUTPUTS_POLICY,
+                (!account.is_spoke).then(|| policy::read_outputs(scope, &desired.name)),
+            ),
             (
                 SECRETS_POLICY,
                 (!secrets.is_empty()).then(|| policy::read_parameters(scope.stack, secrets)),
@@ -230,10 +241,10 @@ pub(super) fn released(scope: &Scope<'_>, role: &Role) -> Role {
         }
     }
     // IAM lets keywell put no policy under someone else's boundary.
-    if role.boundary == scope.stack.role_boundary_arn
+    if role.boundary == role.account.boundary
         && let Some(present) = role.inline.get_mut(GUARD_POLICY)
     {
-        let closed = guard::policy(scope.stack, scope.url, &BTreeSet::new());
+        let closed = guard::policy(scope.stack, &role.account, scope.url, &BTreeSet::new());
         *present = policy::with_denies(&closed, present.denies().filter(|&it| !guard::has(it)));
     }
     role
@@ -247,7 +258,7 @@ pub(super) fn keeps_audiences(pair: &Pair<'_, Aws>) -> bool {
 /// At least one. The first is for workloads to use.
 fn audiences(pair: &Pair<'_, Aws>, current: &Role) -> Vec<String> {
     let usual = pair.desired.grant.settings.audience();
-    let mut kept = Principal::new(pair.scope.stack, pair.scope.url).audiences(&current.trust);
+    let mut kept = Principal::new(&pair.shared.account, pair.scope.url).audiences(&current.trust);
     if !keeps_audiences(pair) || kept.is_empty() {
         return vec![usual.to_owned()];
     }
@@ -260,17 +271,16 @@ fn check_manageable(pair: &Pair<'_, Aws>, path: &str) -> Result<()> {
     let Some(role) = pair.current else { return Ok(()) };
     let refuse = |why: String| {
         let hint = "leave the role where it is managed now, and ask only for the provider with `aws: {}` at the top";
-        Err(Problem::new(Reason::Foreign, format!("{} {why}", role::describe(&role.name)), hint))
+        Err(Problem::new(Reason::Foreign, format!("{} {why}", role.title()), hint))
     };
     let is_new = pair.recorded.is_none() && !role.marker.starts_with(&pair.scope.marker);
-    let principal = Principal::new(pair.scope.stack, pair.scope.url);
+    let principal = Principal::new(&pair.shared.account, pair.scope.url);
     let doors =
         role.trust.statements().filter(|&it| principal.is_alone_in(it) && lets_tokens_in(it));
     let callers = BTreeSet::from_iter(doors.map(|it| principal.selection(it)));
     if role.path != path {
         refuse(format!("lies outside {path}, where keywell has no rights"))
-    } else if is_new && !["", &pair.scope.stack.role_boundary_arn].contains(&role.boundary.as_str())
-    {
+    } else if is_new && !["", &pair.shared.account.boundary].contains(&role.boundary.as_str()) {
         refuse(format!("has the boundary {}, which the stack's would replace", role.boundary))
     } else if is_new && callers.len() > 1 {
         refuse("has statements for several of the issuer's subjects or audiences".to_owned())

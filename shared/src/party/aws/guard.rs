@@ -11,12 +11,19 @@ use keywell_model::stack::{PARAMETER_CONTEXT, SECRETS_TAG, STACK_TAG, Stack};
 use serde_json::{Value, json};
 use url::Url;
 
+use super::account::Account;
+
 /// Begins the `Sid` of each statement, which tells it from one that someone has added.
 const SID: &str = "Keywell";
 const CHANGE_DNS: &str = "route53:ChangeResourceRecordSets";
 
 /// `own_secrets` are the names of the parameters that the role may decrypt.
-pub(super) fn policy(stack: &Stack, issuer_url: &str, own_secrets: &BTreeSet<String>) -> Policy {
+pub(super) fn policy(
+    stack: &Stack,
+    account: &Account,
+    issuer_url: &str,
+    own_secrets: &BTreeSet<String>,
+) -> Policy {
     let is_tagged = |tag| json!({"StringLike": {format!("aws:ResourceTag/{tag}"): "*"}});
     let mut others_secrets = is_tagged(SECRETS_TAG);
     if !own_secrets.is_empty() {
@@ -25,7 +32,7 @@ pub(super) fn policy(stack: &Stack, issuer_url: &str, own_secrets: &BTreeSet<Str
     }
     let own_buckets = [&stack.control_bucket, &stack.public_bucket].map(|name| format!("{name}/*"));
     let control_buckets = ["input", "state", "status", "recovery"]
-        .map(|folder| format!("*-control-{}-*/{folder}/*", stack.account));
+        .map(|folder| format!("*-control-{}-*/{folder}/*", account.id));
     let objects = own_buckets.iter().chain(&control_buckets).map(|name| stack.s3_arn(name));
     let documents = [DISCOVERY_PATH, KEY_SET_PATH].map(|path| stack.s3_arn(&format!("*/{path}")));
     let statements = [
@@ -76,8 +83,12 @@ mod tests {
 
     #[test]
     fn dns_is_guarded_for_the_host_and_the_zones_above_it() {
-        let guard =
-            policy(&Stack::example(), "https://ID.eu.example.com:8443/home", &BTreeSet::new());
+        let guard = policy(
+            &Stack::example(),
+            &Account::default(),
+            "https://ID.eu.example.com:8443/home",
+            &BTreeSet::new(),
+        );
         let names = guard.condition_values("RecordNames");
         let hosts = ["id.eu.example.com", "*.id.eu.example.com", "id.example", "*.id.example"];
         assert_eq!(names, [&hosts[..], &["eu.example.com", "example.com"]].concat());

@@ -15,6 +15,7 @@ use keywell_model::iam::Policy;
 use keywell_model::stack::MARKER_TAG;
 use keywell_model::{Period, Problem, Reason, Result};
 
+use super::account::Account;
 use super::provider::Provider;
 use super::role::{Edit, Role};
 use crate::io::sdk::{self, SdkResult, unbuildable};
@@ -41,6 +42,10 @@ impl Iam {
             new_roles: RefCell::default(),
             has_new_provider: Cell::default(),
         }
+    }
+
+    pub(super) fn client(&self) -> &Client {
+        &self.client
     }
 
     pub(super) async fn provider(&self, arn: &str) -> Result<Option<Provider>> {
@@ -128,13 +133,19 @@ impl Iam {
     }
 
     /// Its policies are read only if it lies under `path`.
-    pub(super) async fn role(&self, name: &str, path: &str) -> Result<Option<Role>> {
+    pub(super) async fn role(
+        &self,
+        account: &Account,
+        name: &str,
+        path: &str,
+    ) -> Result<Option<Role>> {
         let Some(role) = self.get_role(name).await? else {
             return Ok(None);
         };
         let tags = role.tags().iter().filter(|tag| tag.key != MARKER_TAG);
         let seconds = role.max_session_duration.map(|it| it.unsigned_abs().into());
         let mut role = Role {
+            account: account.clone(),
             marker: marker(role.tags()),
             tags: tags.map(|tag| (tag.key.clone(), tag.value.clone())).collect(),
             max_session: seconds.map(Period::from_secs),

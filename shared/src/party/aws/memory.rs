@@ -8,8 +8,9 @@ use keywell_model::state::Resource;
 use serde_json::json;
 
 use super::Aws;
+use super::account::Account;
 use super::plan::Write;
-use super::provider::{Account, Provider, RELEASED, Users};
+use super::provider::{Findings, Provider, RELEASED, Users};
 use super::role::{self, Edit, Role};
 use super::trust::Principal;
 use crate::party::contract::{Observed, Scope};
@@ -26,7 +27,14 @@ impl Iam {
     fn create(&mut self, role: Role) -> String {
         self.made += 1;
         let id = format!("AROA{}", self.made);
-        assert!(self.roles.insert(role.name.clone(), Role { id: id.clone(), ..role }).is_none());
+        assert!(
+            self.roles
+                .insert(
+                    role.name.clone(),
+                    Role { account: Account::of(&Stack::example()), id: id.clone(), ..role }
+                )
+                .is_none()
+        );
         id
     }
 
@@ -57,8 +65,12 @@ impl Server for Iam {
     fn observe(&self, _: &Scope<'_>) -> Observed<Aws> {
         let roles = self.roles.iter().map(|(name, role)| (name.clone(), role.trust.clone()));
         let users = Ok(Users { roles: roles.collect(), ..Users::default() });
-        let shared =
-            Account { provider: Ok(self.provider.clone()), users, documents: BTreeMap::new() };
+        let shared = Findings {
+            account: Account::of(&Stack::example()),
+            provider: Ok(self.provider.clone()),
+            users,
+            documents: BTreeMap::new(),
+        };
         Observed { shared, found: self.roles.values().cloned().map(Role::found).collect() }
     }
 
@@ -107,7 +119,7 @@ impl Console for Iam {
     fn plant(&mut self, url: &str, subject: &str) -> String {
         let (stack, name) = (Stack::example(), format!("theirs-{}", self.made));
         let audiences = ["ci", super::DEFAULT_AUDIENCE].map(str::to_owned);
-        let trust = Policy::of([Principal::new(&stack, url).statement(
+        let trust = Policy::of([Principal::new(&Account::of(&stack), url).statement(
             &[subject.to_owned()],
             &audiences,
             &BTreeMap::new(),

@@ -1,4 +1,6 @@
-//! AWS IAM: one OIDC provider for the issuer, and one role for each identity.
+//! AWS IAM: one OIDC provider for the issuer, and one role for each identity, in each account.
+
+mod account;
 
 mod boundary;
 mod claims;
@@ -15,6 +17,7 @@ mod role;
 mod rules;
 mod settings;
 mod sts;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod trust;
@@ -24,19 +27,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use keywell_model::event::Access;
+use keywell_model::event::{Access, Survey};
 use keywell_model::iam::Policy;
 use keywell_model::state::{Keyring, Lifecycle, Published, Record, Resource};
-use keywell_model::{Name, Result};
-use serde::de::IgnoredAny;
+use keywell_model::{Name, Problem, Reason, Result};
 
+use self::account::{Account, Destination};
+pub use self::account::{AwsConnection, RoleArn, provider_name};
 use self::iam::{Iam, Trusting};
 use self::plan::Write;
-pub use self::policy::GUARD_POLICY;
-use self::provider::{Account, RELEASED, Users};
+
+use self::provider::{Findings, RELEASED, Users};
 use self::role::Role;
-pub use self::role::describe as describe_role;
 pub use self::settings::{AwsOutputs, AwsSettings, DEFAULT_AUDIENCE, audiences};
+pub use self::survey::survey_own_account;
 use self::trust::Principal;
 pub use self::trust::{is_suspension, trust_statement};
 use crate::io::Environment;
@@ -47,33 +51,44 @@ use crate::party::contract::{
 
 pub(crate) struct Aws {
     env: Rc<Environment>,
+    account: Account,
     iam: Iam,
     workload_roles: Cache<Trusting>,
     all_roles: Cache<Trusting>,
     /// By ARN: the boundary, and the managed policies that manifests name.
     documents: RefCell<BTreeMap<String, Rc<Cache<Policy>>>>,
-    /// The URL of each of the stack's issuers, and the audiences that it asks for.
-    issuers: Cache<BTreeMap<Name, (String, BTreeSet<String>)>>,
+    issuers: Cache<BTreeMap<Name, Wishes>>,
 }
 
+/// An issuer's URL, and by connection the audiences that it asks for.
+type Wishes = (String, BTreeMap<Name, BTreeSet<String>>);
+
 impl Party for Aws {
-    type Connection = IgnoredAny;
+    type Connection = Destination;
     type Outputs = AwsOutputs;
 
-    async fn connect(services: &Services, _: IgnoredAny) -> Result<(Self, Access)> {
+    async fn connect(services: &Services, destination: Destination) -> Result<(Self, Access)> {
         let env = Rc::clone(&services.cloud()?.env);
         let (workload_roles, all_roles, documents, issuers) = Default::default();
-        let iam = Iam::new(&env.sdk);
-        Ok((Self { env, iam, workload_roles, all_roles, documents, issuers }, Access::default()))
+        let (account, sdk) = match destination {
+            Destination::Own { .. } => (Account::of(&env.stack), env.sdk.clone()),
+            Destination::Spoke(connection) => connection.enter(&env.stack, &env.sdk).await?,
+        };
+        let iam = Iam::new(&sdk);
+        let aws = Self { env, account, iam, workload_roles, all_roles, documents, issuers };
+        if aws.account.is_spoke {
+            aws.check_boundary().await?;
+        }
+        Ok((aws, Access::default()))
     }
 
     fn server(&self) -> Option<String> {
-        None
+        self.account.is_spoke.then(|| self.account.id.clone())
     }
 
     async fn observe(&self, query: &Query<'_, Self>) -> Result<Observed<Self>> {
         let scope = query.scope;
-        let arn = Principal::new(scope.stack, scope.url).arn;
+        let arn = Principal::new(&self.account, scope.url).arn;
         let documents = Box::pin(self.stated_documents(query.desired));
         let (provider, roles, documents) =
             tokio::join!(self.iam.provider(&arn), self.roles(query, &arn), documents);
@@ -84,7 +99,10 @@ impl Party for Aws {
             Ok(Users::default())
         };
         let found = roles.into_values().flatten().collect();
-        Ok(Observed { shared: Account { provider, users, documents }, found })
+        Ok(Observed {
+            shared: Findings { account: self.account.clone(), provider, users, documents },
+            found,
+        })
     }
 
     async fn apply(&self, write: &Write) -> Result<Option<Resource>> {
@@ -92,7 +110,7 @@ impl Party for Aws {
         match write {
             Write::CreateProvider { url, audiences } => {
                 if !iam.create_provider(url, audiences, &stack.marker()).await? {
-                    iam.add_audiences(&Principal::new(stack, url).arn, audiences).await?;
+                    iam.add_audiences(&Principal::new(&self.account, url).arn, audiences).await?;
                 }
             }
             Write::AddAudiences { arn, audiences } => iam.add_audiences(arn, audiences).await?,
@@ -111,6 +129,10 @@ impl Party for Aws {
         Ok(None)
     }
 
+    async fn survey(&self) -> Result<Survey> {
+        Ok(survey::read(self.iam.client(), &self.account, None).await)
+    }
+
     async fn exchange(caller: &Caller<'_>, outputs: AwsOutputs) -> Result<Verdict> {
         Ok(sts::assume(caller.sdk, &outputs.role_arn, caller.token).await)
     }
@@ -120,6 +142,17 @@ impl Party for Aws {
 type Roles = BTreeMap<String, Option<Found<Role>>>;
 
 impl Aws {
+    /// A read that fails is reported where it matters, and must not hold up a suspension.
+    async fn check_boundary(&self) -> Result<()> {
+        let arn = &self.account.boundary;
+        if self.document(arn).await.is_ok_and(|policy| policy.statements().next().is_none()) {
+            let message = format!("the spoke has no policy {arn} to be its roles' boundary");
+            let hint = "pass the RoleBoundaryArn of the spoke's stack to `keywell connect aws`, as --boundary-arn";
+            return Err(Problem::new(Reason::NotFound, message, hint));
+        }
+        Ok(())
+    }
+
     /// Those that are recorded or desired, and the workloads' roles that trust `provider`.
     async fn roles(&self, query: &Query<'_, Self>, provider: &str) -> Result<Roles> {
         let &Query { scope, desired, freshness } = query;
@@ -143,7 +176,7 @@ impl Aws {
                 .or_else(|| desired.iter().find(|it| owner.iter().any(|o| o.identity == it.name)))
         };
         let read = async |(address, name): (String, String)| {
-            let found = match self.iam.role(&name, path).await {
+            let found = match self.iam.role(&self.account, &name, path).await {
                 Ok(Some(mut role)) => {
                     if let Some(desired) = identity_of(&role) {
                         self.read_documents(&mut role, desired).await;
@@ -155,7 +188,7 @@ impl Aws {
                     address: address.clone(),
                     id: recorded.get(&address).map(ToString::to_string).unwrap_or_default(),
                     marker: String::new(),
-                    title: role::describe(&name),
+                    title: self.account.role_title(&name),
                     object: Err(problem),
                 }),
             };
@@ -170,28 +203,29 @@ impl Aws {
             .attached
             .iter()
             .filter(|&arn| !stated.into_iter().flatten().any(|it| it.eq_ignore_ascii_case(arn)));
-        let boundary = Some(&role.boundary)
-            .filter(|&arn| !arn.is_empty() && *arn != self.env.stack.role_boundary_arn);
+        let boundary =
+            Some(&role.boundary).filter(|&arn| !arn.is_empty() && *arn != self.account.boundary);
         for arn in attached.chain(boundary) {
             role.documents.insert(arn.clone(), Box::pin(self.iam.document(arn)).await);
         }
     }
 
-    /// No write depends on these, so one read serves a whole run.
     async fn stated_documents(
         &self,
         desired: &[Desired<Self>],
     ) -> BTreeMap<String, Result<Rc<Policy>>> {
-        let stack = &self.env.stack;
         let stated = desired.iter().flat_map(|it| it.grant.settings.policies.iter().flatten());
-        let stated = stated.filter(|arn| settings::is_attachable(stack, arn));
+        let stated = stated.filter(|arn| self.account.can_attach(arn));
         let arns =
-            BTreeSet::from_iter(stated.chain(desired.first().map(|_| &stack.role_boundary_arn)));
-        let read = async |arn: &String| {
-            let cache = Rc::clone(self.documents.borrow_mut().entry(arn.clone()).or_default());
-            (arn.clone(), cache.get(Freshness::Cached, self.iam.document(arn)).await)
-        };
+            BTreeSet::from_iter(stated.chain(desired.first().map(|_| &self.account.boundary)));
+        let read = async |arn: &String| (arn.clone(), self.document(arn).await);
         stream::iter(arns).map(read).buffered(OVERLAP).collect().await
+    }
+
+    /// No write depends on it, so one read serves a whole run.
+    async fn document(&self, arn: &str) -> Result<Rc<Policy>> {
+        let cache = Rc::clone(self.documents.borrow_mut().entry(arn.to_owned()).or_default());
+        cache.get(Freshness::Cached, self.iam.document(arn)).await
     }
 
     async fn users(&self, query: &Query<'_, Self>, provider: &str, known: &Roles) -> Result<Users> {
@@ -199,7 +233,11 @@ impl Aws {
         let issuers = self.issuers.get(freshness, self.read_issuers()).await?;
         let others =
             issuers.iter().filter(|(name, (url, _))| *name != scope.issuer && url == scope.url);
-        let audiences = others.flat_map(|(_, (_, audiences))| audiences.clone()).collect();
+        let audiences = others
+            .filter_map(|(_, (_, all))| all.get(scope.connection))
+            .flatten()
+            .cloned()
+            .collect();
         let listed = self.all_roles.get(freshness, self.iam.roles_by_provider("/")).await?;
         let listed = listed.get(provider).into_iter().flatten();
         let mut roles: BTreeMap<_, _> =
@@ -210,7 +248,7 @@ impl Aws {
     }
 
     /// An issuer with no usable copy of its keyring is left out. Its roles speak for it.
-    async fn read_issuers(&self) -> Result<BTreeMap<Name, (String, BTreeSet<String>)>> {
+    async fn read_issuers(&self) -> Result<BTreeMap<Name, Wishes>> {
         let control = &self.env.control;
         let read = async |issuer: Name| {
             let keyring = match control.read::<Published>(&issuer).await {

@@ -5,19 +5,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use jiff::Timestamp;
 use keywell_model::change::{Action, Change};
 use keywell_model::iam::Statement;
-use keywell_model::state::{Claim, Ownership, Resource};
+use keywell_model::state::{Ownership, Resource};
 use keywell_model::text::join;
 use keywell_model::{Name, Problem, Result};
 
 use super::desired::{self, Target};
 use super::policy::{self, FOREVER, SESSIONS_POLICY};
-use super::provider::{self, Account};
+use super::provider::{self, Findings};
 use super::role::{self, Edit, Role, Trust};
 use super::settings;
 use super::trust::Principal;
 use super::{Aws, trust};
 use crate::party::contract::{
-    Desired, Disposal, ObjectPlan, Pair, Pairing, Planner, Removal, Scope, Step, Writes,
+    Desired, Disposal, ObjectPlan, Observed, Pair, Pairing, Planner, Removal, Scope, Step, Writes,
 };
 
 #[derive(Debug)]
@@ -47,7 +47,7 @@ pub(crate) enum Write {
 }
 
 impl Planner for Aws {
-    type Shared = Account;
+    type Shared = Findings;
     type Object = Role;
     type Write = Write;
 
@@ -59,6 +59,11 @@ impl Planner for Aws {
         settings::role_names(scope, desired).iter().map(|name| role::address(name)).collect()
     }
 
+    /// An account's ID never changes.
+    fn recognises(_: &Scope<'_>, _: &Observed<Self>) -> bool {
+        false
+    }
+
     fn plan_shared(plan: &mut ObjectPlan<Write>, pairing: &Pairing<'_, Self>) -> Result<()> {
         provider::plan(plan, pairing)
     }
@@ -68,14 +73,14 @@ impl Planner for Aws {
         let target = Target::new(pair, pair.current.unwrap_or(&blank))?;
         let Target { role: desired, resource, disarmed, problem, .. } = &target;
         let edit = |edit| Write::Edit(desired.name.clone(), edit);
-        plan.claims.push(Claim::new("role name", &pair.address));
+        plan.claims.push(pair.shared.account.role_claim(&pair.address));
         plan.resource = Some(resource.clone());
         let notices = [provider::lacks_audience(pair, &target.audience()), target.missing_policy()];
         plan.notice = Problem::merge(notices.into_iter().flatten());
 
         let Some(current) = pair.current else {
             desired.check_size()?;
-            let change = Change::new(Action::Create, role::describe(&desired.name));
+            let change = Change::new(Action::Create, desired.title());
             let audience = pair.desired.grant.settings.audience();
             let claims = pair.desired.grant.settings.claims.iter().flatten();
             let change =
@@ -106,7 +111,7 @@ impl Planner for Aws {
 
     fn remove(scope: &Scope<'_>, removal: &Removal<'_, Self>) -> Writes<Self> {
         let role = removal.object;
-        let change = |action| Change::new(action, role::describe(&role.name));
+        let change = |action| Change::new(action, role.title());
         if removal.disposal == Disposal::Delete {
             return vec![(change(Action::Delete), Write::DeleteRole(Box::new(role.clone())))];
         }
@@ -122,14 +127,14 @@ impl Planner for Aws {
     /// Its sessions are all denied, since IAM goes on giving out new ones for a while. A role that
     /// has other callers too must go on serving those.
     fn close(scope: &Scope<'_>, _: &str, role: &Role, ownership: Ownership) -> Writes<Self> {
-        let principal = Principal::new(scope.stack, scope.url);
+        let principal = Principal::new(&role.account, scope.url);
         let is_shared = ownership == Ownership::Adopted
             && role.trust.statements().any(|it| it.allows() && !principal.is_alone_in(it));
         let mut edits = Vec::new();
         if !is_shared && !policy::ends_sessions(&role.inline_policy(SESSIONS_POLICY), FOREVER) {
             // IAM lets keywell put a policy only under the stack's boundary.
             if role.boundary.is_empty() {
-                edits.push(Edit::Boundary(scope.stack.role_boundary_arn.clone()));
+                edits.push(Edit::Boundary(role.account.boundary.clone()));
             }
             edits.push(Edit::PutInline(SESSIONS_POLICY.to_owned(), policy::sessions(FOREVER)));
         }
@@ -150,8 +155,7 @@ impl Planner for Aws {
         if role.created_at > cutoff || policy::ends_sessions(&present, cutoff) {
             return Vec::new();
         }
-        let change =
-            Change::new(Action::Delete, format!("sessions of {}", role::describe(&role.name)));
+        let change = Change::new(Action::Delete, format!("sessions of {}", role.title()));
         let edit = Edit::PutInline(SESSIONS_POLICY.to_owned(), policy::sessions(cutoff));
         vec![(change.note("workloads must assume it again"), Write::Edit(role.name.clone(), edit))]
     }

@@ -14,7 +14,7 @@ use crate::party::contract::Scope;
 /// The names of a role's inline policies.
 pub(super) const STATED_POLICY: &str = "keywell";
 pub(super) const SECRETS_POLICY: &str = "keywell-secrets";
-pub const GUARD_POLICY: &str = "keywell-guard";
+pub(super) const GUARD_POLICY: &str = "keywell-guard";
 pub(super) const SESSIONS_POLICY: &str = "keywell-sessions";
 pub(super) const OUTPUTS_POLICY: &str = "keywell-outputs";
 /// As a cutoff, it denies every session of a suspended role. The year is 9999.

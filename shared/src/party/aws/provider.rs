@@ -10,6 +10,7 @@ use keywell_model::state::{Ownership, Resource};
 use keywell_model::text::join;
 use keywell_model::{Problem, Reason, Result};
 
+use super::account::Account;
 use super::plan::Write;
 use super::trust::Principal;
 use super::{Aws, desired, settings};
@@ -18,7 +19,9 @@ use crate::party::contract::{Disposal, ObjectPlan, Pair, Pairing, Scope, Step};
 /// The marker of a provider that its maker has left to other users. The last stack to go deletes it.
 pub(super) const RELEASED: &str = "keywell-released";
 
-pub(crate) struct Account {
+/// What is read of an account, besides the issuer's roles.
+pub(crate) struct Findings {
+    pub(super) account: Account,
     pub(super) provider: Result<Option<Provider>>,
     /// Read only if [`Provider::depends_on_users`].
     pub(super) users: Result<Users>,
@@ -79,19 +82,19 @@ pub(super) fn plan(plan: &mut ObjectPlan<Write>, pairing: &Pairing<'_, Aws>) -> 
         return Ok(());
     }
     let Some(provider) = current else {
-        plan.resource = Some(resource(scope, audiences.clone()));
-        let change = change(Action::Create, scope).set("audiences", join(&audiences));
+        plan.resource = Some(resource(pairing, audiences.clone()));
+        let change = change(Action::Create, pairing).set("audiences", join(&audiences));
         let url = scope.url.to_owned();
         plan.steps.push(Step::widening(change, Write::CreateProvider { url, audiences }));
         return Ok(());
     };
-    plan.resource = Some(resource(scope, provider.added(scope)));
+    plan.resource = Some(resource(pairing, provider.added(scope)));
     let present = &provider.audiences;
     if !audiences.is_subset(present) {
         let shown = if scope.withholds { &(present & &audiences) } else { present };
-        let change = change(Action::Update, scope);
+        let change = change(Action::Update, pairing);
         let change = change.field("audiences", join(shown), join(shown | &audiences));
-        let write = Write::AddAudiences { arn: arn(scope), audiences: &audiences - present };
+        let write = Write::AddAudiences { arn: arn(pairing), audiences: &audiences - present };
         plan.steps.push(Step::widening(change, write));
     }
     Ok(())
@@ -123,31 +126,31 @@ pub(super) fn clean_up(pairing: &Pairing<'_, Aws>) -> Option<ObjectPlan<Write>> 
         let users = others(pairing)?;
         if is_spare && users.audiences.is_empty() {
             if users.roles.is_empty() {
-                let write = Write::DeleteProvider { arn: arn(scope) };
-                plan.steps.push(Step::narrowing(change(Action::Delete, scope), write));
+                let write = Write::DeleteProvider { arn: arn(pairing) };
+                plan.steps.push(Step::narrowing(change(Action::Delete, pairing), write));
                 return Ok(());
             }
             if provider.marker != RELEASED {
-                let change = change(Action::Release, scope).note("other roles still use it");
+                let change = change(Action::Release, pairing).note("other roles still use it");
                 plan.steps
-                    .push(Step::narrowing(change, Write::ReleaseProvider { arn: arn(scope) }));
+                    .push(Step::narrowing(change, Write::ReleaseProvider { arn: arn(pairing) }));
             }
         }
-        let principal = Principal::new(scope.stack, scope.url);
+        let principal = Principal::new(&pairing.shared.account, scope.url);
         let mut audiences = &surplus - &users.audiences;
         audiences.retain(|it| !users.roles.values().any(|trust| principal.could_use(trust, it)));
 
         let staying = &provider.added(scope) - &audiences;
         if scope.manifest.is_none() {
-            plan.leftovers.push(describe(scope));
+            plan.leftovers.push(describe(pairing));
         } else if !staying.is_empty() || !wanted(scope).is_empty() {
-            plan.resource = Some(resource(scope, staying));
+            plan.resource = Some(resource(pairing, staying));
         }
         if !audiences.is_empty() {
-            let change = change(Action::Update, scope).unset("audiences", join(&audiences));
+            let change = change(Action::Update, pairing).unset("audiences", join(&audiences));
             plan.steps.push(Step::narrowing(
                 change,
-                Write::RemoveAudiences { arn: arn(scope), audiences },
+                Write::RemoveAudiences { arn: arn(pairing), audiences },
             ));
         }
         Ok(())
@@ -166,24 +169,28 @@ fn others(pairing: &Pairing<'_, Aws>) -> Result<Users> {
 }
 
 fn wanted(scope: &Scope<'_>) -> BTreeSet<String> {
-    scope.manifest.map(settings::audiences).unwrap_or_default()
+    scope
+        .manifest
+        .and_then(|it| settings::audiences(it).remove(scope.connection))
+        .unwrap_or_default()
 }
 
 /// It has no output if it is recorded only so that its audiences can go one day.
-fn resource(scope: &Scope<'_>, added: BTreeSet<String>) -> Resource {
-    let outputs =
-        BTreeMap::from_iter((!wanted(scope).is_empty()).then(|| (PROVIDER_ARN, arn(scope))));
-    Resource { own: added, ..Resource::new(&arn(scope), Ownership::Owned, outputs) }
+fn resource(pairing: &Pairing<'_, Aws>, added: BTreeSet<String>) -> Resource {
+    let outputs = BTreeMap::from_iter(
+        (!wanted(pairing.scope).is_empty()).then(|| (PROVIDER_ARN, arn(pairing))),
+    );
+    Resource { own: added, ..Resource::new(&arn(pairing), Ownership::Owned, outputs) }
 }
 
-fn arn(scope: &Scope<'_>) -> String {
-    Principal::new(scope.stack, scope.url).arn
+fn arn(pairing: &Pairing<'_, Aws>) -> String {
+    Principal::new(&pairing.shared.account, pairing.scope.url).arn
 }
 
-fn change(action: Action, scope: &Scope<'_>) -> Change {
-    Change::new(action, describe(scope))
+fn change(action: Action, pairing: &Pairing<'_, Aws>) -> Change {
+    Change::new(action, describe(pairing))
 }
 
-fn describe(scope: &Scope<'_>) -> String {
-    format!("IAM OIDC provider {}", scope.url)
+fn describe(pairing: &Pairing<'_, Aws>) -> String {
+    format!("IAM OIDC provider {}", pairing.shared.account.qualify(pairing.scope.url))
 }

@@ -10,12 +10,14 @@ use keywell_model::stack::Stack;
 use keywell_model::text::join;
 use keywell_model::{Period, Problem, Reason, Result};
 
+use super::account::Account;
 use super::policy::{self, GUARD_POLICY, SESSIONS_POLICY};
 use super::settings::{MAX_INLINE_POLICY, USUAL_SESSION};
 use crate::party::contract::{Found, Step};
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Role {
+    pub(super) account: Account,
     pub(super) name: String,
     /// Unlike the name, this is new each time a role is created.
     pub(super) id: String,
@@ -65,9 +67,13 @@ impl Role {
             address: address(&self.name),
             id: self.id.clone(),
             marker: self.marker.clone(),
-            title: describe(&self.name),
+            title: self.title(),
             object: Ok(self),
         }
+    }
+
+    pub(super) fn title(&self) -> String {
+        self.account.role_title(&self.name)
     }
 
     /// Empty if it is not known.
@@ -173,7 +179,7 @@ impl Role {
     }
 
     pub(super) fn describe_edit(&self, edit: &Edit) -> Change {
-        let change = Change::new(Action::Update, describe(&self.name));
+        let change = Change::new(Action::Update, self.title());
         let inline = |name| format!("inline policy {name}");
         match edit {
             Edit::Mark(marker) => change.field("marker", &self.marker, marker),
@@ -209,9 +215,4 @@ pub(super) fn address(name: &str) -> String {
 
 pub(super) fn workload_path(stack: &Stack) -> String {
     format!("/{}/workloads/", stack.name)
-}
-
-/// Statuses hold this title, and the audit knows a released role by it.
-pub fn describe(name: &str) -> String {
-    format!("IAM role {name}")
 }

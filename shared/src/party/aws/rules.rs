@@ -58,10 +58,7 @@ impl Rules for Aws {
             let hint = "use 1h to 12h; a workload may always ask for less";
             flaws.push(Flaw::error(&["maxSessionDuration"], "IAM takes no such length", hint));
         }
-        if grant.connection().as_str() != AWS {
-            let hint = "remove it: roles are made in the stack's account";
-            flaws.push(Flaw::error(&["connection"], "aws takes no connection", hint));
-        }
+
         for arn in policies.iter().flatten().filter(|arn| !is_policy_arn(arn)) {
             let hint =
                 "write it as arn:aws:iam::aws:policy/NAME, or with your account's ID for `aws`";
@@ -103,7 +100,7 @@ impl Rules for Aws {
         let stated = settings::provider(manifest).unwrap_or_default().audiences;
         let path = [AWS, "audiences"];
         let mut flaws = Vec::from_iter(stated.iter().filter_map(|text| text_flaw(&path, text)));
-        let count = settings::audiences(manifest).len();
+        let count = settings::audiences(manifest).values().map(BTreeSet::len).max().unwrap_or(0);
         if let Some(flaw) = Flaw::limit(&path, stated.len(), MAX_AUDIENCES) {
             flaws.push(flaw);
         } else if count > MAX_AUDIENCES {
@@ -120,25 +117,26 @@ impl Rules for Aws {
         for (identity, grant) in settings::roles(manifest) {
             let trust =
                 check_trust(manifest, &manifest.identities[identity].subjects(), &grant.settings);
-            flaws.extend(
-                trust.into_iter().map(|it| it.within(&["identities", identity.as_str(), AWS])),
-            );
+            flaws.extend(trust.into_iter().map(|it| it.within(&grant.path(identity))));
             let Some(name) = stated_role_name(&grant) else { continue };
-            if let Some(first) = names.insert(name.to_lowercase(), identity) {
+            if let Some(first) =
+                names.insert((grant.connection().clone(), name.to_lowercase()), identity)
+            {
                 let message = format!("the identity {first} has the same role");
-                let path = ["identities", identity.as_str(), AWS];
-                flaws.push(Flaw::error(&path, message, "give each its own"));
+                flaws.push(
+                    Flaw::error(&[], message, "give each its own").within(&grant.path(identity)),
+                );
             }
         }
         flaws
     }
 
     fn taken_names(manifest: &Manifest) -> Vec<String> {
-        let names =
-            settings::roles(manifest).map(|(identity, grant)| match stated_role_name(&grant) {
-                Some(stated) => format!("IAM role {}", stated.to_lowercase()),
-                None => format!("IAM role <stack>-{}-{identity}", manifest.name),
-            });
+        let names = settings::roles(manifest).map(|(identity, grant)| {
+            let usual = || format!("<stack>-{}-{identity}", manifest.name);
+            let name = stated_role_name(&grant).map_or_else(usual, str::to_lowercase);
+            format!("IAM role {name} at {}", grant.connection())
+        });
         names.collect()
     }
 

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use keywell_model::hash::shorten;
 use keywell_model::manifest::{Claims, Grant, Manifest};
-use keywell_model::stack::Stack;
 use keywell_model::state::{Ownership, Resource};
 use keywell_model::{Name, Period};
 use schemars::JsonSchema;
@@ -78,15 +77,18 @@ pub(super) fn roles(manifest: &Manifest) -> impl Iterator<Item = (&Name, Grant<A
     grants.filter_map(|(identity, grant)| Some((identity, grant.parse().ok()?)))
 }
 
-/// The client IDs that a manifest needs on its provider. Empty if it needs no provider.
-pub fn audiences(manifest: &Manifest) -> BTreeSet<String> {
-    let mut all: BTreeSet<_> =
-        roles(manifest).map(|(_, grant)| grant.settings.audience().to_owned()).collect();
+/// The client IDs that a manifest needs on its provider, at each connection where it needs one.
+pub fn audiences(manifest: &Manifest) -> BTreeMap<Name, BTreeSet<String>> {
+    let mut all = BTreeMap::<_, BTreeSet<_>>::new();
+    for (_, grant) in roles(manifest) {
+        all.entry(grant.connection().clone())
+            .or_default()
+            .insert(grant.settings.audience().to_owned());
+    }
     if let Some(ProviderSettings { audiences }) = provider(manifest) {
-        if audiences.is_empty() {
-            all.insert(DEFAULT_AUDIENCE.to_owned());
-        }
-        all.extend(audiences);
+        let own = all.entry(Name::literal(AWS)).or_default();
+        own.extend(audiences.is_empty().then(|| DEFAULT_AUDIENCE.to_owned()));
+        own.extend(audiences);
     }
     all
 }
@@ -112,13 +114,6 @@ pub(super) fn recorded_name(role: &Resource) -> Option<&str> {
 /// `adopt` takes a name or an ARN.
 pub(super) fn stated_role_name(grant: &Grant<AwsSettings>) -> Option<&str> {
     grant.adopt.as_deref().map(name_in).or(grant.settings.role_name.as_deref())
-}
-
-/// Whether a managed policy is AWS's or the account's own, and in the stack's partition.
-pub(super) fn is_attachable(stack: &Stack, arn: &str) -> bool {
-    ["aws", &stack.account]
-        .iter()
-        .any(|owner| arn.starts_with(&format!("arn:{}:iam::{owner}:", stack.partition)))
 }
 
 fn name_in(arn: &str) -> &str {

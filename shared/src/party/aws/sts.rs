@@ -5,10 +5,9 @@ use aws_sdk_sts::error::ProvideErrorMetadata;
 use keywell_model::{Problem, Reason};
 use secrecy::{ExposeSecret, SecretString};
 
+use super::account::SHORTEST_SESSION_SECONDS;
 use crate::io::sdk;
 use crate::party::contract::Verdict;
-
-const SHORTEST_SESSION_SECONDS: i32 = 900;
 
 /// A refusal is [`Reason::Denied`] exactly when STS took the token, and the role did not.
 pub(super) async fn assume(sdk: &SdkConfig, role_arn: &str, token: &SecretString) -> Verdict {
@@ -26,19 +25,21 @@ pub(super) async fn assume(sdk: &SdkConfig, role_arn: &str, token: &SecretString
 }
 
 fn explain(code: &str, message: &str) -> Problem {
-    let hint = match code {
-        "AccessDenied" => {
-            let hint = "STS accepted the token, but the role does not exist, its trust policy \
-                        does not match, or it is only seconds old";
-            return Problem::new(Reason::Denied, message, hint);
+    const UNVERIFIED: &str = "mend any check above; otherwise STS cannot reach the issuer from the internet \
+        within 5 seconds, distrusts its certificate, or has an old key set cached";
+    let (reason, hint) = match code {
+        "AccessDenied" => (
+            Reason::Denied,
+            "STS accepted the token, but the role does not exist, its trust policy does not match, \
+             or it is only seconds old",
+        ),
+        "InvalidIdentityToken" => (Reason::Refused, UNVERIFIED),
+        "IDPCommunicationError" => (Reason::Unavailable, UNVERIFIED),
+        "ExpiredTokenException" | "ExpiredToken" => (Reason::Refused, "get a fresh token"),
+        "RegionDisabledException" => {
+            (Reason::Refused, "activate STS in this Region, or pass another --region")
         }
-        "InvalidIdentityToken" | "IDPCommunicationError" => {
-            "mend any check above; otherwise STS cannot reach the issuer from the internet within \
-             5 seconds, distrusts its certificate, or has an old key set cached"
-        }
-        "ExpiredTokenException" | "ExpiredToken" => "get a fresh token",
-        "RegionDisabledException" => "activate STS in this Region, or pass another --region",
-        _ => "check the network, --region and AWS_ENDPOINT_URL",
+        _ => (Reason::Unavailable, "check the network, --region and AWS_ENDPOINT_URL"),
     };
-    Problem::new(Reason::Refused, message, hint)
+    Problem::new(reason, message, hint)
 }

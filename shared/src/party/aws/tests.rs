@@ -4,6 +4,7 @@ use keywell_model::state::Ownership;
 use keywell_model::{Problem, Reason};
 use serde_json::{Value, json};
 
+use super::account::Account;
 use super::memory::Iam;
 use super::provider::Provider;
 use super::role::Edit;
@@ -26,10 +27,11 @@ fn allowing(actions: &[&str]) -> Value {
 }
 
 /// With keywell's provider, which no one else uses.
-fn account(scene: &Scene) -> Account {
+fn account(scene: &Scene) -> Findings {
     let marker = scene.scope().stack.marker();
     let provider = Provider { audiences: [DEFAULT_AUDIENCE.to_owned()].into(), marker };
-    Account {
+    Findings {
+        account: Account::of(scene.scope().stack),
         documents: BTreeMap::new(),
         provider: Ok(Some(provider)),
         users: Ok(Users::default()),
@@ -37,7 +39,9 @@ fn account(scene: &Scene) -> Account {
 }
 
 fn plan(scene: &Scene, role: Role) -> Plan<Write> {
-    scene.plan::<Aws>(account(scene), [role.found()])
+    let findings = account(scene);
+    let role = Role { account: findings.account.clone(), ..role };
+    scene.plan::<Aws>(findings, [role.found()])
 }
 
 /// The role that comes of carrying out `scene`'s plan from nothing.
@@ -77,7 +81,7 @@ fn problem(plan: &Plan<Write>) -> &Problem {
 #[test]
 fn the_provider_comes_first_and_the_guard_before_any_right() {
     let scene = scene("a", json!({"policies": ["arn"], "inlinePolicy": allowing(&["s3:*"])}));
-    let empty = Account { provider: Ok(None), ..account(&scene) };
+    let empty = Findings { provider: Ok(None), ..account(&scene) };
     assert_eq!(
         edits(&scene.plan::<Aws>(empty, [])),
         [
@@ -146,7 +150,7 @@ fn the_provider_goes_with_its_last_user() {
     let leaving = |has_issuer: bool, roles: &[&str]| {
         let roles = roles.iter().map(|name| (name.to_string(), role.trust.clone())).collect();
         let audiences = has_issuer.then(|| DEFAULT_AUDIENCE.to_owned()).into_iter().collect();
-        let account = Account { users: Ok(Users { audiences, roles }), ..account(&scene) };
+        let account = Findings { users: Ok(Users { audiences, roles }), ..account(&scene) };
         changes(&scene.plan::<Aws>(account, [role.clone().found()]))
     };
     let release = "- release IAM OIDC provider https://id.example/home";
@@ -162,8 +166,8 @@ fn a_provider_stays_if_it_is_anothers_or_its_users_are_unknown() {
     let down = Problem::new(Reason::Unavailable, "", "");
     let theirs = Provider { audiences: BTreeSet::new(), marker: String::new() };
     for account in [
-        Account { provider: Ok(Some(theirs)), ..account(&scene) },
-        Account { users: Err(down.clone()), ..account(&scene) },
+        Findings { provider: Ok(Some(theirs)), ..account(&scene) },
+        Findings { users: Err(down.clone()), ..account(&scene) },
     ] {
         assert_eq!(changes(&scene.plan::<Aws>(account, [role.clone().found()])), [DELETE_ROLE]);
     }
@@ -210,7 +214,7 @@ fn lifting_keywells_own_deny_widens() {
 fn an_adopted_role_keeps_the_callers_that_it_came_with_and_gains_none() {
     let mut scene = scene("a", json!({"adopt": "theirs"}));
     let service = |name| json!({"Effect": "Allow", "Principal": {"Service": name}, "Action": "sts:AssumeRole"});
-    let mut own = Principal::new(scene.scope().stack, URL).plain("a", "ci");
+    let mut own = Principal::new(&Account::of(scene.scope().stack), URL).plain("a", "ci");
     own["Condition"]["IpAddress"] = json!({"aws:SourceIp": "192.0.2.0/24"});
     let theirs = Role {
         name: "theirs".into(),
@@ -248,10 +252,11 @@ fn an_audience_that_keywell_added_goes_unless_a_role_could_use_it() {
     scene.recorded.shared = Some(Resource { own, ..Resource::new("", Ownership::Owned, ()) });
     let removed = |used: &str| {
         let audiences = [DEFAULT_AUDIENCE, "old", "theirs"].map(str::to_owned).into();
-        let trust = Principal::new(scene.scope().stack, URL).plain("b", used);
+        let trust = Principal::new(&Account::of(scene.scope().stack), URL).plain("b", used);
         let roles = [("theirs".to_owned(), Policy::of([trust]))].into();
         let provider = Ok(Some(Provider { audiences, marker: String::new() }));
-        let account = Account {
+        let account = Findings {
+            account: Account::of(scene.scope().stack),
             documents: BTreeMap::new(),
             provider,
             users: Ok(Users { roles, ..Users::default() }),

@@ -5,9 +5,9 @@ use std::collections::BTreeSet;
 use keywell_model::iam::{Condition, Policy, Statement, WEB_IDENTITY};
 use keywell_model::manifest::Claims;
 use keywell_model::pattern;
-use keywell_model::stack::Stack;
 use serde_json::{Value, json};
 
+use super::account::{Account, provider_name};
 use super::claims;
 
 const SUSPENDED_SID: &str = "KeywellSuspended";
@@ -19,9 +19,7 @@ pub fn trust_statement(
     audience: &str,
     claims: &Claims,
 ) -> Value {
-    let (_, name) = provider_arn.split_once(":oidc-provider/").unwrap_or_default();
-    let principal = Principal { arn: provider_arn.to_owned(), name: name.to_owned() };
-    principal.statement(subjects, &[audience.to_owned()], claims)
+    Principal::of(provider_arn).statement(subjects, &[audience.to_owned()], claims)
 }
 
 /// An issuer's OIDC provider, as policies name it.
@@ -32,9 +30,14 @@ pub(super) struct Principal {
 }
 
 impl Principal {
-    pub(super) fn new(stack: &Stack, url: &str) -> Self {
-        let name = url.strip_prefix("https://").unwrap_or(url).to_owned();
-        Self { arn: stack.iam_arn(&format!("oidc-provider/{name}")), name }
+    pub(super) fn new(account: &Account, url: &str) -> Self {
+        let name = provider_name(url).to_owned();
+        Self { arn: account.arn(&format!("oidc-provider/{name}")), name }
+    }
+
+    pub(super) fn of(provider_arn: &str) -> Self {
+        let (_, name) = provider_arn.split_once(":oidc-provider/").unwrap_or_default();
+        Self { arn: provider_arn.to_owned(), name: name.to_owned() }
     }
 
     /// Whether the statement lets in this provider's tokens, and no one else.
@@ -213,7 +216,7 @@ mod tests {
     use super::*;
 
     fn principal() -> Principal {
-        Principal::new(&Stack::example(), "https://id.example/home")
+        Principal::of("arn:aws:iam::111122223333:oidc-provider/id.example/home")
     }
 
     fn trusting(subject: &str) -> Policy {

@@ -26,6 +26,7 @@ pub enum Verdict {
     Accepted(&'static str),
     /// What the party gave could not be ended again.
     LeftOpen(Problem),
+    /// Its reason is transient if the party has failed, and not judged.
     Refused(Problem),
 }
 
@@ -48,7 +49,8 @@ impl Verdict {
         if let Some(said) = body["message"].as_str().or(body["errors"][0].as_str()) {
             message += &format!(": `{}`", one_line(&Self::redact(said, token), 300));
         }
-        Self::Refused(Problem::new(Reason::Refused, message, hint))
+        let reason = if reply.is_passing_fault() { Reason::Unavailable } else { Reason::Refused };
+        Self::Refused(Problem::new(reason, message, hint))
     }
 
     /// A party may echo the token, or any of its parts.

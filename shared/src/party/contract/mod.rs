@@ -197,7 +197,7 @@ pub struct Info {
     pub outputs: &'static [&'static str],
     /// The one of those, if any, that the party stores itself and that no record may hold.
     pub secret_output: Option<&'static str>,
-    /// Whether an identity's object here is how its workload reads its secret outputs.
+    /// Whether an identity's object at the built-in connection can read its secret outputs.
     pub reads_secrets: bool,
     /// The fields that the issuer as a whole gets in SSM.
     pub shared_outputs: &'static [&'static str],
@@ -211,6 +211,8 @@ pub struct Info {
     pub lists_subjects: bool,
     /// What keywell cannot check there, and the manifest relies on.
     pub unchecked: &'static str,
+    /// For `selftest`: a block, in JSON, that gives a workload as little as the party allows.
+    pub least_settings: &'static str,
     /// Whether the connection of the party's own name exists without being stored.
     pub is_built_in: bool,
 }
@@ -234,6 +236,7 @@ impl Info {
             max_subject: Some(255),
             lists_subjects: true,
             unchecked: "",
+            least_settings: "{}",
             is_built_in: false,
         }
     }

@@ -71,6 +71,7 @@ impl Rules for Grafana {
     const INFO: Info = Info {
         secret_output: Some(TOKEN),
         federates: false,
+        least_settings: r#"{"role": "None"}"#,
         max_subject: None,
         ..Info::federated("A Grafana service account, with an expiring token in SSM.", &[TOKEN])
     };

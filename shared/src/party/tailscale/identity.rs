@@ -82,6 +82,7 @@ impl Federated {
             rights: self.scopes.into_iter().chain(self.tags).collect(),
             managed: Marker::is_anyones(&self.description),
             closed: self.is_closed,
+            ..Trust::default()
         }
     }
 

@@ -59,6 +59,8 @@ pub struct TailscaleOutputs {
 impl Rules for Tailscale {
     const INFO: Info = Info {
         lists_subjects: false,
+        // An identity needs a scope, and this is the least that every connection can pass on.
+        least_settings: r#"{"scopes": ["federated_keys:read"]}"#,
         ..Info::federated("A Tailscale federated identity.", &["client-id", AUDIENCE])
     };
 

@@ -124,6 +124,7 @@ impl Role {
             rights: self.token_policies.iter().map(|name| format!("policy {name}")).collect(),
             managed: Marker::is_anyones(self.marker()),
             closed: self.is_closed(),
+            ..Trust::default()
         }
     }
 

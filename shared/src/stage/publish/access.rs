@@ -6,15 +6,49 @@ use keywell_model::keys::discovery::{DISCOVERY_PATH, KEY_SET_PATH};
 use keywell_model::stack::Stack;
 use keywell_model::state::Site;
 use keywell_model::{Problem, Reason, Result, pattern};
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::account::WAY_OUT;
 use crate::io::Environment;
 use crate::io::bucket::s3::S3Bucket;
 use crate::io::sdk::SdkResult;
 
-/// The two statements that keywell owns.
+/// The statements that keywell owns, besides one for each distribution.
 const OPEN_SID: &str = "KeywellPublicDocuments";
 const GUARD_SID: &str = "KeywellNoWorkloads";
+
+/// Whom keywell lets read the documents.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Readers<'a> {
+    Anyone,
+    /// The CloudFront distribution with this ARN.
+    Distribution(&'a str),
+}
+
+impl<'a> Readers<'a> {
+    /// `None` where that is someone else's business.
+    pub(super) fn of(stack: &'a Stack, site: &Site) -> Option<Self> {
+        // A distribution that the stack has let go of goes on serving it.
+        let is_at_former_url =
+            !site.adopted && !site.is_direct() && !site.jwks_uri.starts_with(&stack.base_url);
+        match &stack.distribution_arn {
+            Some(arn) => Some(Self::Distribution(arn)),
+            None => (stack.manages_public_access && !is_at_former_url).then_some(Self::Anyone),
+        }
+    }
+
+    /// A distribution has its own `Sid`, so that no later setting of the stack locks it out.
+    fn statement(self, resources: &[String]) -> Value {
+        let mut allow = json!({"Sid": OPEN_SID, "Effect": "Allow", "Principal": "*", "Action": "s3:GetObject", "Resource": resources});
+        if let Self::Distribution(arn) = self {
+            let id = arn.rsplit('/').next().unwrap_or_default();
+            allow["Sid"] = format!("KeywellCdn{id}").into();
+            allow["Principal"] = json!({"Service": "cloudfront.amazonaws.com"});
+            allow["Condition"] = json!({"StringEquals": {"AWS:SourceArn": arn}});
+        }
+        allow
+    }
+}
 
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Access {
@@ -65,7 +99,7 @@ impl Access {
     }
 
     /// The policy with keywell's statements set right, if they are not. All others stay.
-    pub(super) fn mended_policy(&self, stack: &Stack) -> Option<Policy> {
+    pub(super) fn mended_policy(&self, stack: &Stack, readers: Readers<'_>) -> Option<Policy> {
         // Patterns, so that the statement does not grow with the number of issuers.
         let paths = ["", "*/"]
             .map(|folder| [DISCOVERY_PATH, KEY_SET_PATH].map(|path| format!("{folder}{path}")));
@@ -74,7 +108,8 @@ impl Access {
             .flatten()
             .map(|path| object_arn(stack, &stack.public_bucket, path))
             .collect();
-        let open = json!({"Sid": OPEN_SID, "Effect": "Allow", "Principal": "*", "Action": "s3:GetObject", "Resource": resources});
+        let open = readers.statement(&resources);
+        let sid = Statement(&open).sid();
         // A workload of any keywell stack that could write here could act as every issuer.
         let bucket = stack.s3_arn(&stack.public_bucket);
         let guard = json!({
@@ -84,9 +119,9 @@ impl Access {
         });
         let statements = self
             .statements()
-            .filter(|statement| !is_ours(statement))
+            .filter(|statement| !is_ours(statement) && statement.sid() != sid)
             .map(|statement| statement.0.clone())
-            .chain([open, guard]);
+            .chain([open.clone(), guard]);
         let mended = self.policy.clone().unwrap_or_else(|| Policy::of([])).with(statements);
         (self.policy.as_ref() != Some(&mended)).then_some(mended)
     }
@@ -109,6 +144,12 @@ impl Access {
 
 /// Says what stands between the public and documents that answer 403.
 pub(super) fn explain(stack: &Stack, site: &Site, access: Option<&Access>) -> String {
+    if let Some(arn) = &stack.distribution_arn {
+        return format!(
+            "unless the bucket policy is seconds old, see that the URL's host leads to {arn}, and that no policy of the \
+             organization keeps CloudFront from the bucket"
+        );
+    }
     let Site { bucket, discovery_key, key_set_key, .. } = site;
     let objects = format!(
         "{} and {}",
@@ -141,7 +182,7 @@ pub(super) fn explain(stack: &Stack, site: &Site, access: Option<&Access>) -> St
 fn wider_block(stack: &Stack) -> String {
     format!(
         "the account's or the organization's Block Public Access is on: see `aws s3control get-public-access-block --account-id {}`; \
-         if the account may not change it, the organization set it, and ManagePublicAccess=false with a CDN works under it",
+         if the account may not change it, {WAY_OUT}",
         stack.account,
     )
 }
@@ -158,7 +199,7 @@ pub(super) async fn put_policy(env: &Environment, bucket: &str, policy: &Policy)
     let request = client.put_bucket_policy().bucket(name).expected_bucket_owner(owner);
     let reply = Box::pin(request.policy(policy.to_string()).send()).await;
     reply.or_cannot("write the bucket policy").map(drop).map_err(|problem| {
-        if problem.reason != Reason::Denied {
+        if problem.reason != Reason::Denied || env.stack.distribution_arn.is_some() {
             return problem;
         }
         // S3 has one code for a block and for a missing permission. By now the bucket's own block
@@ -224,11 +265,11 @@ mod tests {
         let theirs = json!({"Sid": "Tls", "Effect": "Deny", "Principal": "*", "Action": "s3:*"});
         let mut access = blocked(theirs.clone());
         access.block = access.lifted_block().unwrap();
-        access.policy = access.mended_policy(&Stack::example());
+        access.policy = access.mended_policy(&Stack::example(), Readers::Anyone);
         assert_eq!(access.block.as_ref().unwrap().block_public_acls, Some(true));
         assert_eq!(access.statements().next(), Some(Statement(&theirs)));
         assert_eq!(
-            (access.lifted_block(), access.mended_policy(&Stack::example())),
+            (access.lifted_block(), access.mended_policy(&Stack::example(), Readers::Anyone)),
             (Ok(None), None)
         );
     }

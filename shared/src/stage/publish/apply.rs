@@ -8,7 +8,7 @@ use keywell_model::state::{Published, Repair, Site};
 use keywell_model::{Problem, Reason, Result};
 
 use super::Publish;
-use super::access::{self, Access};
+use super::access::{self, Access, Readers};
 use super::documents::Put;
 use super::plan::{Duty, Plan, Step};
 use super::record::Findings;
@@ -60,8 +60,8 @@ impl Publish {
             return Findings::Withdrawn;
         }
         let stack = &self.env.stack;
-        let may_settle =
-            !done.is_empty() && plan.access.problem.is_none() && stack.manages_public_access;
+        let is_managed = plan.keyring.site.iter().any(|site| Readers::of(stack, site).is_some());
+        let may_settle = !done.is_empty() && plan.access.problem.is_none() && is_managed;
         let check = (|| issuer::verify(&*self.web, &plan.keyring)).retry(propagation());
         let check = check.when(|problem| may_settle && problem.reason == Reason::NotPublic);
         let Err(problem) = check.await else {

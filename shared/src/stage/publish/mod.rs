@@ -1,6 +1,7 @@
 //! `publish`: from the keyring to two public documents, checked from outside.
 
 mod access;
+mod account;
 mod apply;
 mod documents;
 mod plan;
@@ -10,13 +11,14 @@ mod tests;
 
 use std::rc::Rc;
 
+use aws_sdk_s3::types::PublicAccessBlockConfiguration as Block;
 use jiff::Timestamp;
 use keywell_model::event::{self, PreviewRequest};
 use keywell_model::stack::{Stack, StageName};
 use keywell_model::state::{Keyring, Lifecycle, Published, Record, Site, Status};
 use keywell_model::{Name, Problem, Reason, Result};
 
-use self::access::Access;
+use self::access::{Access, Readers};
 use self::documents::Documents;
 use self::plan::{Duty, Observed, Plan};
 use super::{Health, Stage, Viewer};
@@ -110,7 +112,9 @@ impl Stage for Publish {
             );
             documents = Some(Documents { key_set, discovery });
         }
-        let mut observed = Observed { keyring, own, duty, access, documents, findings: None };
+        let account_block = if etag.is_none() { self.account_block(&keyring).await } else { None };
+        let mut observed =
+            Observed { keyring, own, duty, access, account_block, documents, findings: None };
         // A run under the lease makes the check after its writes.
         if freshness == Freshness::Cached {
             let plan = Plan::new(&self.env.stack, observed.clone(), self.env.now());
@@ -171,11 +175,25 @@ impl Publish {
 
     async fn access(&self, site: &Site, freshness: Freshness) -> Option<Result<Rc<Access>>> {
         let stack = &self.env.stack;
-        let matters = stack.manages_public_access || site.may_rely_on_acls();
+        let matters = Readers::of(stack, site).is_some() || site.may_rely_on_acls();
         if !matters || site.bucket != stack.public_bucket {
             return None;
         }
         Some(self.access.get(freshness, Access::observe(&self.env, &site.bucket)).await)
+    }
+
+    /// For a preview. Of an issuer that has been served, the status tells, and an edit of its
+    /// manifest is not to be held up.
+    async fn account_block(&self, keyring: &Keyring) -> Option<Block> {
+        let site = keyring.site.as_ref()?;
+        if Readers::of(&self.env.stack, site) != Some(Readers::Anyone) {
+            return None;
+        }
+        let own = self.env.control.consult::<Published>(&keyring.name).await.ok()?;
+        if own.is_some_and(|own| own.was_served && own.keyring.uid == keyring.uid) {
+            return None;
+        }
+        Box::pin(account::read_block(&self.env)).await
     }
 
     fn bucket(&self, site: &Site) -> Rc<dyn Bucket> {

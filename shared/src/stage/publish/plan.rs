@@ -14,7 +14,8 @@ use keywell_model::state::{Keyring, Lifecycle, Published, Registered, Site};
 use keywell_model::text::join;
 use keywell_model::{Problem, Reason, Result};
 
-use super::access::{Access, explain};
+use super::access::{Access, Readers, explain};
+use super::account;
 use super::documents::{self, Documents, Put, describe, exposes_revoked_key};
 use super::record::{Findings, record};
 use crate::io::bucket::Object;
@@ -28,6 +29,8 @@ pub(crate) struct Observed {
     pub duty: Duty,
     /// `None` where it is neither managed nor [at risk](Site::may_rely_on_acls).
     pub access: Option<Result<Rc<Access>>>,
+    /// Read only for a preview.
+    pub account_block: Option<Block>,
     /// Read only for the duty to serve them.
     pub documents: Option<Documents>,
     /// What the anonymous check says, where that alone can tell whether there is work.
@@ -103,7 +106,9 @@ pub(crate) enum Step {
 
 impl Plan {
     pub(super) fn new(stack: &Stack, observed: Observed, now: Timestamp) -> Self {
-        let Observed { keyring, own, duty, access, documents, findings } = observed;
+        let Observed { keyring, own, duty, access, account_block, documents, findings } = observed;
+        let is_open =
+            access.iter().flatten().zip(&keyring.site).any(|(it, site)| it.opens(stack, site));
         let mut plan = Self {
             keyring,
             own,
@@ -128,6 +133,8 @@ impl Plan {
             }
             _ => {}
         }
+        let foreseen = account_block.and_then(|block| account::foresee(&block, !is_open));
+        plan.access.problem = plan.access.problem.or(foreseen);
         if let Some(findings) = findings {
             plan.is_recorded = plan.previous() == Some(&plan.record(findings, now));
         }
@@ -161,8 +168,9 @@ impl Plan {
         if let Some(access) = access {
             // A policy that could not be read is not known to open anything.
             let mut expected = access.as_deref().cloned().unwrap_or_default();
-            if stack.manages_public_access {
-                self.access.problem = access.and_then(|_| self.open(stack, &mut expected)).err();
+            if let Some(readers) = Readers::of(stack, site) {
+                self.access.problem =
+                    access.and_then(|_| self.open(stack, readers, &mut expected)).err();
             }
             would_close = site.may_rely_on_acls() && !expected.opens(stack, site);
         }
@@ -176,16 +184,19 @@ impl Plan {
     }
 
     /// Leaves `access` with the policy that the bucket will have.
-    fn open(&mut self, stack: &Stack, access: &mut Access) -> Result<()> {
+    fn open(&mut self, stack: &Stack, readers: Readers<'_>, access: &mut Access) -> Result<()> {
         let bucket = &stack.public_bucket;
-        if let Some(block) = access.lifted_block()? {
+        if readers == Readers::Anyone
+            && let Some(block) = access.lifted_block()?
+        {
             let change = Change::new(Action::Update, format!("public access block of {bucket}"))
                 .field("public policies", "blocked", "allowed");
             self.access.steps.push((change, Step::LiftBlock(block)));
         }
-        if let Some(policy) = access.mended_policy(stack) {
+        if let Some(policy) = access.mended_policy(stack, readers) {
+            let who = if readers == Readers::Anyone { "anyone" } else { "CloudFront" };
             let change = Change::new(Action::Update, format!("bucket policy of {bucket}"))
-                .note("anyone may read issuers' two documents, and no workload may write");
+                .note(format!("{who} may read issuers' two documents, and no workload may write"));
             self.access.steps.push((change, Step::PutPolicy(policy.clone())));
             access.policy = Some(policy);
         }

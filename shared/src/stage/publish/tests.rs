@@ -12,7 +12,7 @@ use keywell_model::state::{Key, Keyring, Lifecycle, Phase, Registered, Site};
 use keywell_model::{Period, Problem, Reason, Result};
 use serde_json::{Value, json};
 
-use super::access::Access;
+use super::access::{Access, Readers};
 use super::documents::{self, Documents, Put};
 use super::plan::{Duty, Observed, Plan, Step};
 use super::record::{Findings, record};
@@ -172,7 +172,10 @@ fn blocked<const N: usize>(statements: [Value; N]) -> Access {
 }
 
 fn open() -> Access {
-    Access { block: None, policy: Access::default().mended_policy(&Stack::example()) }
+    Access {
+        block: None,
+        policy: Access::default().mended_policy(&Stack::example(), Readers::Anyone),
+    }
 }
 
 fn nothing() -> Documents {
@@ -192,6 +195,7 @@ fn written_from(keyring: &Keyring) -> Documents {
 
 fn observed(keyring: &Keyring, access: Result<Access>, documents: Documents) -> Observed {
     Observed {
+        account_block: None,
         keyring: keyring.clone(),
         own: None,
         duty: Duty::of(keyring, None, None),

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use keywell_model::Name;
 use keywell_model::manifest::Manifest;
 use keywell_model::stack::{Stack, layout};
-use keywell_model::state::{Purpose, Registered, Resources, Secret};
+use keywell_model::state::{Purpose, Registered, Secret};
 
 use super::outputs::{self, Output};
 use crate::party;
@@ -28,8 +28,8 @@ pub(super) fn of(
     }));
     wanted.retain(|_, output| output.is_secret);
 
-    let readers = record.connections.values().filter(|it| it.party.iter().any(reads_secrets));
-    let readers = Vec::from_iter(readers.flat_map(Resources::objects));
+    let readers = record.connections.iter().filter(|(name, _)| party::reads_secrets(name));
+    let readers = Vec::from_iter(readers.flat_map(|(_, resources)| resources.objects()));
 
     let mut all = BTreeMap::<Name, Custody>::new();
     for (name, output) in &wanted {
@@ -67,10 +67,6 @@ pub(super) fn of(
         }
     }
     all
-}
-
-pub(super) fn reads_secrets(party: &Name) -> bool {
-    party::info(party).reads_secrets
 }
 
 /// How a secret output stands before a run, given what is recorded for the same identity.

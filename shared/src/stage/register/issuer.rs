@@ -106,12 +106,8 @@ impl Issuer {
     /// The connections whose objects read secret outputs.
     pub(super) fn readers(&self) -> BTreeSet<Name> {
         let wanted = self.manifest().map(Manifest::connections).unwrap_or_default();
-        let recorded = self.record.connections.iter();
-        let recorded =
-            recorded.filter_map(|(name, resources)| Some((name, resources.party.as_ref()?)));
-        let readers =
-            wanted.iter().chain(recorded).filter(|(_, party)| custody::reads_secrets(party));
-        readers.map(|(connection, _)| connection.clone()).collect()
+        let all = wanted.keys().chain(self.record.connections.keys());
+        all.filter(|connection| party::reads_secrets(connection)).cloned().collect()
     }
 
     /// Whether the parameter is to pass to another identity, and has to be deleted first.

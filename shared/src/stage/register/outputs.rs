@@ -111,7 +111,10 @@ pub(super) fn desired(
         for field in party::info(&party).shared_outputs {
             let purpose = Purpose { connection: Some(connection.clone()), ..Purpose::default() };
             let output = Output { purpose, value: value(shared, field), ..Output::default() };
-            outputs.insert(format!("{root}/{field}"), output);
+            outputs.insert(
+                layout::shared_parameter(&stack.name, &manifest.name, &party, &connection, field),
+                output,
+            );
         }
     }
     for (identity, grant) in manifest.grants() {

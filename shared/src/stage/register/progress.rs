@@ -122,8 +122,8 @@ impl<'a> Progress<'a> {
         if was_settled && issuer.passes == 0 {
             changes.iter().for_each(|change| self.note_repair(change, now));
         }
-        resources.settled = if succeeded || was_settled { hash } else { None };
         if !self.unobserved.contains(connection) {
+            resources.settled = if succeeded || was_settled { hash } else { None };
             resources.abandonment = issuer.abandonment(connection);
         }
         let is_taken_up = manifest.is_some_and(|it| it.uses(connection))

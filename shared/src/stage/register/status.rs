@@ -346,7 +346,8 @@ fn unended(issuer: &Issuer, registered: &Registered) -> Vec<Lingering> {
 }
 
 fn provider_arn(registered: &Registered) -> Option<String> {
-    let mut all = registered.connections.values();
+    let mut all =
+        party::built_in_connections().filter_map(|name| registered.connections.get(&name));
     all.find_map(|resources| resources.shared.as_ref()?.outputs.get(PROVIDER_ARN).cloned())
 }
 

@@ -3,6 +3,7 @@
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
+use keywell_model::manifest::Grant;
 use keywell_model::stack::Stack;
 use keywell_model::{Name, Problem, Reason, Result};
 
@@ -89,12 +90,16 @@ impl Judge<'_> {
     ) -> Option<Problem> {
         let manifest = self.issuer.manifest()?;
         let heirs = self.issuer.keyring().lineage.heirs(identity, connection);
-        let (heir, at) = heirs.into_iter().find_map(|heir| {
+        let (heir, successors) = heirs.into_iter().find_map(|heir| {
             let grants = &manifest.identities.get(heir)?.grants;
-            let moved = || grants.iter().find(|grant| Some(&grant.party) == party);
-            Some((heir, grants.at(connection).or_else(moved)?.connection()))
+            let all = match grants.at(connection) {
+                Some(here) => vec![here],
+                None => grants.of_party(party?).collect(),
+            };
+            (!all.is_empty()).then_some((heir, all))
         })?;
-        (!self.is_in_service(heir, at)).then(|| {
+        let mut places = successors.into_iter().map(Grant::connection);
+        places.find(|at| !self.is_in_service(heir, at)).map(|at| {
             let message = format!("the old object stays until {heir} is in service at {at}");
             if self.issuer.suspensions.stop(Some(heir)) {
                 let hint =
@@ -137,7 +142,13 @@ impl Judge<'_> {
     /// Whether the identity's object is as the manifest says, and workloads can find it. A preview
     /// asks only whether it will be.
     fn is_in_service(&self, identity: &Name, connection: &Name) -> bool {
-        let Some(Ok(plan)) = self.plans.get(connection) else { return false };
+        let recorded = self.issuer.recorded(connection);
+        let (is_settled, recorded) =
+            (recorded.settled.is_some(), recorded.identities.get(identity));
+        let Some(Ok(plan)) = self.plans.get(connection) else {
+            // An entry that was in service beside the old one must not keep that open by an outage.
+            return is_settled && recorded.is_some() && self.has_outputs(identity, connection);
+        };
         let Some(object) = plan.identities.get(identity) else { return false };
         if object.problem.is_some() || plan.shared.problem.is_some() {
             return false;
@@ -145,24 +156,24 @@ impl Judge<'_> {
         if self.issuer.is_preview() {
             return true;
         }
-        let recorded = self.issuer.recorded(connection).identities.get(identity);
         let is_recorded =
             recorded.zip(object.resource.as_ref()).is_some_and(|(recorded, planned)| {
                 (&recorded.id, &recorded.outputs) == (&planned.id, &planned.outputs)
             });
+        is_recorded
+            && object.steps.iter().all(Step::is_routine)
+            && !plan.shared.steps.iter().any(Step::widens)
+            && self.has_outputs(identity, connection)
+            && self.readers_are_ready(identity, plan.party.as_ref())
+    }
+
+    fn has_outputs(&self, identity: &Name, connection: &Name) -> bool {
         let outputs = self
             .outputs
             .get_or_init(|| self.issuer.outputs(self.stack, &self.issuer.record.connections));
         let mut outputs =
             outputs.iter().filter(|(_, it)| it.purpose.grant() == Some((identity, connection)));
-        is_recorded
-            && object.steps.iter().all(Step::is_routine)
-            && !plan.shared.steps.iter().any(Step::widens)
-            && self
-                .parameters
-                .as_ref()
-                .is_ok_and(|it| outputs.all(|(name, output)| it.has(name, output)))
-            && self.readers_are_ready(identity, plan.party.as_ref())
+        self.parameters.as_ref().is_ok_and(|it| outputs.all(|(name, output)| it.has(name, output)))
     }
 
     /// A secret is of no use until the identity's other objects, which read it, are in order too.

@@ -1,24 +1,24 @@
 //! Whether the role that is planned can do what its policies say.
 
 use keywell_model::iam::Policy;
-use keywell_model::stack::Stack;
 use keywell_model::state::Shortfall;
 use keywell_model::{Problem, Reason, Result};
 
 use super::Target;
+use crate::party::aws::account::Account;
+use crate::party::aws::boundary;
 use crate::party::aws::policy::OUTPUTS_POLICY;
-use crate::party::aws::{boundary, settings};
 
 impl Target<'_> {
     /// Why a managed policy that the manifest names cannot be attached.
     pub(crate) fn missing_policy(&self) -> Option<Problem> {
-        let Stack { partition, account, .. } = self.pair.scope.stack;
+        let account @ Account { partition, id, .. } = &self.pair.shared.account;
         Problem::merge((&self.role.attached - &self.current.attached).iter().filter_map(|arn| {
             let (message, hint) = match self.pair.shared.documents.get(arn) {
-                _ if !settings::is_attachable(self.pair.scope.stack, arn) => (
+                _ if !account.can_attach(arn) => (
                     format!("the policy {arn} is in another partition or account"),
                     format!(
-                        "begin it with arn:{partition}:iam::aws: or arn:{partition}:iam::{account}:"
+                        "begin it with arn:{partition}:iam::aws: or arn:{partition}:iam::{id}:"
                     ),
                 ),
                 Some(Ok(document)) if document.statements().next().is_none() => (
@@ -33,7 +33,7 @@ impl Target<'_> {
 
     /// What the stack's boundary cuts from the role as it is to be.
     pub(super) fn shortfall(&self) -> Option<Shortfall> {
-        let arn = &self.pair.scope.stack.role_boundary_arn;
+        let arn = &self.pair.shared.account.boundary;
         // The finding would quote a policy that the caller has only named.
         let may_show = |arn: &&String| {
             !self.pair.scope.withholds

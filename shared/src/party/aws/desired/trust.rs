@@ -90,7 +90,7 @@ impl Target<'_> {
     }
 
     fn principal(&self) -> Principal {
-        Principal::new(self.pair.scope.stack, self.pair.scope.url)
+        Principal::new(&self.pair.shared.account, self.pair.scope.url)
     }
 }
 

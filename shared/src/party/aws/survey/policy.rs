@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use keywell_model::event::Trust;
 use keywell_model::iam::{Condition, Policy, Statement, WEB_IDENTITY};
-use keywell_shared::party::aws::is_suspension;
+
+use crate::party::aws::trust::Principal;
 
 /// One for each statement and issuer, with only what the policy says. A Deny is taken to leave
 /// the way open, unless it is a suspension's.
@@ -26,11 +27,10 @@ pub(super) fn trusts(policy: &Policy) -> Vec<Trust> {
             all.extend((principals.is_empty() && is_for_tokens).then(Trust::default));
         }
         for principal in principals.iter().filter(|it| !it.contains(":saml-provider/")) {
-            let mut stops = policy.statements().filter(|&it| is_suspension(it));
             all.push(Trust {
                 issuer: issuer_of(principal),
                 claims: claims(statement, provider_name(principal)),
-                closed: stops.any(|it| it.principals("Federated").contains(principal)),
+                closed: policy.has(Statement(&Principal::of(principal).suspension())),
                 ..Trust::default()
             });
         }

@@ -1,34 +1,39 @@
 //! The account's OIDC providers, and the roles that take a token.
 
+mod policy;
+
+use std::collections::BTreeMap;
+
 use aws_config::{Region, SdkConfig};
 use aws_sdk_iam::Client;
 use aws_sdk_iam::types::Role;
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
-use keywell_model::event::Trust;
+use keywell_model::event::{Survey, Trust, concerns};
 use keywell_model::iam::Policy;
 use keywell_model::stack::MARKER_TAG;
 use keywell_model::{Problem, Reason, Result};
-use keywell_shared::io::sdk::SdkResult;
-use keywell_shared::party::Kind;
-use keywell_shared::party::aws::{GUARD_POLICY, describe_role};
 
-use super::{Entry, Inventory, Provider, policy};
+use super::account::Account;
+use super::policy::GUARD_POLICY;
+use crate::io::sdk::SdkResult;
 
 const ROLES_AT_ONCE: usize = 4;
 const HINT: &str = "allow iam:ListOpenIDConnectProviders, iam:ListRoles, iam:GetRole, iam:ListRolePolicies and iam:ListAttachedRolePolicies, as the policy SecurityAudit does";
 
-/// Reads only what is for `issuer`, if one is given.
-pub async fn read_account(aws: &SdkConfig, issuer: Option<&str>) -> Inventory {
+/// With a user's credentials. It reads only what is for `issuer`, if one is given.
+pub async fn survey_own_account(aws: &SdkConfig, issuer: Option<&str>) -> Survey {
     // IAM is global, so any Region will do.
     let region = aws.region().cloned().unwrap_or(Region::from_static("us-east-1"));
-    let iam = &Client::new(&aws.to_builder().region(region).build());
-    let is_meant = |url: &str| url.is_empty() || issuer.is_none_or(|issuer| issuer == url);
+    read(&Client::new(&aws.to_builder().region(region).build()), &Account::default(), issuer).await
+}
+
+pub(super) async fn read(iam: &Client, account: &Account, issuer: Option<&str>) -> Survey {
     let (providers, roles) = tokio::join!(providers(iam), roles(iam));
     let mut unread =
         Vec::from_iter(providers.as_ref().err().into_iter().chain(roles.as_ref().err()).cloned());
     let mut providers = providers.unwrap_or_default();
-    providers.retain(|provider| is_meant(&provider.issuer));
+    providers.retain(|_, url| concerns(url, issuer));
 
     let mut federated = Vec::new();
     for role in roles.unwrap_or_default() {
@@ -38,24 +43,24 @@ pub async fn read_account(aws: &SdkConfig, issuer: Option<&str>) -> Inventory {
             continue;
         };
         let mut trusts = policy::trusts(&document);
-        trusts.retain(|trust| is_meant(&trust.issuer));
+        trusts.retain(|trust| concerns(&trust.issuer, issuer));
         federated.extend((!trusts.is_empty()).then_some((role, trusts)));
     }
     let mut trusts = Vec::new();
-    let read = stream::iter(federated).map(|(role, trusts)| entries(iam, role, trusts));
+    let read = stream::iter(federated).map(|(role, trusts)| complete(iam, account, role, trusts));
     for (entries, problems) in read.buffered(ROLES_AT_ONCE).collect::<Vec<_>>().await {
         trusts.extend(entries);
         unread.extend(problems);
     }
     let explain = |it: Problem| if it.reason == Reason::Denied { it.with_hint(HINT) } else { it };
-    Inventory { trusts, providers, unread: unread.into_iter().map(explain).collect() }
+    Survey { trusts, providers, unread: unread.into_iter().map(explain).collect() }
 }
 
-async fn providers(iam: &Client) -> Result<Vec<Provider>> {
+async fn providers(iam: &Client) -> Result<BTreeMap<String, String>> {
     let reply =
         iam.list_open_id_connect_providers().send().await.or_cannot("list the OIDC providers")?;
     let arns = reply.open_id_connect_provider_list.into_iter().flatten().filter_map(|it| it.arn);
-    Ok(arns.map(|arn| Provider { issuer: policy::issuer_of(&arn), arn, absence: None }).collect())
+    Ok(arns.map(|arn| (arn.clone(), policy::issuer_of(&arn))).collect())
 }
 
 async fn roles(iam: &Client) -> Result<Vec<Role>> {
@@ -63,7 +68,12 @@ async fn roles(iam: &Client) -> Result<Vec<Role>> {
 }
 
 /// The list leaves out a role's tags, its boundary and its last use.
-async fn entries(iam: &Client, listed: Role, trusts: Vec<Trust>) -> (Vec<Entry>, Vec<Problem>) {
+async fn complete(
+    iam: &Client,
+    account: &Account,
+    listed: Role,
+    trusts: Vec<Trust>,
+) -> (Vec<Trust>, Vec<Problem>) {
     let name = &listed.role_name;
     let (role, attached, inline) = tokio::join!(
         iam.get_role().role_name(name).send(),
@@ -97,10 +107,14 @@ async fn entries(iam: &Client, listed: Role, trusts: Vec<Trust>) -> (Vec<Entry>,
         let used = role.role_last_used().and_then(|it| it.last_used_date());
         Timestamp::from_second(used.unwrap_or(&role.create_date).secs()).ok()
     });
-    let is_released = role.is_some() && !managed && inline.iter().any(|name| name == GUARD_POLICY);
-    let entries = trusts.into_iter().map(|trust| {
-        let trust = Trust { object: describe_role(name), rights: rights.clone(), managed, ..trust };
-        Entry { idle_since, is_released, ..Entry::new(&Kind::Aws.name(), trust) }
-    });
-    (entries.collect(), problems)
+    let released = role.is_some() && !managed && inline.iter().any(|name| name == GUARD_POLICY);
+    let whole = |trust| Trust {
+        object: account.role_title(name),
+        rights: rights.clone(),
+        managed,
+        released,
+        idle_since,
+        ..trust
+    };
+    (trusts.into_iter().map(whole).collect(), problems)
 }

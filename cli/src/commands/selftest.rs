@@ -1,0 +1,93 @@
+use keywell::base::{Progress, Result};
+use keywell::doctor::{Check, Outcome};
+use keywell::selftest::{Redactor, Selftest, Surroundings};
+use keywell_model::{Name, Period};
+use serde_json::json;
+
+use super::common::signals::stop_request;
+use super::common::{Context, Exit};
+use crate::ui::{Text, bold, checks, good, spans};
+
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// Prove a deployed stack against the real services, with a throwaway issuer
+///
+/// It publishes the issuer `keywell-selftest`, trades its tokens, sees intruders refused, rotates and
+/// revokes a key, and tears it all down, after Ctrl-C too. It touches no other issuer. What it prints
+/// has no account, address or ID in it, and so can go into a bug report.
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  keywell selftest                                          # with the stack's own account
+  keywell selftest --connection tailscale --connection prod")]
+pub(crate) struct Args {
+    /// Try this stored connection too; may be repeated
+    #[arg(long = "connection", value_name = "NAME")]
+    connections: Vec<Name>,
+    /// Fail a step that takes longer than this
+    #[arg(long, value_name = "DURATION", default_value = "5m")]
+    timeout: Period,
+}
+
+pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
+    let mut redactor = Redactor::new(&context.ui);
+    let found = async { Ok((context.stack().await?, context.http().await?, context.aws().await?)) };
+    let found: Result<_> = found.await;
+    let report = match found {
+        Ok((stack, http, sdk)) => {
+            redactor.hide(&stack.public_bucket);
+            let surroundings =
+                Surroundings { stack, http, sdk, progress: &redactor, timeout: args.timeout };
+            carry_out(Selftest::new(surroundings), &args.connections, &redactor).await
+        }
+        Err(error) => vec![Check::of_problem(Outcome::Fail, "stack", &error.problem)],
+    };
+    let report = Vec::from_iter(report.into_iter().map(|check| redactor.check(check)));
+    let failure = report.iter().find(|check| !check.is_ok());
+
+    let mut text = Text::from(format!("keywell {VERSION}"));
+    text.append(checks::render(&report));
+    text.gap();
+    text.push(match failure {
+        Some(check) => spans!["The first failure is ", bold(&check.name), "."],
+        None => spans!["The stack ", good("works"), "."],
+    });
+    context.ui.show(&json!({"version": VERSION, "checks": report}), text)?;
+    Ok(if failure.is_some() { Exit::Failed } else { Exit::Fine })
+}
+
+/// The first signal ends the test, and only a second one the teardown.
+async fn carry_out(
+    mut test: Selftest<'_>,
+    connections: &[Name],
+    progress: &dyn Progress,
+) -> Vec<Check> {
+    let mut requests = 0;
+    tokio::select! {
+        // Polled first, so that the handlers are in place before anything is made.
+        biased;
+        Ok(()) = stop_request() => requests += 1,
+        () = test.prove(connections) => {}
+    }
+    if requests > 0 {
+        test.checks.push(Check::fail("interrupted", "the test was stopped", "run it again"));
+    }
+    let second_request = async {
+        for _ in requests..2 {
+            if requests > 0 {
+                progress.warn("tearing down; to leave that to the next run, interrupt again");
+            }
+            stop_request().await?;
+            requests += 1;
+        }
+        std::io::Result::Ok(())
+    };
+    tokio::select! {
+        biased;
+        Ok(()) = second_request => {
+            test.checks.push(Check::fail("teardown", "it was interrupted", "the next run finishes it"));
+        }
+        () = test.tear_down() => {}
+    }
+    test.checks
+}

@@ -1,0 +1,126 @@
+//! A custom resource that stops a deployment before it closes the URL of a published issuer.
+//!
+//! It asks the bucket and not keywell's state, which may be lost while the documents are in service.
+
+use aws_config::SdkConfig;
+use keywell_model::keys::discovery::DISCOVERY_PATH;
+use keywell_model::text::{join, one_line};
+use keywell_model::{Problem, Reason, Result};
+use secrecy::{ExposeSecret, SecretString};
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::io::http::{Http, Method, Repeat};
+use crate::io::sdk::SdkResult;
+
+/// CloudFormation takes a response of 4 KB.
+const MAX_REASON_CHARS: usize = 900;
+const MAX_NAMED: usize = 5;
+/// The resource's ID goes on with the domain that was last let through. The old properties would not
+/// do: the rollback of a refused change has that change for them, and would be refused in turn.
+const ID_PREFIX: &str = "cdn:";
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(crate) struct Request {
+    request_type: RequestType,
+    #[serde(rename = "ResponseURL")]
+    response_url: SecretString,
+    stack_id: String,
+    request_id: String,
+    logical_resource_id: String,
+    physical_resource_id: Option<String>,
+    resource_properties: Properties,
+}
+
+#[derive(Deserialize)]
+enum RequestType {
+    Create,
+    Update,
+    Delete,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Properties {
+    bucket: String,
+    #[serde(default)]
+    domain_name: String,
+}
+
+impl Request {
+    /// What the deployment does, if that would close the URLs at which the bucket is served now.
+    fn hazard(&self) -> Option<String> {
+        let old = self
+            .physical_resource_id
+            .as_deref()
+            .and_then(|id| id.strip_prefix(ID_PREFIX))
+            .unwrap_or_default();
+        match self.request_type {
+            RequestType::Create => Some("turning Cdn on closes the bucket".to_owned()),
+            // The distribution's own domain goes on serving beside a new one.
+            RequestType::Update
+                if !old.is_empty() && old != self.resource_properties.domain_name =>
+            {
+                Some(format!("changing DomainName takes {old} off the distribution"))
+            }
+            RequestType::Update | RequestType::Delete => None,
+        }
+    }
+}
+
+pub(crate) async fn handle(http: &Http, sdk: &SdkConfig, request: Request) -> Result<()> {
+    let verdict = match request.hazard() {
+        Some(hazard) => published(sdk, &request.resource_properties.bucket)
+            .await
+            .and_then(|paths| judge(&hazard, &paths)),
+        None => Ok(()),
+    };
+    let id = match (request.physical_resource_id, request.request_type, &verdict) {
+        (Some(id), RequestType::Delete, _) | (Some(id), _, Err(_)) => id,
+        _ => format!("{ID_PREFIX}{}", request.resource_properties.domain_name),
+    };
+    let response = json!({
+        "Status": if verdict.is_ok() { "SUCCESS" } else { "FAILED" },
+        "Reason": verdict.err().map(|it| one_line(&format!("{it}: {}", it.hint), MAX_REASON_CHARS)).unwrap_or_default(),
+        "PhysicalResourceId": id,
+        "StackId": request.stack_id,
+        "RequestId": request.request_id,
+        "LogicalResourceId": request.logical_resource_id,
+    });
+    // The URL is signed for a request with no content type.
+    let put =
+        http.request(Method::PUT, request.response_url.expose_secret()).body(response.to_string());
+    match http.send(put, Repeat::Safe).await?.status {
+        status if status.is_success() => Ok(()),
+        status => Err(Problem::new(
+            Reason::Refused,
+            format!("CloudFormation answers {status}"),
+            "deploy again",
+        )),
+    }
+}
+
+/// The paths of the issuers that have documents in the bucket, which a new stack has yet to make.
+async fn published(sdk: &SdkConfig, bucket: &str) -> Result<Vec<String>> {
+    let list = aws_sdk_s3::Client::new(sdk).list_objects_v2().bucket(bucket).into_paginator();
+    let pages =
+        list.send().try_collect().await.unless(&["NoSuchBucket"], format_args!("list {bucket}"))?;
+    let keys = pages.iter().flatten().flat_map(|page| page.contents()).filter_map(|it| it.key());
+    let paths = keys.filter_map(|key| key.strip_suffix(DISCOVERY_PATH));
+    Ok(paths.map(|path| format!("/{}", path.trim_end_matches('/'))).collect())
+}
+
+fn judge(hazard: &str, paths: &[String]) -> Result<()> {
+    if paths.is_empty() {
+        return Ok(());
+    }
+    Err(Problem::new(
+        Reason::UrlPinned,
+        format!(
+            "{hazard}, and issuers are published there, such as {}",
+            join(paths.iter().take(MAX_NAMED))
+        ),
+        "an issuer's URL never changes, so leave the parameter as it was and deploy a second stack, or first `keywell destroy` them",
+    ))
+}
