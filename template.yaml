@@ -12,13 +12,30 @@ Parameters:
   BaseUrl:
     Type: String
     Default: ""
-    Description: Where the public bucket is served, such as your CDN. Empty means its regional URL.
+    Description: Where the public bucket is served, such as your CDN. Empty means its regional URL, or Cdn's.
     AllowedPattern: ^(https://[^\s?#]*[^\s?#/])?$
     ConstraintDescription: an https URL with no query and no trailing slash
+  Cdn:
+    Type: String
+    Default: "false"
+    Description: Keeps the public bucket private, and serves it through CloudFront. Turn it on before the first issuer.
+    AllowedValues: ["true", "false"]
+  DomainName:
+    Type: String
+    Default: ""
+    Description: With Cdn, the host in issuers' URLs, such as id.example.com. Empty means CloudFront's own.
+    AllowedPattern: ^(([a-z0-9]([a-z0-9-]*[a-z0-9])?\.)+[a-z][a-z0-9-]*[a-z0-9])?$
+    ConstraintDescription: a host name in lower case
+  CertificateArn:
+    Type: String
+    Default: ""
+    Description: The ACM certificate for DomainName.
+    AllowedPattern: ^(arn:aws:acm:us-east-1:\d{12}:certificate/[\w-]+)?$
+    ConstraintDescription: the ARN of a certificate in us-east-1, the only Region that CloudFront takes one from
   ManagePublicAccess:
     Type: String
     Default: "true"
-    Description: false keeps the public bucket private, for a CDN in front.
+    Description: false keeps the public bucket private, for a CDN of your own.
     AllowedValues: ["true", "false"]
   ExistingBucket:
     Type: String
@@ -103,13 +120,35 @@ Rules:
   OpeningTheBucketSetsItsBlock:
     RuleCondition: !Equals [!Ref SetPublicAccessBlock, "false"]
     Assertions:
-      - AssertDescription: SetPublicAccessBlock=false needs ManagePublicAccess=false.
-        Assert: !Equals [!Ref ManagePublicAccess, "false"]
+      - AssertDescription: SetPublicAccessBlock=false needs ManagePublicAccess=false or Cdn=true.
+        Assert: !Or [!Equals [!Ref ManagePublicAccess, "false"], !Equals [!Ref Cdn, "true"]]
+  CdnNeedsItsOwnBucket:
+    RuleCondition: !Equals [!Ref Cdn, "true"]
+    Assertions:
+      - AssertDescription: Cdn=true cannot serve an ExistingBucket, whose access keywell leaves alone.
+        Assert: !Equals [!Ref ExistingBucket, ""]
+  DomainNeedsCdnAndCertificate:
+    RuleCondition: !Not [!Equals [!Ref DomainName, ""]]
+    Assertions:
+      - AssertDescription: DomainName needs Cdn=true. For a CDN of your own, set BaseUrl.
+        Assert: !Equals [!Ref Cdn, "true"]
+      - AssertDescription: DomainName needs CertificateArn.
+        Assert: !Not [!Equals [!Ref CertificateArn, ""]]
+  CertificateNeedsDomain:
+    RuleCondition: !Not [!Equals [!Ref CertificateArn, ""]]
+    Assertions:
+      - AssertDescription: CertificateArn needs DomainName.
+        Assert: !Not [!Equals [!Ref DomainName, ""]]
 
 Conditions:
   OwnsBucket: !Equals [!Ref ExistingBucket, ""]
   OwnsBoundary: !Equals [!Ref RoleBoundaryArn, ""]
-  ManagesAccess: !And [!Condition OwnsBucket, !Equals [!Ref ManagePublicAccess, "true"]]
+  HasCdn: !And [!Condition OwnsBucket, !Equals [!Ref Cdn, "true"]]
+  HasDomain: !And [!Condition HasCdn, !Not [!Equals [!Ref DomainName, ""]]]
+  ManagesAccess: !And
+    - !Condition OwnsBucket
+    - !Not [!Condition HasCdn]
+    - !Equals [!Ref ManagePublicAccess, "true"]
   IsAccountRegional: !Equals [!Ref AccountRegionalBucket, "true"]
   HasBaseUrl: !Not [!Equals [!Ref BaseUrl, ""]]
   HasExtraPrefix: !Not [!Equals [!Ref ExtraParameterPrefix, ""]]
@@ -140,11 +179,17 @@ Globals:
         KEYWELL_BASE_URL: !If
           - HasBaseUrl
           - !Ref BaseUrl
-          - !Sub
-            - https://${Bucket}.s3.${AWS::Region}.${AWS::URLSuffix}
-            - Bucket: !If [OwnsBucket, !Ref PublicBucket, !Ref ExistingBucket]
+          - !If
+            - HasCdn
+            - !Sub https://${CdnStack.Outputs.Host}
+            - !Sub
+              - https://${Bucket}.s3.${AWS::Region}.${AWS::URLSuffix}
+              - Bucket: !If [OwnsBucket, !Ref PublicBucket, !Ref ExistingBucket]
         KEYWELL_MANAGE_PUBLIC_ACCESS: !If [ManagesAccess, "true", "false"]
-        KEYWELL_DISTRIBUTION_ARN: ""
+        KEYWELL_DISTRIBUTION_ARN: !If
+          - HasCdn
+          - !Sub arn:${AWS::Partition}:cloudfront::${AWS::AccountId}:distribution/${CdnStack.Outputs.Id}
+          - ""
         KEYWELL_URL_SUFFIX: !Ref AWS::URLSuffix
         KEYWELL_ENABLE_MINT: !Ref EnableMint
         KEYWELL_EXTRA_PARAMETER_PREFIX: !Ref ExtraParameterPrefix
@@ -247,7 +292,11 @@ Resources:
         - BlockPublicAcls: true
           IgnorePublicAcls: true
           BlockPublicPolicy: !If [ManagesAccess, false, true]
-          RestrictPublicBuckets: !If [ManagesAccess, false, true]
+          # The Ref makes the block wait for Preflight. DependsOn cannot be conditional.
+          RestrictPublicBuckets: !If
+            - HasCdn
+            - !Select [0, ["true", !Ref Preflight]]
+            - !If [ManagesAccess, false, true]
         - !Ref AWS::NoValue
 
   # The key for secrets is made on first need and outlives the stack, so it is no resource here.
@@ -287,6 +336,84 @@ Resources:
             Effect: Allow
             Action: kms:CreateAlias
             Resource: !Sub arn:${AWS::Partition}:kms:${AWS::Region}:${AWS::AccountId}:alias/${Name}/secrets
+
+  # CDN
+
+  # Stops an update that would take a published issuer off its URL. The bucket's block, the
+  # distribution and the stages all wait for it, so it and its role spell out the bucket's name.
+  Preflight:
+    Type: Custom::Preflight
+    Condition: HasCdn
+    Properties:
+      ServiceToken: !GetAtt PreflightFunction.Arn
+      ServiceTimeout: 120
+      DomainName: !Ref DomainName
+      Bucket: !If
+        - IsAccountRegional
+        - !Sub ${Name}-public-${AWS::AccountId}-${AWS::Region}-an
+        - !Sub ${Name}-public-${AWS::AccountId}-${AWS::Region}
+
+  PreflightFunction:
+    Type: AWS::Serverless::Function
+    Condition: HasCdn
+    # The stages' environment names the distribution, which waits for this function.
+    IgnoreGlobals: [Environment]
+    Metadata:
+      BuildMethod: rust-cargolambda
+      BuildProperties: {Binary: keywell-preflight}
+    Properties:
+      FunctionName: !Sub ${Name}-preflight
+      Description: Refuses a change of the CDN that would break a published issuer
+      CodeUri: functions/preflight
+      Role: !GetAtt PreflightRole.Arn
+      Timeout: 60
+
+  PreflightLogs:
+    Type: AWS::Logs::LogGroup
+    Condition: HasCdn
+    DependsOn: FixedParameters
+    Properties:
+      LogGroupName: !Sub /aws/lambda/${Name}-preflight
+      RetentionInDays: !Ref LogRetentionDays
+      Tags: [{Key: "keywell:stack", Value: !Ref Name}]
+
+  PreflightRole:
+    Type: AWS::IAM::Role
+    Condition: HasCdn
+    Properties:
+      RoleName: !Sub ${Name}-preflight
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Principal: {Service: lambda.amazonaws.com}, Action: "sts:AssumeRole"}
+      Policies:
+        - PolicyName: preflight
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Sid: Log
+                Effect: Allow
+                Action: [logs:CreateLogStream, logs:PutLogEvents]
+                Resource: !GetAtt PreflightLogs.Arn
+              - Sid: FindIssuers
+                Effect: Allow
+                Action: s3:ListBucket
+                Resource: !If
+                  - IsAccountRegional
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-public-${AWS::AccountId}-${AWS::Region}-an
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-public-${AWS::AccountId}-${AWS::Region}
+
+  CdnStack:
+    Type: AWS::CloudFormation::Stack
+    Condition: HasCdn
+    DependsOn: Preflight
+    Properties:
+      TemplateURL: templates/cdn.yaml
+      Parameters:
+        Name: !Ref Name
+        Origin: !GetAtt PublicBucket.RegionalDomainName
+        DomainName: !Ref DomainName
+        CertificateArn: !Ref CertificateArn
 
   # rotate
 
@@ -529,6 +656,13 @@ Resources:
                   Action:
                     - s3:PutBucketPolicy
                     - s3:PutBucketPublicAccessBlock
+                  Resource: !GetAtt PublicBucket.Arn
+                - !Ref AWS::NoValue
+              - !If
+                - HasCdn
+                - Sid: LetTheCdnIn
+                  Effect: Allow
+                  Action: s3:PutBucketPolicy
                   Resource: !GetAtt PublicBucket.Arn
                 - !Ref AWS::NoValue
 
@@ -781,169 +915,29 @@ Resources:
                   - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/recovery/keyring/*
                   - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/recovery/claims/rotate/*
 
-  # Anyone can fill the account's Lambda concurrency through mint's URL, and a small account can
-  # reserve none for the stages. So each revocation or suspension caps mint for a minute, without
-  # Lambda. The cap is set again every five seconds, since an earlier execution may end and lift it.
-  MintBrake:
-    Type: AWS::Serverless::StateMachine
+  MintBrakeStack:
+    Type: AWS::CloudFormation::Stack
     Condition: HasMintBrake
     Properties:
-      Name: !Sub ${Name}-mint-brake
-      Role: !GetAtt MintBrakeRole.Arn
-      Tags: {"keywell:stack": !Ref Name}
-      Events:
-        Revocation:
-          Type: EventBridgeRule
-          Properties:
-            Pattern:
-              source: [aws.s3]
-              detail-type: [Object Created]
-              detail:
-                bucket: {name: [!Ref ControlBucket]}
-                object: {key: [{wildcard: input/*/revoke/*}, {wildcard: input/*/suspend/*}]}
-      DefinitionSubstitutions: {Mint: !Ref MintFunction}
-      Definition:
-        StartAt: Rounds
-        States:
-          Rounds: {Type: Pass, Result: [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12], Next: Hold}
-          Hold:
-            Type: Map
-            MaxConcurrency: 1
-            ItemProcessor:
-              StartAt: Cap
-              States:
-                Cap:
-                  Type: Task
-                  Resource: !Sub arn:${AWS::Partition}:states:::aws-sdk:lambda:putFunctionConcurrency
-                  Parameters: {FunctionName: "${Mint}", ReservedConcurrentExecutions: 10}
-                  Catch:
-                    - {ErrorEquals: [Lambda.TooManyRequestsException], Next: Pause}
-                    - {ErrorEquals: [States.ALL], Next: Stop}
-                  Next: Pause
-                # Zero takes nothing from the quota, so every account accepts it.
-                Stop:
-                  Type: Task
-                  Resource: !Sub arn:${AWS::Partition}:states:::aws-sdk:lambda:putFunctionConcurrency
-                  Parameters: {FunctionName: "${Mint}", ReservedConcurrentExecutions: 0}
-                  Catch: [{ErrorEquals: [States.ALL], Next: Pause}]
-                  Next: Pause
-                Pause: {Type: Wait, Seconds: 5, End: true}
-            Catch: [{ErrorEquals: [States.ALL], Next: Lift}]
-            Next: Lift
-          Lift:
-            Type: Task
-            Resource: !Sub arn:${AWS::Partition}:states:::aws-sdk:lambda:deleteFunctionConcurrency
-            Parameters: {FunctionName: "${Mint}"}
-            # For a day or more.
-            Retry: [{ErrorEquals: [States.ALL], MaxAttempts: 1500, MaxDelaySeconds: 60}]
-            End: true
-
-  MintBrakeRole:
-    Type: AWS::IAM::Role
-    Condition: HasMintBrake
-    Properties:
-      AssumeRolePolicyDocument:
-        Version: "2012-10-17"
-        Statement:
-          - {Effect: Allow, Principal: {Service: states.amazonaws.com}, Action: "sts:AssumeRole"}
-      Policies:
-        - PolicyName: mint-brake
-          PolicyDocument:
-            Version: "2012-10-17"
-            Statement:
-              - Sid: CapMint
-                Effect: Allow
-                Action: [lambda:PutFunctionConcurrency, lambda:DeleteFunctionConcurrency]
-                Resource: !GetAtt MintFunction.Arn
+      TemplateURL: templates/mint-brake.yaml
+      Parameters:
+        Name: !Ref Name
+        ControlBucket: !Ref ControlBucket
+        Mint: !Ref MintFunction
 
   # Pipelines
 
-  # IAM cannot see an event, but a function sees its alias. Under this one it only previews.
-  RotatePlanAlias:
-    Type: AWS::Lambda::Alias
-    Properties: {Name: plan, FunctionName: !Ref RotateFunction, FunctionVersion: $LATEST}
-
-  PublishPlanAlias:
-    Type: AWS::Lambda::Alias
-    Properties: {Name: plan, FunctionName: !Ref PublishFunction, FunctionVersion: $LATEST}
-
-  RegisterPlanAlias:
-    Type: AWS::Lambda::Alias
-    Properties: {Name: plan, FunctionName: !Ref RegisterFunction, FunctionVersion: $LATEST}
-
-  # Under this one rotate destroys an issuer. Neither policy below reaches it.
-  RotateTeardownAlias:
-    Type: AWS::Lambda::Alias
-    Properties: {Name: teardown, FunctionName: !Ref RotateFunction, FunctionVersion: $LATEST}
-
-  PlanPolicy:
-    Type: AWS::IAM::ManagedPolicy
+  PipelinesStack:
+    Type: AWS::CloudFormation::Stack
     Properties:
-      ManagedPolicyName: !Sub ${Name}-plan
-      Description: Runs keywell plan, status and outputs
-      PolicyDocument:
-        Version: "2012-10-17"
-        Statement:
-          - Sid: FindStack
-            Effect: Allow
-            Action: cloudformation:DescribeStacks
-            Resource: !Sub arn:${AWS::Partition}:cloudformation:${AWS::Region}:${AWS::AccountId}:stack/${AWS::StackName}/*
-          - Sid: Read
-            Effect: Allow
-            Action: [s3:ListBucket, s3:GetObject]
-            Resource:
-              - !GetAtt ControlBucket.Arn
-              - !Sub ${ControlBucket.Arn}/status/*
-              - !Sub ${ControlBucket.Arn}/state/sweeps/*
-              - !Sub ${ControlBucket.Arn}/input/*/manifest.yaml
-          - Sid: Preview
-            Effect: Allow
-            Action: lambda:InvokeFunction
-            Resource: [!Ref RotatePlanAlias, !Ref PublishPlanAlias, !Ref RegisterPlanAlias]
-
-  ApplyPolicy:
-    Type: AWS::IAM::ManagedPolicy
-    Properties:
-      ManagedPolicyName: !Sub ${Name}-apply
-      Description: Runs keywell apply and keys push
-      PolicyDocument:
-        Version: "2012-10-17"
-        Statement:
-          - Sid: FindStack
-            Effect: Allow
-            Action: cloudformation:DescribeStacks
-            Resource: !Sub arn:${AWS::Partition}:cloudformation:${AWS::Region}:${AWS::AccountId}:stack/${AWS::StackName}/*
-          - Sid: Read
-            Effect: Allow
-            Action: [s3:ListBucket, s3:GetObject]
-            Resource:
-              - !GetAtt ControlBucket.Arn
-              - !Sub ${ControlBucket.Arn}/status/*
-              - !Sub ${ControlBucket.Arn}/state/sweeps/*
-              - !Sub ${ControlBucket.Arn}/input/*/manifest.yaml
-          - Sid: Preview
-            Effect: Allow
-            Action: lambda:InvokeFunction
-            Resource: [!Ref RotatePlanAlias, !Ref PublishPlanAlias, !Ref RegisterPlanAlias]
-          - Sid: Run
-            Effect: Allow
-            Action: lambda:InvokeFunction
-            Resource: [!GetAtt RotateFunction.Arn, !GetAtt PublishFunction.Arn, !GetAtt RegisterFunction.Arn]
-          - Sid: Upload
-            Effect: Allow
-            Action: [s3:GetObject, s3:PutObject]
-            Resource:
-              - !Sub ${ControlBucket.Arn}/input/*/manifest.yaml
-              - !Sub ${ControlBucket.Arn}/input/*/confirm
-              - !Sub ${ControlBucket.Arn}/input/*/keys/*
-          # A * crosses slashes, so the above also match input/x/suspend/confirm and the like.
-          - Sid: NothingDeeper
-            Effect: Deny
-            Action: s3:PutObject
-            Resource:
-              - !Sub ${ControlBucket.Arn}/input/*/*/manifest.yaml
-              - !Sub ${ControlBucket.Arn}/input/*/*/confirm
-              - !Sub ${ControlBucket.Arn}/input/*/*/keys/*
+      TemplateURL: templates/pipelines.yaml
+      Parameters:
+        Name: !Ref Name
+        RootStack: !Ref AWS::StackName
+        ControlBucketArn: !GetAtt ControlBucket.Arn
+        Rotate: !Ref RotateFunction
+        Publish: !Ref PublishFunction
+        Register: !Ref RegisterFunction
 
   # Workload roles
 
@@ -1055,6 +1049,19 @@ Resources:
                     - !Sub
                       - "*.${Host}"
                       - Host: !Select [0, !Split [":", !Select [2, !Split [/, !Sub "${BaseUrl}//"]]]]
+            - !Ref AWS::NoValue
+          - !If
+            - HasDomain
+            - Sid: NotTheCdnsDns
+              Effect: Deny
+              Action: route53:ChangeResourceRecordSets
+              Resource: "*"
+              Condition:
+                ForAnyValue:StringLike:
+                  # Through the output, so that a refused DomainName never takes the old one's place.
+                  route53:ChangeResourceRecordSetsNormalizedRecordNames:
+                    - !GetAtt CdnStack.Outputs.Host
+                    - !Sub "*.${CdnStack.Outputs.Host}"
             - !Ref AWS::NoValue
           - Sid: NotKeywellsCredentials
             Effect: Deny
@@ -1194,9 +1201,19 @@ Outputs:
     Value: !If
       - HasBaseUrl
       - !Ref BaseUrl
-      - !Sub
-        - https://${Bucket}.s3.${AWS::Region}.${AWS::URLSuffix}
-        - Bucket: !If [OwnsBucket, !Ref PublicBucket, !Ref ExistingBucket]
+      - !If
+        - HasCdn
+        - !Sub https://${CdnStack.Outputs.Host}
+        - !Sub
+          - https://${Bucket}.s3.${AWS::Region}.${AWS::URLSuffix}
+          - Bucket: !If [OwnsBucket, !Ref PublicBucket, !Ref ExistingBucket]
+  DistributionId:
+    Condition: HasCdn
+    Value: !GetAtt CdnStack.Outputs.Id
+  DistributionDomain:
+    Condition: HasCdn
+    Description: Point DomainName at this
+    Value: !GetAtt CdnStack.Outputs.Domain
   RotateFunction:
     Value: !Ref RotateFunction
   PublishFunction:
@@ -1211,10 +1228,10 @@ Outputs:
     Value: !If [OwnsBoundary, !Ref WorkloadBoundary, !Ref RoleBoundaryArn]
   PlanPolicyArn:
     Description: For a role that may only plan
-    Value: !Ref PlanPolicy
+    Value: !GetAtt PipelinesStack.Outputs.PlanPolicyArn
   ApplyPolicyArn:
     Description: For a role that may apply manifests and push keys
-    Value: !Ref ApplyPolicy
+    Value: !GetAtt PipelinesStack.Outputs.ApplyPolicyArn
   Architecture:
     Value: !Ref Architecture
   AlarmTopicArn:

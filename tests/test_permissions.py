@@ -12,21 +12,26 @@ from harness.stack import condition
 from harness.tokens import Key
 
 DENIED = {"AccessDenied", "AccessDeniedException", "AuthorizationError"}
+ACCOUNT_HEADER = "x-amz-account-id"
 ADMINISTRATOR = "arn:aws:iam::aws:policy/AdministratorAccess"
 
 ALLOWED = {
     "rotate": {
         *("read input", "delete input", "list versions", "write keyring", "write keyring's copy"),
-        *("read key source", "read all key sources", "write key source"),
-        *("create key", "create secrets key"),
+        *("list documents", "read key source", "read all key sources", "write key source"),
+        *("create key", "create secrets key", "order a teardown"),
     },
-    "publish": {"list versions", "write published", "write document", "write bucket policy"},
+    "publish": {
+        *("list versions", "write published", "write document", "write bucket policy"),
+        *("list documents", "read the account's block"),
+    },
     "register": {
         *("write status", "write output", "create workload role", "create secrets key"),
-        *("read connection", "read all connections", "write connection"),
+        *("read connection", "read all connections", "write connection", "enter a spoke"),
     },
     "mint": {"list versions", "sign"},
-    "workload": set(),
+    # The boundary allows s3:Get*.
+    "workload": {"read the account's block"},
 }
 
 
@@ -61,6 +66,10 @@ def stack(cloud, own_grafana):
     stack.connect("cluster", {"token": "secret"}, kind="key-sources")
     stack.apply({"name": "signer", "keys": {"source": "kms"}}, ready=False)
     populate(stack, own_grafana)
+    for name in ("guard-spoke", "other-spoke"):
+        stack.aws.iam.create_role(
+            RoleName=name, AssumeRolePolicyDocument=trusting({"AWS": ACCOUNT})
+        )
     with stack.events_paused():
         yield stack
 
@@ -77,7 +86,7 @@ def neighbour(cloud, own_grafana):
 def session_of(stack, role):
     if role == "workload":
         return stack.workload
-    iam, name = stack.aws.iam, f"guard-{role}"
+    iam, name = stack.aws.iam, f"{stack.name}-{role}"
     iam.update_assume_role_policy(RoleName=name, PolicyDocument=trusting({"AWS": "*"}))
     arn = iam.get_role(RoleName=name)["Role"]["Arn"]
     reply = stack.aws.sts.assume_role(RoleArn=arn, RoleSessionName="test")
@@ -115,10 +124,29 @@ def actions(stack, aws):
     def read_path(path):
         return aws.ssm.get_parameters_by_path, {"Path": path, "Recursive": True}
 
+    def assume(name):
+        arn = f"arn:aws:iam::{ACCOUNT}:role/{name}"
+        return aws.sts.assume_role, {"RoleArn": arn, "RoleSessionName": "test"}
+
+    def account_block():
+        """Boto's own client for S3 Control would put the account's ID into the host name."""
+        s3 = aws.client("s3")
+        s3.meta.events.register(
+            "before-sign", lambda request, **_: request.headers.add_header(ACCOUNT_HEADER, ACCOUNT)
+        )
+        with stack.cloud.account(blocks_public_access=True):
+            s3.get_object(Bucket="v20180820", Key="configuration/publicAccessBlock")
+
     workloads = "/guard/workloads/"
     return {
         "read input": (aws.s3.get_object, {"Bucket": control, "Key": "input/home/manifest.yaml"}),
         "write input": write("input/home/keys/extra"),
+        "order a teardown": write("input/other/destroy"),
+        "revoke a key": write(f"input/other/revoke/{'a' * 43}"),
+        "list documents": (aws.s3.list_objects_v2, {"Bucket": public}),
+        "read the account's block": (account_block, {}),
+        "enter a spoke": assume("guard-spoke"),
+        "enter another stack's spoke": assume("other-spoke"),
         "delete input": (aws.s3.delete_object, {"Bucket": control, "Key": "input/home/keys/x"}),
         "write keyring": write("state/keyring/other.json"),
         "write keyring's copy": write("recovery/keyring/other.json"),
@@ -198,6 +226,39 @@ def not_denied(table):
 @pytest.mark.parametrize("role", ALLOWED)
 def test_a_role_can_do_its_own_work_and_no_other(stack, role):
     assert not_denied(actions(stack, session_of(stack, role))) == dict.fromkeys(ALLOWED[role])
+
+
+def test_behind_the_cdn_no_role_can_lift_the_block(cloud):
+    stack = cloud.create("sealed", Cdn="true")
+    bucket, off = {"Bucket": stack.public_bucket}, {"BlockPublicPolicy": False}
+    stack.apply({"name": "home"}, Key.ec().jwks)
+    written = stack.aws.s3.get_bucket_policy(**bucket)["Policy"]
+
+    def allowed(role):
+        s3 = session_of(stack, role).s3
+        table = {
+            "list": (s3.list_objects_v2, bucket),
+            "list the control bucket": (s3.list_objects_v2, {"Bucket": stack.control_bucket}),
+            "write": (s3.put_object, bucket | {"Key": "x"}),
+            "write the policy": (s3.put_bucket_policy, bucket | {"Policy": written}),
+            "lift": (s3.put_public_access_block, bucket | {"PublicAccessBlockConfiguration": off}),
+        }
+        return set(not_denied(table))
+
+    assert allowed("publish") == {"list", "list the control bucket", "write", "write the policy"}
+    assert allowed("preflight") == {"list"}
+
+
+@pytest.mark.parametrize("output", ["PlanPolicyArn", "ApplyPolicyArn"])
+def test_no_pipeline_reaches_the_teardown_alias(stack, output):
+    name = f"guard-{output}"
+    invoke = stack.aws.as_new_role(name, "sts:GetCallerIdentity").lambda_.invoke
+    stack.aws.iam.attach_role_policy(RoleName=name, PolicyArn=stack.outputs[output])
+    table = {
+        alias: (invoke, {"FunctionName": "guard-rotate", "Qualifier": alias, "Payload": "[]"})
+        for alias in ("plan", "teardown")
+    }
+    assert not_denied(table) == {"plan": None}
 
 
 def test_an_administrator_workload_keeps_its_data_plane(stack):

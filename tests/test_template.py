@@ -1,6 +1,7 @@
-"""The stack itself: its schedule, alarms, refusals and upgrade, and life after it is deleted."""
+"""The stack itself: its schedule, alarms, refusals and upgrade."""
 
 import json
+import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from harness.aws import error_code, policy
-from harness.examples import CROSSPLANE, reference
 from harness.minting import exchange
 from harness.stack import STAGES
 from harness.tokens import Key, jwks
@@ -32,26 +32,19 @@ def small(cloud):
         before = resources(old)
         stack = cloud.deploy("small", EnableMint="true")
     stack.old_outputs, stack.old_resources = old.outputs, before
-    stack.blocks_as_deployed = blocks(stack, stack.public_bucket)
+    stack.blocks_as_deployed = stack.blocks()
     return stack
 
 
 def resources(stack):
     """Each resource's ID. A role has one besides its name."""
-    found = stack.aws.cloudformation.describe_stack_resources(StackName=stack.name)
     return {
         each["LogicalResourceId"]: stack.aws.iam.get_role(RoleName=name)["Role"]["RoleId"]
         if each["ResourceType"] == "AWS::IAM::Role"
         else name
-        for each in found["StackResources"]
+        for each in stack.resources().values()
         for name in [each["PhysicalResourceId"]]
     }
-
-
-def blocks(stack, bucket):
-    """The settings of Block Public Access that are on."""
-    reply = stack.aws.s3.get_public_access_block(Bucket=bucket)
-    return {name for name, on in reply["PublicAccessBlockConfiguration"].items() if on}
 
 
 def kms_keys(stack):
@@ -78,12 +71,14 @@ def brakes(stack, status="RUNNING"):
 def test_an_upgrade_replaces_nothing(small):
     assert resources(small).items() >= small.old_resources.items()
     assert small.outputs.items() >= small.old_outputs.items()
-    assert len(blocks(small, small.control_bucket)) == 4
+    assert len(small.blocks(small.control_bucket)) == 4
 
 
-def test_the_template_fits_in_a_request():
-    """A larger one must be in S3 first, even to be validated."""
-    assert (ROOT / "template.yaml").stat().st_size <= 51_200
+def test_no_nested_stack_needs_another_capability():
+    """A transform in one would need CAPABILITY_AUTO_EXPAND."""
+    nested = re.findall(r"TemplateURL: (.+)", (ROOT / "template.yaml").read_text())
+    assert {ROOT / path for path in nested} == set(ROOT.glob("templates/*"))
+    assert [path for path in nested if "Transform" in (ROOT / path).read_text()] == []
 
 
 def test_the_mint_url_is_in_ssm_for_workloads(small):
@@ -151,10 +146,20 @@ def test_each_revocation_or_suspension_caps_mint_and_the_last_lifts_the_cap(clou
     assert cap(small) is None
 
 
+def test_a_self_tests_revocation_leaves_mint_alone(small):
+    until(lambda: not brakes(small), "earlier revocations to pass")
+    before = brakes(small, "SUCCEEDED")
+    small.upload("keywell-selftest", f"revoke/{'b' * 43}")
+    (ended,) = until(
+        lambda: [each for each in brakes(small, "SUCCEEDED") if each not in before], "its end"
+    )
+    history = small.aws.client("stepfunctions").get_execution_history
+    assert "TaskScheduled" not in str(history(executionArn=ended["executionArn"])["events"])
+
+
 def test_the_cap_is_lifted_after_lambda_has_refused_to(cloud, small):
-    iam, stack_resource = small.aws.iam, small.aws.cloudformation.describe_stack_resource
-    role = stack_resource(StackName="small", LogicalResourceId="MintBrakeRole")
-    outage = {"RoleName": role["StackResourceDetail"]["PhysicalResourceId"], "PolicyName": "outage"}
+    iam, role = small.aws.iam, small.resources()["MintBrakeRole"]
+    outage = {"RoleName": role["PhysicalResourceId"], "PolicyName": "outage"}
     with cloud.account(haste=15):
         small.upload("twice", f"revoke/{'c' * 43}")
         until(lambda: cap(small), "a cap", interval=0.02)
@@ -184,12 +189,12 @@ def test_a_new_name_is_refused(cloud, small):
 
 def test_the_public_bucket_is_as_its_parameters_say(cloud, small):
     small.apply({"name": "open"}, Key.ec().jwks)
-    assert blocks(small, small.public_bucket) == small.blocks_as_deployed
+    assert small.blocks() == small.blocks_as_deployed
 
     small.aws.s3.put_object(Bucket=small.public_bucket, Key="x")
     assert cloud.http.get(small.url("x")).status_code == 403
     cloud.deploy("small", EnableMint="true", ManagePublicAccess="false")
-    assert len(blocks(small, small.public_bucket)) == 4
+    assert len(small.blocks()) == 4
     assert small.served_keys("open") is None
 
 
@@ -199,7 +204,7 @@ def test_a_stack_deploys_where_public_access_settings_are_forbidden(cloud):
         with pytest.raises(RuntimeError, match="needs ManagePublicAccess=false"):
             cloud.deploy("governed", **parameters)
         stack = cloud.deploy("governed", **parameters, ManagePublicAccess="false")
-    assert [len(blocks(stack, b)) for b in (stack.control_bucket, stack.public_bucket)] == [4, 4]
+    assert [len(stack.blocks(b)) for b in (stack.control_bucket, stack.public_bucket)] == [4, 4]
     assert cap(stack) == 25
     assert "MintBrake" not in resources(stack)
 
@@ -238,55 +243,6 @@ def test_an_event_that_keeps_failing_reaches_the_queue(ticking):
         lambda: ticking.aws.sqs.receive_message(QueueUrl=queue).get("Messages"), "a failed event"
     )
     assert json.loads(message["Body"])["requestPayload"] == event
-
-
-def test_a_reinstalled_stack_finds_what_it_made(cloud, tailscale, issuer, key):
-    first = cloud.deploy("again")
-    first.connect("tailscale", tailscale.connection())
-    before = first.apply(reference(issuer), key.jwks)
-    first.sweep()
-    secrets_key = kms_keys(first)
-    assert list(secrets_key.values()) == ["Enabled"]
-
-    cloudformation = cloud.aws.cloudformation
-    cloud.sam("delete", "--stack-name", "again", "--no-prompts")
-    assert first.served_keys(issuer) == [key.jwk]
-    token = key.token(before["url"], CROSSPLANE, "sts.amazonaws.com")
-    role = before["outputs"]["crossplane"]["aws"]["role-arn"]
-    assert cloud.aws.assume_with_token(role, token).s3.list_buckets()["Buckets"]
-
-    assert kms_keys(first) == secrets_key
-
-    change = {"StackName": "again", "ChangeSetName": "import"}
-    cloudformation.create_change_set(
-        **change,
-        ChangeSetType="IMPORT",
-        TemplateBody=(ROOT / "docs/retained.yaml").read_text(),
-        Parameters=[{"ParameterKey": "Name", "ParameterValue": "again"}],
-        ResourcesToImport=[
-            {
-                "ResourceType": "AWS::S3::Bucket",
-                "LogicalResourceId": bucket,
-                "ResourceIdentifier": {"BucketName": first.outputs[bucket]},
-            }
-            for bucket in ("ControlBucket", "PublicBucket")
-        ],
-    )
-    quickly = {"WaiterConfig": {"Delay": 1}}
-    cloudformation.get_waiter("change_set_create_complete").wait(**change, **quickly)
-    cloudformation.execute_change_set(**change)
-    cloudformation.get_waiter("stack_import_complete").wait(StackName="again", **quickly)
-
-    second = cloud.deploy("again", RoleBoundaryArn=first.outputs["RoleBoundaryArn"])
-    assert second.served_keys(issuer) == [key.jwk]
-    after = second.apply(reference(issuer) | {"cacheFor": "10m"})
-    assert (after["uid"], after["outputs"]) == (before["uid"], before["outputs"])
-    assert after["generation"] > before["generation"]
-    assert len(tailscale.identities(after["url"])) == 1
-    assert "Deny" in cloud.aws.s3.get_bucket_policy(Bucket=second.control_bucket)["Policy"]
-    second.sweep()
-    assert second.status(issuer)["ready"]
-    assert kms_keys(second) == secrets_key
 
 
 def test_the_schedule_sweeps_every_stage(ticking, key):

@@ -20,6 +20,7 @@ def debug_template(directory: Path, source: Path = ROOT / "template.yaml") -> Pa
     """Write a template to `directory`, with each CodeUri at an archive of its binary."""
     directory.mkdir()
     shutil.copy(ROOT / "samconfig.toml", directory)
+    shutil.copytree(ROOT / "templates", directory / "templates")
     template = source.read_text()
     functions = CODE_URI.findall(template)
     CACHE.mkdir(exist_ok=True)

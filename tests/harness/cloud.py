@@ -18,9 +18,12 @@ from harness.tls import Authority
 from harness.tools import ROOT, TOOLS, Process, environment, free_port, http_session
 from harness.waiting import until
 
-# Lambda's quota; whether the organization allows s3:PutBucketPublicAccessBlock; and how many
-# times faster than the clock a state machine waits.
-ORDINARY_ACCOUNT = {"concurrency": 1000, "may_set_public_access": True, "haste": 60}
+ORDINARY_ACCOUNT = {
+    "concurrency": 1000,  # Lambda's quota
+    "may_set_public_access": True,  # the organization allows s3:PutBucketPublicAccessBlock
+    "blocks_public_access": False,  # the account's own Block Public Access, all four settings
+    "haste": 60,  # how many times faster than the clock a state machine waits
+}
 
 
 class Cloud:
@@ -79,8 +82,15 @@ class Cloud:
 
     def create(self, name: str, **parameters: str) -> Stack:
         """A new stack as `deploy` makes it, without the seconds that SAM's CLI takes."""
+        return self._change("CREATE", name, parameters)
+
+    def update(self, name: str, **parameters: str) -> Stack:
+        """The same for an update. Parameters that are left out go back to their defaults."""
+        return self._change("UPDATE", name, parameters)
+
+    def _change(self, kind: str, name: str, parameters: dict[str, str]) -> Stack:
         cloudformation = self.aws.cloudformation
-        cloudformation.create_stack(
+        getattr(cloudformation, f"{kind.lower()}_stack")(
             StackName=name,
             TemplateURL=self._packaged,
             Capabilities=["CAPABILITY_NAMED_IAM", "CAPABILITY_AUTO_EXPAND"],
@@ -94,7 +104,7 @@ class Cloud:
             status = cloudformation.describe_stacks(StackName=name)["Stacks"][0]["StackStatus"]
             return None if status.endswith("IN_PROGRESS") else status
 
-        if (status := until(outcome, f"the stack {name}")) != "CREATE_COMPLETE":
+        if (status := until(outcome, f"the stack {name}")) != f"{kind}_COMPLETE":
             events = cloudformation.describe_stack_events(StackName=name)["StackEvents"]
             failures = [event for event in events if "FAILED" in event["ResourceStatus"]]
             raise RuntimeError(f"{name} is {status}: {failures}")
@@ -130,7 +140,8 @@ class Cloud:
 
     def _filled(self, name: str, parameters: dict[str, str]) -> dict[str, str]:
         bucket = parameters.get("ExistingBucket", f"{name}-public-{ACCOUNT}-{REGION}-an")
-        url = f"{self.proxy.url}/{bucket}"
+        front = self.proxy.cdn_url if parameters.get("Cdn") == "true" else self.proxy.url
+        url = f"{front}/{bucket}"
         return {"Name": name, "BaseUrl": url, "SweepSchedule": "rate(365 days)"} | parameters
 
     def _set_account(self, differences: dict[str, int]) -> None:
@@ -143,13 +154,16 @@ class Cloud:
 
     @cached_property
     def _packaged(self) -> str:
-        """The URL of the template in S3, where SAM puts it too, with its archives."""
-        self.aws.s3.create_bucket(Bucket="archives")
-        for archive in self._template.parent.glob("*.zip"):
-            self.aws.s3.put_object(Bucket="archives", Key=archive.name, Body=archive.read_bytes())
+        """The URL of the template in S3, where SAM puts it too, with all that it names."""
+        s3, folder, url = self.aws.s3, self._template.parent, f"{self.aws.endpoint}/archives"
+        s3.create_bucket(Bucket="archives")
+        for part in (*folder.glob("*.zip"), *folder.glob("templates/*")):
+            key = str(part.relative_to(folder))
+            s3.put_object(Bucket="archives", Key=key, Body=part.read_bytes())
         body = self._template.read_text().replace("CodeUri: ", "CodeUri: s3://archives/")
-        self.aws.s3.put_object(Bucket="archives", Key="template.yaml", Body=body)
-        return f"{self.aws.endpoint}/archives/template.yaml"
+        body = body.replace("TemplateURL: ", f"TemplateURL: {url}/")
+        s3.put_object(Bucket="archives", Key="template.yaml", Body=body)
+        return f"{url}/template.yaml"
 
     @cached_property
     def old_template(self) -> Path:

@@ -22,6 +22,7 @@ import boto3
 
 from fakes.server import Handler, Request, Response, Server
 from fakes.wire import message, read_body, read_head
+from harness import proxy_cdn
 from harness.proxy_calls import Call, Callers, aws_call, party_call
 from harness.proxy_faults import (
     Effect,
@@ -58,7 +59,9 @@ class Proxy:
         self._callers = Callers(root.client("lambda", endpoint_url=upstream))
         self._providers = Providers(root.client("iam", endpoint_url=upstream))
         self._ssm = root.client("ssm", endpoint_url=upstream)
+        self._cloudfront = root.client("cloudfront", endpoint_url=upstream)
         self.url = self._server.url
+        self.cdn_url = self.url + proxy_cdn.PATH
         self.federation = Federation(self.url)
 
     def __enter__(self) -> Self:
@@ -190,6 +193,9 @@ class Proxy:
         return self._relay(call, lambda: self._send_aws(call))
 
     def _send_aws(self, call: Call) -> Response | None:
+        if call.request.path.startswith(proxy_cdn.PATH):
+            viewed = proxy_cdn.at_the_edge(self._cloudfront, call.request)
+            return self._emulator.send(viewed) if viewed else None
         send = functools.partial(self._emulator.send, call.request)
         if "OpenIDConnectProvider" in call.operation:
             return self._providers.serve(call, send)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from mypy_boto3_lambda import LambdaClient
 
 _CREDENTIAL = re.compile(r"Credential=([^/]+)/[^/]+/[^/]+/([^/]+)/")
-_FUNCTION = re.compile(r".*(rotate|publish|register|mint)", re.IGNORECASE)
+_FUNCTION = re.compile(r".*(rotate|publish|register|mint|preflight)", re.IGNORECASE)
 _READ = re.compile(r"Get|List|Describe|Head|Sign|Assume|Simulate")
 _ISSUER = re.compile(
     r"(?:input|status|recovery/keyring|state/(?:keyring|published|registered|leases/\w+))"
@@ -203,6 +203,8 @@ def _remember(known: dict[int, str], pid: int, value: str | None) -> str | None:
 
 def _s3_operation(request: Request) -> str:
     verb = request.method.capitalize()
+    if request.path == "/v20180820/configuration/publicAccessBlock":
+        return f"{verb}AccountPublicAccessBlock"
     if request.path.strip("/").partition("/")[2]:
         return f"{verb}Object"
     for parameter, resource in _BUCKET_RESOURCES.items():

@@ -157,6 +157,23 @@ class Stack:
         env = {**self.env, **(env or {})}
         return run(command, env, stdin, code, timeout=300, cwd=self.cloud.directory)
 
+    def resources(self) -> dict[str, Json]:
+        """CloudFormation's resources by logical ID, with those of the nested stacks."""
+        found: dict[str, Json] = {}
+        stacks = [self.name]
+        for stack in stacks:
+            reply = self.aws.cloudformation.describe_stack_resources(StackName=stack)
+            for each in reply["StackResources"]:
+                found[each["LogicalResourceId"]] = dict(each)
+                if each["ResourceType"] == "AWS::CloudFormation::Stack":
+                    stacks.append(each["PhysicalResourceId"])
+        return found
+
+    def blocks(self, bucket: str | None = None) -> set[str]:
+        """The settings of Block Public Access that are on, by default for the public bucket."""
+        reply = self.aws.s3.get_public_access_block(Bucket=bucket or self.public_bucket)
+        return {name for name, on in reply["PublicAccessBlockConfiguration"].items() if on}
+
     def url(self, path: str) -> str:
         return f"{self.outputs['BaseUrl']}/{path}"
 

@@ -17,7 +17,7 @@ from urllib.parse import unquote
 import uvicorn
 from ministack import app
 
-from . import authorization, functions, identity, logs, resources, secrets, speed  # noqa: F401
+from . import authorization, functions, identity, logs, public_access, resources, secrets, speed  # noqa: F401
 from .patching import account
 
 

@@ -8,7 +8,7 @@ from urllib.parse import quote_plus
 from xml.sax.saxutils import unescape
 
 from ministack.services import lambda_svc, s3
-from ministack.services.cloudformation import provisioners
+from ministack.services.cloudformation import _stacks, custom_resource, provisioners
 
 from .patching import Patch, account, query, replaces
 
@@ -31,11 +31,25 @@ def _function_url(original: Patch, config: dict[str, Any]) -> Any:
     return original(config) | {"FunctionUrl": url}
 
 
+@replaces(custom_resource, "_gateway_url")
+def _response_url_is_https(_original: Patch) -> str:
+    return os.environ["AWS_ENDPOINT_URL"]
+
+
 def handles(resource_type: str, step: str) -> Callable[[Patch], None]:
     """As `replaces`, for one step of a resource type's provisioner."""
     steps = provisioners._RESOURCE_HANDLERS[resource_type]
     original = steps[step]
     return lambda patch: steps.update({step: lambda *a, **k: patch(original, *a, **k)})
+
+
+@handles("AWS::CloudFormation::Stack", "delete")
+def _nested_retention(original: Patch, stack_id: str, *a: Any, **k: Any) -> Any:
+    if child := _stacks.get(provisioners._nested_stack_lookup_name(stack_id)):
+        for name, resource in child["_template"]["Resources"].items():
+            if resource.get("DeletionPolicy") in provisioners._RETAINING_POLICIES:
+                child["_resources"].pop(name, None)
+    return original(stack_id, *a, **k)
 
 
 @handles("AWS::S3::Bucket", "create")
