@@ -1,7 +1,6 @@
 """The reference scenario, first made and then checked for drift, beside OpenTofu."""
 
 import shutil
-import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,19 +12,18 @@ from bench.lab import Lab, lab
 from bench.report import Row, faster
 from harness.examples import reference
 from harness.stack import STAGES
+from harness.tofu import Tofu
 from harness.tokens import Key
-from harness.tools import TOOLS, MissingToolError
+from harness.tools import find
 from harness.waiting import until
 
-PREFIX = TOOLS / "conda"
 PARAMETERS = 6
 ROUNDS = 3
 SWEEPS_A_ROUND = 5
 
 
 def measure() -> Iterator[Row]:
-    if not (PREFIX / "bin/tofu").exists():
-        raise MissingToolError("no OpenTofu: install micromamba and run `make bench`")
+    find("tofu")
     uploads, sweeps, applies, plans = [], [], [], []
     with lab() as here:
         for number in range(ROUNDS):
@@ -34,9 +32,9 @@ def measure() -> Iterator[Row]:
             # Later rounds would sweep more than one issuer.
             if number == 0:
                 sweeps = [here.idle_sweep() for _ in range(ROUNDS * SWEEPS_A_ROUND)]
-            tofu = _Tofu(here, f"tofu{number}", key)
-            applies.append(tofu.run("apply", "-auto-approve"))
-            plans.append(tofu.run("plan", "-detailed-exitcode"))
+            tofu = _reference(here, f"tofu{number}", key)
+            applies.append(_seconds(tofu, "apply", "-auto-approve"))
+            plans.append(_seconds(tofu, "plan", "-detailed-exitcode"))
     sweep = median(sum(run.seconds for run in runs.values()) for runs in sweeps)
     yield faster("Upload to parameters in SSM", median(uploads), "tofu apply", median(applies), 10)
     yield faster("Drift check that finds nothing", sweep, "tofu plan", median(plans), 30)
@@ -79,33 +77,23 @@ def _block_public_access(here: Lab, bucket: str) -> None:
     )
 
 
-class _Tofu:
-    """An initialised folder with reference.tf, and an empty private bucket."""
+def _reference(here: Lab, name: str, key: Key) -> Tofu:
+    """A folder with reference.tf, and an empty private bucket."""
+    directory = here.cloud.directory / name
+    directory.mkdir()
+    shutil.copy(Path(__file__).with_name("reference.tf"), directory)
+    here.stack.aws.s3.create_bucket(Bucket=name)
+    _block_public_access(here, name)
+    variables = {
+        "TF_VAR_name": name,
+        "TF_VAR_endpoint": here.cloud.proxy.url,
+        "TF_VAR_jwks": key.jwks.decode(),
+        "TF_VAR_boundary": here.stack.outputs["RoleBoundaryArn"],
+    }
+    return Tofu(directory, here.cloud.env | variables)
 
-    def __init__(self, here: Lab, name: str, key: Key) -> None:
-        self._directory = here.cloud.directory / name
-        self._directory.mkdir()
-        shutil.copy(Path(__file__).with_name("reference.tf"), self._directory)
-        self._env = here.cloud.env | {
-            "TF_VAR_name": name,
-            "TF_VAR_endpoint": here.cloud.proxy.url,
-            "TF_VAR_jwks": key.jwks.decode(),
-            "TF_VAR_boundary": here.stack.outputs["RoleBoundaryArn"],
-        }
-        here.stack.aws.s3.create_bucket(Bucket=name)
-        _block_public_access(here, name)
-        self.run("init", f"-plugin-dir={PREFIX / 'plugins'}")
 
-    def run(self, command: str, *options: str) -> float:
-        started = time.perf_counter()
-        done = subprocess.run(
-            [PREFIX / "bin/tofu", command, "-input=false", "-no-color", *options],
-            cwd=self._directory,
-            env=self._env,
-            capture_output=True,
-            text=True,
-            timeout=300,
-        )
-        if done.returncode:
-            raise RuntimeError(f"tofu {command} failed:\n{done.stdout[-3000:]}{done.stderr}")
-        return time.perf_counter() - started
+def _seconds(tofu: Tofu, command: str, *options: str) -> float:
+    started = time.perf_counter()
+    tofu.run(command, *options)
+    return time.perf_counter() - started
