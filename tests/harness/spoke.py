@@ -31,8 +31,11 @@ class Spoke:
         self.external_id: str | None = None
 
     def deploy(self, **parameters: str) -> Self:
+        """Create its stack, or update it."""
+        cloudformation = self.aws.cloudformation
+        send: Any = cloudformation.update_stack if self.outputs else cloudformation.create_stack
         parameters = {"Name": self.hub.name, "HubAccountId": ACCOUNT} | parameters
-        self.aws.cloudformation.create_stack(
+        send(
             StackName=self.name,
             TemplateBody=TEMPLATE.read_text(),
             Capabilities=["CAPABILITY_NAMED_IAM"],
@@ -40,12 +43,12 @@ class Spoke:
         )
 
         def finished() -> Any:
-            (stack,) = self.aws.cloudformation.describe_stacks(StackName=self.name)["Stacks"]
+            (stack,) = cloudformation.describe_stacks(StackName=self.name)["Stacks"]
             return None if stack["StackStatus"].endswith("IN_PROGRESS") else stack
 
         stack = until(finished, f"the spoke in {self.account}")
-        if stack["StackStatus"] != "CREATE_COMPLETE":
-            events = self.aws.cloudformation.describe_stack_events(StackName=self.name)
+        if stack["StackStatus"] not in ("CREATE_COMPLETE", "UPDATE_COMPLETE"):
+            events = cloudformation.describe_stack_events(StackName=self.name)
             raise RuntimeError([it for it in events["StackEvents"] if "FAIL" in str(it)])
         self.outputs = {it["OutputKey"]: it["OutputValue"] for it in stack.get("Outputs", [])}
         self.external_id = parameters.get("ExternalId")
