@@ -1,6 +1,7 @@
 """A private bucket behind the stack's own CloudFront, and the changes that must not break it."""
 
 import json
+import re
 
 import pytest
 import yaml
@@ -201,6 +202,20 @@ def test_cdn_is_refused_once_an_issuer_is_published(cloud, key):
         set(stack.resources()),
     ) == before
     assert stack.served_keys("home") == [key.jwk]
+
+
+def test_all_that_serves_an_issuer_waits_for_the_preflight(fronted):
+    """CloudFormation works in parallel, so the emulator's one order proves nothing."""
+    found = fronted.aws.cloudformation.get_template(StackName="fronted", TemplateStage="Processed")
+    resources = found["TemplateBody"]["Resources"]
+
+    def waits_for(name):
+        named = re.findall(r'(?:"Ref": "|"DependsOn": \[?"|\$\{)(\w+)', json.dumps(resources[name]))
+        return set(named)
+
+    assert "Preflight" in waits_for("PublicBucket") & waits_for("CdnStack")
+    for name in ("WorkloadBoundary", *(f"{stage.title()}Function" for stage in STAGES)):
+        assert "CdnStack" in waits_for(name)
 
 
 def test_an_issuer_is_still_served_and_rotates_once_cdn_is_off(cloud, blocked, key):
