@@ -1,7 +1,12 @@
-# The two buckets that outlive a stack, for importing into a new one. See deploy.md.
+# What scripts/reinstall.sh imports into a new stack. It knows this template by its parameters.
 AWSTemplateFormatVersion: "2010-09-09"
+Description: keywell - retained buckets, before the stack is deployed over them
 Parameters:
-  Name: {Type: String, Default: keywell}
+  Name: {Type: String}
+  RetainedPublicBucket: {Type: String, AllowedValues: [account-regional, global, none]}
+Conditions:
+  OwnsBucket: !Not [!Equals [!Ref RetainedPublicBucket, none]]
+  IsAccountRegional: !Equals [!Ref RetainedPublicBucket, account-regional]
 Resources:
   ControlBucket:
     Type: AWS::S3::Bucket
@@ -9,10 +14,16 @@ Resources:
     UpdateReplacePolicy: Retain
     Properties:
       BucketName: !Sub ${Name}-control-${AWS::AccountId}-${AWS::Region}
+      # Or a deployment that rolls back to this template would suspend it.
+      VersioningConfiguration: {Status: Enabled}
   PublicBucket:
     Type: AWS::S3::Bucket
+    Condition: OwnsBucket
     DeletionPolicy: Retain
     UpdateReplacePolicy: Retain
     Properties:
-      BucketName: !Sub ${Name}-public-${AWS::AccountId}-${AWS::Region}-an
-      BucketNamespace: account-regional
+      BucketName: !If
+        - IsAccountRegional
+        - !Sub ${Name}-public-${AWS::AccountId}-${AWS::Region}-an
+        - !Sub ${Name}-public-${AWS::AccountId}-${AWS::Region}
+      BucketNamespace: !If [IsAccountRegional, account-regional, !Ref AWS::NoValue]
