@@ -9,10 +9,13 @@ WORKERS ?= 5
 BIN := .tools/test/bin
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
 RELEASE := keywell-$(VERSION)-$(ARCH)
-FUNCTIONS := Rotate Publish Register Mint
+FUNCTIONS := Rotate Publish Register Mint Preflight
+# Zig links the archive's CLI against this glibc, whichever the builder has.
+CLI_TARGET := $(subst arm64,aarch64,$(ARCH))-unknown-linux-gnu.2.26
 # A macro declares the parties' modules, and rustfmt does not look into it.
 PARTIES := $(wildcard shared/src/party/*/mod.rs)
-SAM := PATH="$(CURDIR)/.tools/sam/bin:$$PATH" SAM_CLI_TELEMETRY=0 AWS_EC2_METADATA_DISABLED=true sam
+WITH_SAM := PATH="$(CURDIR)/.tools/sam/bin:$$PATH"
+SAM := $(WITH_SAM) SAM_CLI_TELEMETRY=0 AWS_EC2_METADATA_DISABLED=true sam
 
 # Found before conda's own Python, which comes and goes with its pins.
 PYTHON := $(shell command -v $(PYTHON) || echo $(PYTHON))
@@ -20,7 +23,7 @@ export PATH := $(CURDIR)/.tools/conda/bin:$(PATH)
 # Or every worker compiles boto3 and pytest anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo local check test test-slow test-rust test-stack test-install format lint bench dist build tools servers
+.PHONY: help demo local check test test-slow test-rust test-stack test-install format lint bench dist build tools servers evaluator
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -43,7 +46,7 @@ test-slow: dist test-install ## The release build, installs, and the longest tes
 test-rust: ## Unit, property and snapshot tests
 	cargo test --locked --workspace
 
-test-stack: tools servers build ## Scenarios on the deployed template; ARGS goes to pytest
+test-stack: tools servers evaluator build ## Scenarios on the deployed template; ARGS goes to pytest
 	$(BIN)/pytest -n $(WORKERS) -m "$(MARK)" $(ARGS)
 
 test-install: ## Install the CLI from Git and from its packages
@@ -53,32 +56,42 @@ format: tools ## Format the Rust and the Python
 	cargo fmt --all -- $(PARTIES)
 	$(BIN)/ruff format --quiet tests
 
-lint: tools servers ## Formatting, lints, types, licences and the template
+lint: tools servers ## Formatting, lints, types, licences and the templates
 	cargo fmt --all --check -- $(PARTIES)
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(BIN)/ruff format --check --quiet tests
 	$(BIN)/ruff check --quiet tests
 	$(BIN)/mypy
-	$(BIN)/shellcheck .ci/run tests/*.sh
+	$(BIN)/shellcheck --external-sources .ci/run scripts/*.sh tests/*.sh
 	$(SAM) validate --lint --region us-east-1
+	.tools/sam/bin/cfn-lint spoke.yaml templates/*.yaml docs/retained.yaml
+	@if command -v tofu >/dev/null; then tofu fmt -check -diff -recursive terraform; \
+	else echo "SKIPPED: tofu is not installed"; test -z "$$CI"; fi
 	@if command -v cargo-deny >/dev/null; then cargo deny --locked check bans licenses sources; \
 	else echo "SKIPPED: cargo deny is not installed"; test -z "$$CI"; fi
 
 bench: tools servers ## Release binaries beside their baselines; ARGS picks rows
 	$(SAM) build --parameter-overrides EnableMint=true >/dev/null
-	cd tests/bench/floor && PATH="$(CURDIR)/.tools/sam/bin:$$PATH" cargo lambda build --quiet --release
+	cd tests/bench/floor && $(WITH_SAM) cargo lambda build --quiet --release
 	@PYTHONPATH=tests $(BIN)/python -m bench $(ARGS)
 
-dist: .tools/sam/installed ## A release archive that deploys with SAM alone
+dist: .tools/sam/installed ## A release archive with the functions and the CLI, which needs no Rust
 	rm -rf dist/$(RELEASE) && mkdir -p dist/$(RELEASE)
 	sed 's/x86_64/$(ARCH)/' template.yaml > dist/$(RELEASE)/template.yaml
+	cp -R templates dist/$(RELEASE)
 	$(SAM) build --template-file dist/$(RELEASE)/template.yaml --base-dir "$(CURDIR)"
 	for function in $(FUNCTIONS); do \
 	  folder=dist/$(RELEASE)/functions/$$(echo $$function | tr A-Z a-z); \
 	  mkdir -p $$folder && cp .aws-sam/build/$${function}Function/bootstrap $$folder || exit; \
 	done
-	cp -R samconfig.toml README.md CHANGELOG.md LICENSE-* docs examples dist/$(RELEASE)
-	tar -czf dist/$(RELEASE).tar.gz -C dist $(RELEASE)
+	@# Cargo Lambda's optimizations would tie the CLI to Lambda's processors.
+	$(WITH_SAM) cargo lambda build --locked --release --disable-optimizations \
+	  --target $(CLI_TARGET) --package keywell --bin keywell --lambda-dir dist/$(RELEASE)/cli
+	mkdir dist/$(RELEASE)/bin
+	mv dist/$(RELEASE)/cli/keywell/bootstrap dist/$(RELEASE)/bin/keywell
+	rm -r dist/$(RELEASE)/cli
+	cp -R samconfig.toml spoke.yaml README.md CHANGELOG.md LICENSE-* docs examples scripts terraform dist/$(RELEASE)
+	tar -czf dist/$(RELEASE).tar.gz --exclude '.terraform*' --exclude '*.tfstate*' -C dist $(RELEASE)
 	rm -r dist/$(RELEASE)
 
 build:
@@ -98,4 +111,14 @@ servers: $(if $(shell command -v micromamba),.tools/conda/installed)
 .tools/conda/installed: tests/requirements/conda.txt
 	rm -rf .tools/conda
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/conda --channel conda-forge --file $<
+	@touch $@
+
+# The second IAM evaluator. Without npm, which may only come with `servers`, what needs it is skipped.
+evaluator: servers
+	@if command -v npm >/dev/null; then $(MAKE) --silent .tools/evaluator/installed; fi
+
+.tools/evaluator/installed: tests/requirements/evaluator/package.json tests/requirements/evaluator/package-lock.json
+	mkdir -p $(@D)
+	cp $^ $(@D)
+	cd $(@D) && npm ci --ignore-scripts --no-audit --no-fund --no-update-notifier --loglevel=error
 	@touch $@
