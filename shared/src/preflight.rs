@@ -124,3 +124,28 @@ fn judge(hazard: &str, paths: &[String]) -> Result<()> {
         "an issuer's URL never changes, so leave the parameter as it was and deploy a second stack, or first `keywell destroy` them",
     ))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn is_hazard(kind: &str, accepted: &str, domain: &str) -> bool {
+        let request = json!({
+            "RequestType": kind, "ResponseURL": "", "StackId": "", "RequestId": "", "LogicalResourceId": "",
+            "PhysicalResourceId": format!("{ID_PREFIX}{accepted}"),
+            "ResourceProperties": {"Bucket": "public", "DomainName": domain},
+        });
+        Request::deserialize(request).unwrap().hazard().is_some()
+    }
+
+    #[test]
+    fn only_what_takes_a_url_away_needs_an_empty_bucket() {
+        assert!(is_hazard("Create", "", ""));
+        assert!(is_hazard("Update", "a.example", "b.example"));
+        assert!(is_hazard("Update", "a.example", ""));
+        assert!(!is_hazard("Update", "", "a.example"));
+        // The rollback of a refused change.
+        assert!(!is_hazard("Update", "a.example", "a.example"));
+        assert!(!is_hazard("Delete", "a.example", "a.example"));
+    }
+}

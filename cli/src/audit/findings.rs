@@ -154,10 +154,10 @@ fn unused(entry: &Entry, now: Timestamp) -> Option<Finding> {
 
 fn released(entry: &Entry, statuses: &[Status]) -> Option<Finding> {
     let trust = &entry.trust;
-    // An abandoned object is listed by its ID, which ends its title, and keeps its marker.
+    // An abandoned object is listed by its title or by the ID that ends it, and keeps its marker.
     let is_this =
         |Leftover { connection, object }: &Leftover| match object.split_once(", abandoned") {
-            Some((id, _)) => trust.object.ends_with(&format!(" {id}")),
+            Some((id, _)) => trust.object == id || trust.object.ends_with(&format!(" {id}")),
             None => *connection == entry.connection && *object == trust.object && !trust.managed,
         };
     let is_issuer = |it: &&Status| it.last_url() == Some(&trust.issuer);

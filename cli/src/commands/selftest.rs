@@ -62,25 +62,21 @@ async fn carry_out(
     connections: &[Name],
     progress: &dyn Progress,
 ) -> Vec<Check> {
-    let mut requests = 0;
-    tokio::select! {
+    let is_interrupted = tokio::select! {
         // Polled first, so that the handlers are in place before anything is made.
         biased;
-        Ok(()) = stop_request() => requests += 1,
-        () = test.prove(connections) => {}
-    }
-    if requests > 0 {
-        test.checks.push(Check::fail("interrupted", "the test was stopped", "run it again"));
-    }
+        Ok(()) = stop_request() => true,
+        () = test.prove(connections) => false,
+    };
+    test.checks.extend(
+        is_interrupted.then(|| Check::fail("interrupted", "the test was stopped", "run it again")),
+    );
     let second_request = async {
-        for _ in requests..2 {
-            if requests > 0 {
-                progress.warn("tearing down; to leave that to the next run, interrupt again");
-            }
+        if !is_interrupted {
             stop_request().await?;
-            requests += 1;
         }
-        std::io::Result::Ok(())
+        progress.warn("tearing down; to leave that to the next run, interrupt again");
+        stop_request().await
     };
     tokio::select! {
         biased;

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;
 
 use keywell_model::manifest::{Blocks, Flaw, Grant, Identity, KeySource, Manifest, Reader};
+use keywell_model::state::Resource;
 use keywell_model::text::join;
 use keywell_model::{Name, Problem, Reason};
 use schemars::{Schema, SchemaGenerator};
@@ -76,6 +77,7 @@ pub(super) struct Checks {
     check_grant: fn(&mut Grant) -> Vec<Flaw>,
     check_manifest: fn(&Manifest) -> Vec<Flaw>,
     taken_names: fn(&Manifest) -> Vec<String>,
+    pub title: fn(&Resource) -> String,
     pub claim_rules: fn(&Grant) -> Vec<ClaimRule>,
 }
 
@@ -87,6 +89,7 @@ impl Checks {
             check_grant: check_grant::<P>,
             check_manifest: P::check_manifest,
             taken_names: P::taken_names,
+            title: P::title,
             claim_rules: |grant| {
                 grant.parse().map(|grant| P::claim_rules(&grant.settings)).unwrap_or_default()
             },

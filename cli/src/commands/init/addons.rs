@@ -195,11 +195,9 @@ fn parse_zone(text: &str) -> Result<String, &'static str> {
 }
 
 fn parse_path(text: &str) -> Result<String, &'static str> {
-    let path = folder(
-        text.split_once(":parameter")
-            .filter(|_| text.trim().starts_with("arn:"))
-            .map_or(text, |(_, path)| path),
-    );
+    // The ARN of a single secret ends in characters that are no part of its name.
+    let secrets = text.split_once(":secret:").filter(|(_, path)| folder(path) != path.trim());
+    let path = folder(text.split_once(":parameter").or(secrets).map_or(text, |(_, path)| path));
     let is_path =
         path.strip_prefix('/').unwrap_or(path).split('/').all(|part| is_made_of(part, "_.-+=@"));
     is_path.then(|| path.to_owned()).ok_or(

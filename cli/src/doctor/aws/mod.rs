@@ -48,7 +48,10 @@ pub(super) async fn examine(
         Err(problem) => vec![Check::skip(
             "iam",
             format!("the provider and the trust policy were not read: {problem}"),
-            format!("run this with credentials that may read IAM in account {}", role.account),
+            format!(
+                "run `keywell doctor --role-arn {role}` with credentials that may read IAM in account {}",
+                role.account
+            ),
         )],
     };
     if let Ok(Account { provider: Ok(Provider::Present { thumbprints, .. }), .. }) = &account
@@ -238,7 +241,7 @@ mod tests {
     fn only_a_roles_arn_is_one() {
         let arn = "arn:aws-cn:iam::111122223333:role/keywell/workloads/app";
         let role: RoleArn = arn.parse().unwrap();
-        assert_eq!((role.name(), role.text.as_str()), ("app", arn));
+        assert_eq!((role.name(), role.as_str()), ("app", arn));
         for bad in
             ["app", "arn:aws:iam::1111:role/app", "arn:aws:sts::111122223333:assumed-role/app/s"]
         {

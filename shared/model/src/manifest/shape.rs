@@ -120,9 +120,14 @@ impl<'a> Walk<'a> {
     fn list(&mut self, items: &[Node], schema: &'a Value) -> Option<Value> {
         let mut json = Vec::new();
         for (index, item) in items.iter().enumerate() {
-            json.extend(
-                self.within(&index.to_string(), |walk| walk.value(item, &item.span, schema)),
-            );
+            let value = |walk: &mut Self| match item.content {
+                // It would otherwise pass for `{}`, and make an object.
+                Content::Blank | Content::Null => {
+                    walk.refuse(&item.span, "it has no value", "give it one, or remove the dash")
+                }
+                _ => walk.value(item, &item.span, schema),
+            };
+            json.extend(self.within(&index.to_string(), value));
         }
         // All or none, since a gap would shift the indexes of later findings.
         if json.len() == items.len() { Some(json.into()) } else { self.gap() }

@@ -27,7 +27,7 @@ impl Status {
             matches!(kind, ConditionType::Published | ConditionType::Registered)
                 && !matches!(
                     problem.reason,
-                    Reason::Destroying | Reason::Pending | Reason::Conflict
+                    Reason::Destroying | Reason::NoManifest | Reason::Pending | Reason::Conflict
                 )
         })
     }

@@ -6,11 +6,13 @@ use keywell_model::Period;
 use keywell_model::iam::is_account_id;
 use keywell_model::manifest::{Flaw, Grant, Manifest, Patterns};
 use keywell_model::stack::layout::PROVIDER_ARN;
+use keywell_model::state::Resource;
 use keywell_model::text::join;
 use schemars::{Schema, SchemaGenerator};
 use serde_json::json;
 use url::Url;
 
+use super::account::{Account, RoleArn};
 use super::settings::{
     self, AWS, AwsSettings, MAX_INLINE_POLICY, MAX_ROLE_NAME, ProviderSettings, ROLE_ARN,
     USUAL_SESSION, stated_role_name,
@@ -138,6 +140,17 @@ impl Rules for Aws {
             format!("IAM role {name} at {}", grant.connection())
         });
         names.collect()
+    }
+
+    /// Nothing in IAM can be looked up by a role's ID.
+    fn title(recorded: &Resource) -> String {
+        match recorded.outputs.get(ROLE_ARN).map(|arn| arn.parse::<RoleArn>()) {
+            Some(Ok(arn)) => {
+                Account { id: arn.account.clone(), is_spoke: true, ..Account::default() }
+                    .role_title(arn.name())
+            }
+            _ => recorded.id.clone(),
+        }
     }
 
     fn claim_rules(settings: &AwsSettings) -> Vec<ClaimRule> {

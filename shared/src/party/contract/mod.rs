@@ -63,6 +63,11 @@ pub(crate) trait Rules: Sized + 'static {
         None
     }
 
+    /// How a user would find a recorded object, now that keywell cannot reach it.
+    fn title(recorded: &Resource) -> String {
+        recorded.id.clone()
+    }
+
     /// For `doctor`.
     fn claim_rules(_: &Self::Settings) -> Vec<ClaimRule> {
         Vec::new()

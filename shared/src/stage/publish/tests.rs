@@ -9,6 +9,7 @@ use keywell_model::keys::testing::TestKey;
 use keywell_model::keys::{KeySet, PublicKey};
 use keywell_model::stack::Stack;
 use keywell_model::state::{Key, Keyring, Lifecycle, Phase, Registered, Site};
+use keywell_model::text::join;
 use keywell_model::{Period, Problem, Reason, Result};
 use serde_json::{Value, json};
 
@@ -139,6 +140,34 @@ fn a_key_that_went_missing_is_timed_anew() {
     assert_eq!(seen_at(std::slice::from_ref(&key), Findings::Failed(down())), Some(NOW));
     assert_eq!(seen_at(&[], Findings::Served), Some(later));
     assert_eq!(seen_at(&[], Findings::Failed(down())), None);
+}
+
+#[test]
+fn a_distribution_is_let_in_behind_the_block_and_is_never_locked_out() {
+    let (mut keyring, stack) = (keyring(1, &[&new_key()]), Stack::example());
+    keyring.site =
+        Some(Site { jwks_uri: format!("{}/home/openid/v1/jwks", stack.base_url), ..site() });
+    let policy_under = |stack: &Stack, access: Access| {
+        let plan = Plan::new(stack, observed(&keyring, Ok(access), written_from(&keyring)), NOW);
+        let policy =
+            |(_, step): (_, Step)| if let Step::PutPolicy(it) = step { Some(it) } else { None };
+        (steps(&plan), plan.access.steps.into_iter().find_map(policy))
+    };
+    let sids = |policy: &Option<Policy>| {
+        join(policy.iter().flat_map(Policy::statements).filter_map(|it| it.sid()))
+    };
+    let arn = Some("arn:aws:cloudfront::111122223333:distribution/E1".to_owned());
+    let cdn = Stack { manages_public_access: false, distribution_arn: arn, ..stack.clone() };
+
+    let (done, policy) = policy_under(&cdn, Access { policy: open().policy, ..blocked([]) });
+    assert_eq!(done, ["put the policy"]);
+    assert_eq!(sids(&policy), "KeywellCdnE1, KeywellNoWorkloads");
+    let behind_cdn = Access { policy, ..blocked([]) };
+    assert_eq!(policy_under(&cdn, behind_cdn.clone()).0, [""; 0]);
+
+    let elsewhere = Stack { base_url: "https://public.s3.example".into(), ..stack.clone() };
+    assert_eq!(policy_under(&elsewhere, behind_cdn.clone()).0, [""; 0]);
+    assert!(sids(&policy_under(&stack, behind_cdn).1).contains("KeywellCdnE1"));
 }
 
 fn new_key() -> PublicKey {

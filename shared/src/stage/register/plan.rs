@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use keywell_model::change::Change;
+use keywell_model::change::{Action, Change};
 use keywell_model::event::Preview;
 use keywell_model::stack::Stack;
 use keywell_model::{Name, Problem, Reason, Result};
@@ -50,7 +50,6 @@ impl Plan {
 
         let mut expected = Progress::begin(stack, &issuer, &parties);
         expected.problems.clone_from(&notices);
-        let mut changes = Vec::new();
         for (connection, plan) in &parties {
             let recorded = issuer.recorded(connection);
             let outcome = match plan {
@@ -58,8 +57,11 @@ impl Plan {
                 Err(problem) => Outcome::unobserved(problem.clone(), recorded),
             };
             expected.note_party(connection, outcome, now);
-            changes.extend(plan.iter().flat_map(party_changes));
         }
+        // In a move, the old connection's turn comes once the new one's objects are made.
+        let mut changes = Vec::from_iter(parties.values().flatten().map(party_changes));
+        changes.sort_by_key(|all| all.iter().all(|it| it.action == Action::Delete));
+        let mut changes = changes.concat();
         let writes = expected.plan_parameters(&parameters);
         let has_writes = !changes.is_empty() || !writes.is_empty();
         if let Ok(parameters) = &parameters {

@@ -84,8 +84,14 @@ pub(super) fn abandon(record: &mut Registered, connection: &Name) {
     if resources.party.as_ref().is_some_and(|party| !party::info(party).federates) {
         return;
     }
-    record.left_behind.extend(resources.objects().map(|(identity, resource)| Leftover {
-        connection: connection.clone(),
-        object: format!("{}, abandoned with {identity}", resource.id),
-    }));
+    let title = |resource| party::title(resources.party.as_ref(), resource);
+    let objects = resources
+        .objects()
+        .map(|(identity, it)| format!("{}, abandoned with {identity}", title(it)));
+    // One that has outputs is of use without those objects, as a provider is.
+    let shared = resources.shared.iter().filter(|it| !it.outputs.is_empty());
+    let all = objects.chain(shared.map(|it| format!("{}, abandoned", title(it))));
+    record
+        .left_behind
+        .extend(all.map(|object| Leftover { connection: connection.clone(), object }));
 }

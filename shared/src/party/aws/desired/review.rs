@@ -57,7 +57,14 @@ impl Target<'_> {
         limit.statements().next()?;
         let inline = self.role.inline.iter().filter(|(name, _)| *name != OUTPUTS_POLICY);
         let cut = boundary::shortfall(arn, limit, managed.iter().chain(inline.map(|(_, it)| it)))?;
-        Some(Shortfall { is_total: cut.is_total && is_whole, ..cut })
+        let mut problem = cut.problem;
+        if self.pair.shared.account.is_spoke {
+            problem = problem.with_hint(format!(
+                "if the workload needs that, set the spoke's RoleBoundaryArn to a policy that allows it, and pass that to \
+                 `keywell connect aws --boundary-arn`; it is {arn}"
+            ));
+        }
+        Some(Shortfall { problem, is_total: cut.is_total && is_whole })
     }
 
     /// Empty if it is not known.
