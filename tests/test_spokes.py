@@ -159,9 +159,10 @@ class TestTheTemplate:
 
     def test_its_boundary_is_the_hubs_less_what_no_other_account_can_reach(self, both):
         hub, spoke = (self.statements(it["Resources"]["WorkloadBoundary"]) for it in both)
-        for sid in ("TheIssuersDns", "KeywellsCredentials", "KeywellsCredentialsByPath"):
-            del hub[f"Not{sid}"]
+        del hub["NotKeywellsCredentials"], hub["NotKeywellsCredentialsByPath"]
         del hub["NotKeywellsRecords"]
+        # Only the guard knows the issuer's host there.
+        del hub["NotTheIssuersDns"], hub["NotTheCdnsDns"]
         # A spoke knows the hub's buckets only by a pattern.
         for boundary in (hub, spoke):
             boundary["NotKeywellsBuckets"]["Resource"] = None
@@ -340,6 +341,13 @@ class TestRoles:
         prod.aws.s3.create_bucket(Bucket=issuer)
         assert error_code(session.s3.put_object, Bucket=issuer, Key="data") is None
         assert error_code(session.iam.list_roles) == "AccessDenied"
+        dns = prod.aws.client("route53").create_hosted_zone(Name="0.1", CallerReference=issuer)
+        change = session.client("route53").change_resource_record_sets
+        for host, code in (("other.0.1", None), ("127.0.0.1", "AccessDenied")):
+            record = {"Name": host, "Type": "TXT", "TTL": 60, "ResourceRecords": [{"Value": '"x"'}]}
+            batch = {"Changes": [{"Action": "UPSERT", "ResourceRecordSet": record}]}
+            zone = dns["HostedZone"]["Id"]
+            assert error_code(change, HostedZoneId=zone, ChangeBatch=batch) == code
         # The guard alone keeps it from an issuer's documents.
         prod.aws.iam.delete_role_permissions_boundary(RoleName=role_name(hub, issuer))
         assert error_code(session.iam.list_roles) is None
@@ -499,6 +507,8 @@ class TestOutOfReach:
             ssm = sign_in(hub, issuer, key, "aws").ssm
             token = ssm.get_parameter(Name=name, WithDecryption=True)["Parameter"]["Value"]
             assert grafana.whoami(token)
+        # Or each later report on the hub would wait for it.
+        hub.aws.ssm.delete_parameter(Name=f"/hub/connections/{issuer}")
 
     def test_a_teardown_waits_for_it(self, hub, prod, stage, issuer, key):
         status = hub.apply(web(issuer, "prod", "stage"), key.jwks)
@@ -517,6 +527,7 @@ class TestOutOfReach:
         with prod.unreachable():
             said = hub.cli("destroy", issuer, "--abandon", "prod", "--yes").stdout
         assert f"IAM role {role_name(hub, issuer)} in {prod.account}" in said
+        assert provider_arn(prod, issuer) in said
 
 
 class TestCommands:
@@ -552,7 +563,7 @@ class TestCommands:
         assert reads_s3(session)
 
         with stage.unreachable():
-            hub.cli("suspend", issuer, "--yes", "--timeout", "3s", code=4)
+            assert stage.role_arn in hub.cli("suspend", issuer, "--yes", code=1).stderr
             hub.settle()
             assert hub.status(issuer)["unclosed"] == ["stage"]
             assert (sign_in(hub, issuer, key, "prod"), reads_s3(session)) == (None, False)
@@ -601,12 +612,17 @@ class TestCommands:
             iam.delete_role(RoleName="wide")
 
     def test_a_snippet_is_for_one_account(self, hub, prod, issuer, key):
-        outputs = hub.apply(web(issuer, "aws", "prod"), key.jwks)["outputs"]["web"]
-        assert "--connection" in hub.cli("snippet", issuer, "aws-pod", code=2).stderr
-        for connection, values in outputs.items():
-            text = hub.cli("snippet", issuer, "aws-pod", "--connection", connection).stdout
-            assert set(re.findall(r"arn:aws:iam::[\w:/-]+", text)) == {values["role-arn"]}
-        hub.cli("snippet", issuer, "aws-pod", "--connection", "stage", code=2)
+        ci, plan = f"ci-{issuer[:4]}", web(issuer, "aws", "prod")
+        url = hub.apply(plan, key.jwks)["url"]
+        job = {"subject": "repo:acme/site:*", "aws": plan["identities"]["web"]["aws"]}
+        hub.apply(manifest(ci, {"web": job}, keys={"source": "external", "issuer": url}))
+        for name, kind in ((issuer, "aws-pod"), (ci, "github-actions"), (ci, "hcp-terraform")):
+            snippet = ("snippet", name, kind)
+            assert "--connection" in hub.cli(*snippet, code=2).stderr
+            for connection, values in hub.status(name)["outputs"]["web"].items():
+                text = hub.cli(*snippet, "--connection", connection).stdout
+                assert set(re.findall(r"arn:aws:iam::[\w:/-]+", text)) == {values["role-arn"]}
+            hub.cli(*snippet, "--connection", "stage", code=2)
 
 
 class TestThePage:
