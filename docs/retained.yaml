@@ -3,9 +3,8 @@ AWSTemplateFormatVersion: "2010-09-09"
 Description: keywell - retained buckets, before the stack is deployed over them
 Parameters:
   Name: {Type: String}
-  RetainedPublicBucket: {Type: String, AllowedValues: [account-regional, global, none]}
+  RetainedPublicBucket: {Type: String, AllowedValues: [account-regional, global]}
 Conditions:
-  OwnsBucket: !Not [!Equals [!Ref RetainedPublicBucket, none]]
   IsAccountRegional: !Equals [!Ref RetainedPublicBucket, account-regional]
 Resources:
   ControlBucket:
@@ -16,9 +15,9 @@ Resources:
       BucketName: !Sub ${Name}-control-${AWS::AccountId}-${AWS::Region}
       # Or a deployment that rolls back to this template would suspend it.
       VersioningConfiguration: {Status: Enabled}
+  # It stays last: the script cuts it off where there is none to import.
   PublicBucket:
     Type: AWS::S3::Bucket
-    Condition: OwnsBucket
     DeletionPolicy: Retain
     UpdateReplacePolicy: Retain
     Properties:

@@ -146,14 +146,17 @@ settle_boundary() {
 import_buckets() {
   local change=(--stack-name "$stack" --change-set-name "import-$(date +%s)")
   local bucket=ResourceType=AWS::S3::Bucket,LogicalResourceId
-  local resources=("$bucket=ControlBucket,ResourceIdentifier={BucketName=$control}") form=none
+  local resources=("$bucket=ControlBucket,ResourceIdentifier={BucketName=$control}")
+  local form="account-regional"
+  [ "$public" != "$plain_public" ] || form=global
   if $imports_public; then
     resources+=("$bucket=PublicBucket,ResourceIdentifier={BucketName=$public}")
-    form="account-regional"
-    [ "$public" != "$plain_public" ] || form=global
+    cp docs/retained.yaml "$scratch/retained.yaml"
+  else
+    sed '/^  PublicBucket:/,$d' docs/retained.yaml >"$scratch/retained.yaml"
   fi
   aws cloudformation create-change-set "${change[@]}" --change-set-type IMPORT \
-    --template-body file://docs/retained.yaml --resources-to-import "${resources[@]}" --parameters \
+    --template-body "file://$scratch/retained.yaml" --resources-to-import "${resources[@]}" --parameters \
     "ParameterKey=Name,ParameterValue=$name" "ParameterKey=RetainedPublicBucket,ParameterValue=$form" >/dev/null
   aws cloudformation wait change-set-create-complete "${change[@]}"
   aws cloudformation execute-change-set "${change[@]}"
