@@ -6,6 +6,7 @@ import random
 import jwt
 import pytest
 
+from fakes.server import Response, Server
 from harness.examples import reference
 from harness.stack import STAGES, FunctionError
 from harness.tokens import Key
@@ -24,10 +25,13 @@ WORK = [
 ]
 OTHERS = [
     "mint-token-exchange",
+    "preflight-create",
+    "register-await",
     "register-check",
     "register-replace",
     "register-secrets-key",
     "rotate-plan",
+    "rotate-teardown",
     "stage-s3-test",
 ]
 
@@ -43,7 +47,17 @@ def quiet(cloud, tailscale):
 
 def sample(name, stack, issuer):
     text = (EVENTS / f"{name}.json").read_text().replace("home", issuer)
-    return json.loads(text.replace("keywell-control-", f"{stack.name}-control-"))
+    return json.loads(text.replace("keywell-", f"{stack.name}-"))
+
+
+def invoke(stack, function, event):
+    """`function` may end in an alias."""
+    reply = stack.aws.lambda_.invoke(
+        FunctionName=f"{stack.name}-{function}", Payload=json.dumps(event)
+    )
+    payload = json.load(reply["Payload"])
+    assert "FunctionError" not in reply, payload
+    return payload
 
 
 def test_every_sample_has_a_test():
@@ -106,6 +120,35 @@ def test_the_key_for_secrets_is_made_once(quiet, issuer):
 def test_an_unknown_event_is_an_error_and_not_a_sweep(quiet):
     with pytest.raises(FunctionError, match="InvalidEvent"):
         quiet.invoke("rotate", {"isuer": "home"})
+
+
+def test_a_wait_answers_for_an_upload_and_a_teardown_destroys(stack, issuer, key):
+    status = stack.apply({"name": issuer}, key.jwks)
+    wait = sample("register-await", stack, issuer)
+    wait["await"]["inputs"]["manifest.yaml"] = status["inputs"]["manifest.yaml"]["versionId"]
+    reply = invoke(stack, "register:plan", wait)
+    assert (reply["ready"], reply["status"]["url"]) == (True, status["url"])
+
+    teardown = sample("rotate-teardown", stack, issuer)
+    assert invoke(stack, "rotate:teardown", teardown) == {"leftBehind": []}
+    assert stack.status(issuer)["lifecycle"] == "destroyed"
+
+
+def test_a_custom_resource_event_is_answered_at_its_url(cloud, issuer, key):
+    stack, answers = cloud.create("events-cdn", Cdn="true"), []
+
+    def cloudformation(request):
+        answers.append(request.json())
+        return Response(200)
+
+    with Server(cloud.authority, cloudformation) as server:
+        event = sample("preflight-create", stack, issuer) | {"ResponseURL": server.url}
+        invoke(stack, "preflight", event)
+        stack.apply({"name": issuer}, key.jwks)
+        invoke(stack, "preflight", event)
+    assert [answer["Status"] for answer in answers] == ["SUCCESS", "FAILED"]
+    assert {answer["RequestId"] for answer in answers} == {event["RequestId"]}
+    assert f"/{issuer}" in answers[1]["Reason"]
 
 
 def test_a_function_url_event_mints_a_token(stack, issuer, key):
