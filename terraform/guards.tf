@@ -11,18 +11,19 @@ locals {
   # Only a name that reads as text is compared: Terraform takes 007 for a number, and keywell does not.
   name_in_manifest = try(regex("^\"(.*)\"$", jsonencode(yamldecode(var.manifest).name))[0], var.name)
 
-  # A variable's own validation would print the key. These conditions show only true or false.
-  is_private = {
+  # Not a variable's validation, which would print the key.
+  private = [
     for path, text in merge({ manifest = var.manifest }, { for source, text in var.keys : "keys/${source}" => text }) :
-    path => anytrue([
-      can(regex("(BEGIN|END)[ A-Z0-9]* PRIVATE KEY", text)),
+    path if anytrue([
+      length(regexall("(BEGIN|END)[ A-Z0-9]* PRIVATE KEY", text)) > 0,
       # The same in base64, as in a Secret or a kubeconfig, at each of the three offsets.
-      can(regex("IFBSSVZBVEUgS0VZ|BQUklWQVRFIEtFW|gUFJJVkFURSBLRV", replace(text, "/\\s/", ""))),
+      length(regexall("IFBSSVZBVEUgS0VZ|BQUklWQVRFIEtFW|gUFJJVkFURSBLRV", replace(text, "/\\s/", ""))) > 0,
       # The secret members of a JWK, also when it is quoted again or written as YAML.
-      can(regex("kty", text)) && can(regex("(^|[^\\w-])(d|p|q|dp|dq|qi|k)[\"'\\\\\\s]*:[\"'\\\\\\s]*[\\w-]{20}", text)),
+      strcontains(text, "kty") && length(regexall("(^|[^\\w-])(d|p|q|dp|dq|qi|k)[\"'\\\\\\s]*:[\"'\\\\\\s]*[\\w-]{20}", text)) > 0,
     ])
-  }
-  private_hint = "Nothing of it was uploaded. Pass only the public half, such as sa.pub or the cluster's /openid/v1/jwks."
+  ]
+  # An error message that derives from a sensitive value is not shown.
+  private_refusal = "There is a private key in ${join(", ", try(nonsensitive(local.private), local.private))}, so it is not uploaded. Pass only the public half, such as sa.pub or the cluster's /openid/v1/jwks."
 }
 
 # Holds what the first apply saw. All else takes its address from here, because a new address, or

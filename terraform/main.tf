@@ -19,9 +19,10 @@ resource "aws_s3_object" "manifest" {
   depends_on = [terraform_data.is_ours]
 
   lifecycle {
+    # The keys too, or a first apply would make an issuer and stop short of its teardown.
     precondition {
-      condition     = !local.is_private.manifest
-      error_message = "The manifest holds a private key. ${local.private_hint}"
+      condition     = length(local.private) == 0
+      error_message = local.private_refusal
     }
 
     precondition {
@@ -50,13 +51,8 @@ resource "aws_s3_object" "keys" {
 
   lifecycle {
     precondition {
-      condition     = !local.is_private["keys/${each.key}"]
-      error_message = "The source ${each.key} holds a private key. ${local.private_hint}"
-    }
-
-    precondition {
-      condition     = can(regex("^[\\w.-]{1,128}$", each.key)) && !contains([".", ".."], each.key)
-      error_message = "Name the source ${each.key} with up to 128 letters, digits and `-_.`."
+      condition     = !contains(local.private, "keys/${each.key}")
+      error_message = local.private_refusal
     }
   }
 }

@@ -20,6 +20,11 @@ variable "keys" {
   type        = map(string)
   default     = {}
   nullable    = false
+
+  validation {
+    condition     = alltrue([for source in keys(var.keys) : can(regex("^[\\w.-]{1,128}$", source))])
+    error_message = "Name each source with up to 128 letters, digits and `-_.`."
+  }
 }
 
 variable "stack" {

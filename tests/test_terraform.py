@@ -146,7 +146,8 @@ def test_it_is_formatted(tmp_path):
 
 def test_the_life_of_the_example(cloud, lab, tailscale, env, checkout, role, key):
     manifest, url = checkout / "home.yaml", lab.url("home")
-    good = manifest.read_text()
+    example = manifest.read_text()
+    good = example + "  old: {serviceAccount: apps/backup, aws: {}}\n"
     (checkout / "sa.pub").write_bytes(key.public_pem)
     planner = session(role("plan", "home"))
     tofu = Tofu(checkout, env | session(role("apply", "home")) | {"TF_VAR_stack": lab.name})
@@ -179,33 +180,28 @@ def test_the_life_of_the_example(cloud, lab, tailscale, env, checkout, role, key
     assert calls
     assert writes(calls) == []
 
-    # A removal is held. The same apply repairs someone else's upload.
+    # What looks like a rename is held. The same apply repairs someone else's upload.
     lab.upload("home", "keys/cluster", "not a key")
-    [identity] = tailscale.identities(url)
-    manifest.write_text(good.partition("    tailscale:\n")[0] + "    aws: {}\n")
+    manifest.write_text(good.replace("old:", "new:"))
     failure = fails(tofu, "apply", APPROVE)
     assert "(RemovalHeld)" in failure
-    assert tailscale.identities(url) == [identity]
+    assert set(lab.status("home")["outputs"]) == {"old", "tailscale-operator"}
     assert lab.read("input/home/keys/cluster") == key.public_pem
 
-    # The example's Helm values need the identity that is about to go.
-    (checkout / "helm_override.tf").write_text(
-        "locals {\n  operator = { client-id = 0, audience = 0 }\n}\n"
-    )
     confirm = "-var=confirm=" + re.search(r'give the module confirm = "(.+?)"', failure)[1]
     tofu.run("apply", APPROVE, confirm)
-    assert tailscale.identities(url) == []
-    (checkout / "helm_override.tf").unlink()
 
     # Left set, it confirms nothing else.
     manifest.write_text(good)
     assert "(RemovalHeld)" in fails(tofu, "apply", APPROVE, confirm)
-    assert list(lab.status("home")["outputs"]["tailscale-operator"]) == ["aws"]
+    assert set(lab.status("home")["outputs"]) == {"new", "tailscale-operator"}
 
-    # With a party down, the documents and the inputs stay.
-    with cloud.proxy.fail(403, service="iam", function="register"):
+    # With a party down, the documents and the inputs stay. The outputs that the example reads go.
+    with cloud.proxy.fail(403, service="iam"):
         failure = fails(tofu, "destroy", APPROVE, confirm)
     assert "injected" in failure
+    assert "--abandon aws" in failure
+    assert tailscale.identities(url) == []
     assert lab.served_keys("home") == [key.jwk]
     assert lab.read("input/home/keys/cluster") == key.public_pem
 
@@ -215,14 +211,14 @@ def test_the_life_of_the_example(cloud, lab, tailscale, env, checkout, role, key
     trust = [call.ended for call in deletions if call.service == "iam"]
     documents = [call.started for call in deletions if f"{lab.public_bucket}/home/" in call.target]
     assert max(trust) < min(documents)
-    assert lab.url("home").partition("//")[2] not in str(
-        lab.aws.iam.list_open_id_connect_providers()
-    )
+    assert f"{lab.public_bucket}/home" not in str(lab.aws.iam.list_open_id_connect_providers())
+    assert f"{lab.name}-home-" not in str(lab.aws.iam.list_roles()["Roles"])
     assert lab.status("home")["lifecycle"] == "destroyed"
     assert lab.objects("home/", lab.public_bucket) == lab.objects("input/home/") == []
     assert lab.parameters("home") == {}
     assert tofu.state["resources"] == []
 
+    manifest.write_text(example)
     tofu.run("apply", APPROVE)
     assert operator_signs_in(tailscale, checkout, tofu.outputs, key), tailscale.refusals
 
@@ -245,7 +241,8 @@ def test_no_slip_loses_anything(cloud, lab, env, checkout, role):
 
     def write(modules):
         outputs = {"taken": {"value": "${module.taken}"}} if "taken" in modules else {}
-        text = json.dumps({"module": modules, "output": outputs})
+        changing = {"terraform_data": {"changing": {"input": "${timestamp()}"}}}
+        text = json.dumps({"module": modules, "output": outputs, "resource": changing})
         (checkout / "main.tf.json").write_text(text)
 
     (checkout / "main.tf").unlink()
@@ -253,8 +250,13 @@ def test_no_slip_loses_anything(cloud, lab, env, checkout, role):
     lab.apply({"name": "occupied"}, Key.ec().jwks)
     occupied = versions(lab, "occupied")
     sound = {name: module(name) for name in names} | {"taken": module("taken", take_over=True)}
+    # This leaves the account and the Region unknown in each plan.
+    sound["renamed"]["depends_on"] = ["terraform_data.changing"]
+    pem = secret.private_pem.decode()
+    (checkout / "sa.key").write_text(pem)
+    unknown_in_the_plan = '${substr(timestamp(), 0, 0)}${sensitive(file("sa.key"))}'
     write(sound)
-    tofu = Tofu(checkout, env | session(role("apply", *names)))
+    tofu = Tofu(checkout, env | session(role("apply", *names, "late")))
 
     def configure(modules):
         write(modules)
@@ -263,6 +265,7 @@ def test_no_slip_loses_anything(cloud, lab, env, checkout, role):
     configure(
         sound
         | {
+            "late": module("late", keys={"late": unknown_in_the_plan}),
             "stillborn": module("stillborn", manifest="not: [a manifest"),
             "pruned": module("pruned", keys=sound["pruned"]["keys"] | {"bad": "not a key"}),
         }
@@ -270,7 +273,11 @@ def test_no_slip_loses_anything(cloud, lab, env, checkout, role):
     failure = fails(tofu, "apply", APPROVE)
     assert "stillborn is not ready (InvalidManifest)" in failure
     assert "pruned is not ready (InvalidKeys)" in failure
-    assert failure.count("Error:") == 2, failure
+    assert "There is a private key in keys/late" in failure
+    assert failure.count("Error:") == 3, failure
+    assert versions(lab, "late") == []
+    assert pem.splitlines()[5] not in json.dumps(tofu.state)
+    uid = lab.status("renamed")["uid"]
 
     # Dropping a module whose first apply failed tears its issuer down.
     del sound["stillborn"]
@@ -279,6 +286,7 @@ def test_no_slip_loses_anything(cloud, lab, env, checkout, role):
     tofu.run("apply", APPROVE)
     lab.settle()
     assert lab.status("stillborn")["lifecycle"] == "destroyed"
+    assert lab.status("renamed")["uid"] == uid
     assert lab.objects("input/emptied/keys/") == []
     assert lab.served_keys("emptied") == [keys["emptied"].jwk]
     status = lab.status("taken")
@@ -291,7 +299,6 @@ def test_no_slip_loses_anything(cloud, lab, env, checkout, role):
         "warnings": status["warnings"],
     }
 
-    pem = secret.private_pem.decode()
     moved = {"renamed": module("other"), "restacked": module("restacked", stack="typo")}
     slips = {
         "pem": module("pem", keys={"pem": pem}),
@@ -306,10 +313,10 @@ def test_no_slip_loses_anything(cloud, lab, env, checkout, role):
     with cloud.proxy.record() as calls:
         failure = fails(tofu, "apply", APPROVE, env=session(lab.aws))
     for message in (
-        "The source pem holds a private key",
-        "The source jwk holds a private key",
-        "The source wrapped holds a private key",
-        "The manifest holds a private key",
+        "private key in keys/pem",
+        "private key in keys/jwk",
+        "private key in keys/wrapped",
+        "private key in manifest",
         "The manifest names the issuer home, but the module's `name` is misnamed",
         "The issuer occupied exists already",
         f"manages the issuer renamed in {lab.control_bucket}, and cannot become other in",
