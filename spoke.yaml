@@ -30,8 +30,9 @@ Parameters:
     Type: String
     Default: ""
     Description: The permissions boundary of every workload role. Empty makes a data-plane one.
-    AllowedPattern: ^(arn:[a-z-]+:iam::(\d{12}|aws):policy/[\w+=,.@/-]+)?$
-    ConstraintDescription: the ARN of a managed policy
+    AllowedPattern: ^(arn:[a-z-]+:iam::(\d{12}|aws):policy/[\w+=.@/-]+)?$
+    MaxLength: 256
+    ConstraintDescription: the ARN of a managed policy, with no comma and up to 256 characters, as a tag has to hold it
 
 Conditions:
   # A StackSet may reach the hub too. Nothing is made there, where this boundary would be too wide.
@@ -49,6 +50,10 @@ Resources:
     Properties:
       RoleName: !Sub ${Name}-spoke
       Description: Lets keywell's register function keep workload roles in this account
+      # Where the hub learns which boundary to give them.
+      Tags:
+        - Key: keywell:boundary
+          Value: !If [OwnsBoundary, !Ref WorkloadBoundary, !Ref RoleBoundaryArn]
       AssumeRolePolicyDocument:
         Version: "2012-10-17"
         Statement:
@@ -229,5 +234,5 @@ Outputs:
     Value: !GetAtt SpokeRole.Arn
   BoundaryArn:
     Condition: IsSpoke
-    Description: For `keywell connect aws --boundary-arn`
+    Description: The permissions boundary of every workload role
     Value: !If [OwnsBoundary, !Ref WorkloadBoundary, !Ref RoleBoundaryArn]

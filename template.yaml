@@ -40,7 +40,7 @@ Parameters:
   ExistingBucket:
     Type: String
     Default: ""
-    Description: Publish into this bucket, in this Region. Its access settings are left alone.
+    Description: Publish into this bucket, in this Region. Its access settings are left alone. Never change it.
     AllowedPattern: ^([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])?$
     ConstraintDescription: a bucket name
   AccountRegionalBucket:
@@ -205,9 +205,9 @@ Resources:
     Type: AWS::IAM::ManagedPolicy
     Properties:
       ManagedPolicyName: !Sub
-        - Name-AccountRegionalBucket-and-SetPublicAccessBlock-cannot-change-${Stack}
+        - Name-ExistingBucket-AccountRegionalBucket-SetPublicAccessBlock-cannot-change-${Stack}
         - Stack: !Select [2, !Split [/, !Ref AWS::StackId]]
-      Description: !Sub keywell ${Name} ${AccountRegionalBucket} ${SetPublicAccessBlock}
+      Description: !Sub keywell ${Name} ${AccountRegionalBucket} ${SetPublicAccessBlock} bucket:${ExistingBucket}
       PolicyDocument:
         Version: "2012-10-17"
         Statement: [{Effect: Deny, Action: "*", Resource: "*"}]
@@ -340,7 +340,7 @@ Resources:
   # CDN
 
   # Stops an update that would take a published issuer off its URL. The bucket's block, the
-  # distribution and the stages all wait for it, so it and its role spell out the bucket's name.
+  # distribution and the stages all wait for it, so it and its role spell out the buckets' names.
   Preflight:
     Type: Custom::Preflight
     Condition: HasCdn
@@ -348,6 +348,7 @@ Resources:
       ServiceToken: !GetAtt PreflightFunction.Arn
       ServiceTimeout: 120
       DomainName: !Ref DomainName
+      ControlBucket: !Sub ${Name}-control-${AWS::AccountId}-${AWS::Region}
       Bucket: !If
         - IsAccountRegional
         - !Sub ${Name}-public-${AWS::AccountId}-${AWS::Region}-an
@@ -402,6 +403,12 @@ Resources:
                   - IsAccountRegional
                   - !Sub arn:${AWS::Partition}:s3:::${Name}-public-${AWS::AccountId}-${AWS::Region}-an
                   - !Sub arn:${AWS::Partition}:s3:::${Name}-public-${AWS::AccountId}-${AWS::Region}
+              - Sid: ReadKeyrings
+                Effect: Allow
+                Action: [s3:ListBucket, s3:GetObject]
+                Resource:
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}
+                  - !Sub arn:${AWS::Partition}:s3:::${Name}-control-${AWS::AccountId}-${AWS::Region}/state/keyring/*
 
   CdnStack:
     Type: AWS::CloudFormation::Stack

@@ -83,10 +83,23 @@ settle_bucket() {
   fi
 }
 
+refuse_if_domain_is_taken() {
+  local domain holder
+  domain=$(parameter DomainName)
+  [ -n "$domain" ] || return 0
+  holder=$(ask cloudfront list-distributions \
+    --query "DistributionList.Items[?contains(Aliases.Items || \`[]\`, '$domain')].Id || \`[]\`")
+  [ -z "$holder" ] || die "the retained distribution $holder has $domain, so a new one cannot" \
+    "no issuer is published: disable and delete it in CloudFront, or run uninstall.sh and then \`sam deploy\`"
+}
+
 # A stack cannot take its distribution back, and a new one would have another URL.
 settle_cdn() {
   had_cdn=false
-  [ -n "$bases" ] || return 0
+  if [ -z "$bases" ]; then
+    refuse_if_domain_is_taken
+    return
+  fi
   if is_given Cdn && [ "$(parameter Cdn)" = true ]; then
     die "Cdn=true would make a new distribution, at another URL than the issuers'" \
       "leave it out: a retained distribution goes on serving"

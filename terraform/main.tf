@@ -76,15 +76,15 @@ resource "aws_s3_object" "confirm" {
 }
 
 # Does nothing until it is destroyed, which is before the objects are. It must not wait for the
-# verdict, or a first apply that failed could not be undone. It holds only the name, since the
-# provider records a failed update as done.
+# verdict, or a first apply that failed could not be undone. An update does nothing either, since
+# the provider records a failed one as done.
 resource "aws_lambda_invocation" "teardown" {
   function_name   = "${local.issuer.stack}-rotate"
   qualifier       = "teardown"
   lifecycle_scope = "CRUD"
-  input           = jsonencode({ issuer = local.issuer.name })
+  input           = jsonencode({ issuer = local.issuer.name, manifest = aws_s3_object.manifest.version_id })
 
-  depends_on = [aws_s3_object.manifest, aws_s3_object.keys, aws_s3_object.confirm]
+  depends_on = [aws_s3_object.keys, aws_s3_object.confirm]
 }
 
 data "aws_lambda_invocation" "verdict" {

@@ -19,7 +19,10 @@ from harness.tokens import Key
 from harness.tools import MissingToolError
 
 # These start first, so that no worker is left with one of them at the end.
-LONGEST = ("test_template.py", "test_rotation.py", "test_secrets.py", "test_tokens.py")
+LONGEST = (
+    *("test_template.py", "test_rotation.py", "test_secrets.py", "test_tokens.py"),
+    *("test_terraform.py", "test_spokes.py", "test_selftest.py", "test_uninstall.py"),
+)
 
 _numbers = itertools.count(1)
 

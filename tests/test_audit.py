@@ -367,3 +367,11 @@ class TestWithAStack:
         world.tailscale.delete_identity(world.identities(issuer)[0]["id"])
         world.vault.request("DELETE", f"sys/{world.mount_path(issuer)}").raise_for_status()
         assert audit(stack) == {"stack": stack.name, "trusts": [], "findings": [], "unread": []}
+
+    def test_so_does_an_abandoned_role(self, world, issuer, key):
+        stack = world.stack
+        stack.apply(manifest(issuer, {"web": identity("aws")}), key.jwks)
+        with world.proxy.fail(403, service="iam"):
+            stack.cli("destroy", issuer, "--abandon", "aws", "--yes")
+        role = f"IAM role {stack.name}-{issuer}-web"
+        assert (role, "released", "severe") in verdicts(audit(stack, code=1))

@@ -203,6 +203,10 @@ def test_cdn_is_refused_once_an_issuer_is_published(cloud, key):
     ) == before
     assert stack.served_keys("home") == [key.jwk]
 
+    # Its documents may lie elsewhere, as in an ExistingBucket that an upgrade lets go of.
+    stack.aws.s3.delete_object(Bucket=stack.public_bucket, Key=f"home/{DISCOVERY}")
+    assert "/home" in refused(stack, Cdn="true")
+
 
 def test_all_that_serves_an_issuer_waits_for_the_preflight(fronted):
     """CloudFormation works in parallel, so the emulator's one order proves nothing."""

@@ -129,7 +129,8 @@ def test_a_wait_answers_for_an_upload_and_a_teardown_destroys(stack, issuer, key
     reply = invoke(stack, "register:plan", wait)
     assert (reply["ready"], reply["status"]["url"]) == (True, status["url"])
 
-    teardown = sample("rotate-teardown", stack, issuer)
+    uploaded = {"manifest": status["inputs"]["manifest.yaml"]["versionId"]}
+    teardown = sample("rotate-teardown", stack, issuer) | uploaded
     assert invoke(stack, "rotate:teardown", teardown) == {"leftBehind": []}
     assert stack.status(issuer)["lifecycle"] == "destroyed"
 

@@ -281,6 +281,19 @@ def test_a_run_that_is_stopped_cleans_up(bench, sts, number, moment):
     bench.assert_redacted(report + errors)
 
 
+def test_an_upload_that_lands_after_ctrl_c_is_torn_down(bench, sts):
+    upload = {"operation": "PutObject", "target": "manifest.yaml"}
+    with bench.cloud.proxy.hold(**upload) as held, bench.start() as child:
+        held.wait()
+        child.send_signal(signal.SIGINT)
+        with pytest.raises(subprocess.TimeoutExpired):
+            child.wait(timeout=2)
+        held.release()
+        report, _ = child.communicate(timeout=120)
+    assert failed(by_name(report)) == ["interrupted"]
+    assert bench.stack.status(ISSUER)["lifecycle"] == "destroyed"
+
+
 def test_the_next_run_cleans_up_after_a_kill(bench, sts):
     with bench.cloud.proxy.hold(**EXCHANGE) as held, bench.start() as child:
         held.wait()

@@ -142,9 +142,12 @@ class TestTheTemplate:
         assert "Transform" not in spoke
         types = {it["Type"] for it in spoke["Resources"].values()}
         assert types == {"AWS::IAM::Role", "AWS::IAM::ManagedPolicy"}
-        for name in ("Name", "RoleBoundaryArn"):
-            for field in ("Default", "AllowedPattern"):
-                assert spoke["Parameters"][name][field] == hub["Parameters"][name][field]
+        for field in ("Default", "AllowedPattern"):
+            assert (
+                spoke["Parameters"]["Name"][field]
+                == hub["Parameters"]["Name"][field]
+                == hub["Parameters"][name][field]
+            )
 
     def test_its_role_has_registers_iam_statements_and_the_audits_reads(self, both):
         hub, spoke = (it["Resources"] for it in both)
@@ -226,7 +229,10 @@ class TestConnecting:
             flags = [f"{flag}={value}" for flag, value in (good | changes).items() if value]
             return hub.cli("connect", "aws", *flags, code=code).stderr
 
-        missing = f"arn:aws:iam::{spoke.account}:policy/missing"
+        unbounded = Spoke(hub)
+        missing = f"arn:aws:iam::{unbounded.account}:policy/missing"
+        unbounded.deploy(RoleBoundaryArn=missing)
+        borrowing = Spoke(hub).deploy(RoleBoundaryArn=hub.outputs["RoleBoundaryArn"])
         for changes, code, said in [
             ({"--role-arn": nowhere.role_arn}, 1, "spoke.yaml"),
             ({"--role-arn": of_another_hub.role_arn}, 1, f"HubAccountId={ACCOUNT}"),
@@ -235,15 +241,15 @@ class TestConnecting:
             ({"--role-arn": spoke.account}, 2, "role/NAME"),
             ({"--external-id": "wrong"}, 1, "ExternalId"),
             ({"--external-id": None}, 1, "ExternalId"),
-            ({"--boundary-arn": missing}, 1, missing),
-            ({"--boundary-arn": hub.outputs["RoleBoundaryArn"]}, 1, "no policy of that account"),
+            ({"--role-arn": unbounded.role_arn}, 1, missing),
+            ({"--role-arn": borrowing.role_arn}, 1, "no policy of that account"),
             ({"--name": None}, 2, "--name"),
             ({"--name": "aws"}, 2, "--name"),
         ]:
             assert said in connect(changes, code), changes
             assert stored(hub) == before
 
-        connect({"--boundary-arn": spoke.outputs["BoundaryArn"]}, 0)
+        connect({}, 0)
         assert stored(hub) == before | {issuer: spoke.connection()}
 
     def test_the_hub_must_be_in_the_organization(self, hub, issuer):
@@ -258,9 +264,7 @@ class TestConnecting:
         boundary, path = made["Policy"]["Arn"], write(tmp_path, web(issuer, issuer))
         spoke.deploy(RoleBoundaryArn=boundary)
         # The connection's name is in the manifest.
-        connect = ("connect", "aws", "-f", path, "--role-arn", spoke.role_arn)
-        assert "--boundary-arn" in hub.cli(*connect, code=1).stderr
-        hub.cli(*connect, "--boundary-arn", spoke.outputs["BoundaryArn"])
+        hub.cli("connect", "aws", "-f", path, "--role-arn", spoke.role_arn)
         hub.apply(path.read_text(), key.jwks)
         assert role_in(spoke, role_name(hub, issuer))["boundary"] == boundary
 
@@ -270,8 +274,6 @@ class TestConnecting:
         made = spoke.aws.iam.create_policy(PolicyName="ours", PolicyDocument=policy(EVERYTHING))
         boundary = made["Policy"]["Arn"]
         spoke.deploy(RoleBoundaryArn=boundary)
-        connect = ("connect", "aws", "--name", issuer, "--role-arn", spoke.role_arn, "--yes")
-        hub.cli(*connect, "--boundary-arn", boundary)
         hub.sweep(issuer)
         assert hub.status(issuer)["ready"]
         assert role_in(spoke, role_name(hub, issuer))["boundary"] == boundary
@@ -419,6 +421,25 @@ class TestRoles:
         assert held(hub, issuer) == []
         assert not [name for name in hub.parameters(issuer) if "/aws/" in name]
 
+    def test_a_lost_connection_line_is_held(self, hub, prod, issuer, key):
+        hub.apply(web(issuer, "prod"), key.jwks)
+        slipped = manifest(issuer, {"web": {"serviceAccount": "apps/web", "aws": {}}})
+        assert "`connection: prod`" in complaints(hub.apply(slipped, ready=False))
+        assert (held(hub, issuer), len(held(prod, issuer))) == ([], 2)
+
+    def test_a_suspended_role_stays_through_a_new_name_for_its_account(self, hub, issuer, key):
+        spoke = Spoke(hub).deploy().connect(f"{issuer}-a").connect(f"{issuer}-b")
+        hub.apply(web(issuer, f"{issuer}-a"), key.jwks)
+        before = role_in(spoke, role_name(hub, issuer))["id"]
+        hub.cli("suspend", issuer, "--yes")
+        hub.apply(web(issuer, f"{issuer}-b"), ready=False)
+        hub.sweep(issuer)
+        assert role_in(spoke, role_name(hub, issuer))["id"] == before
+        hub.cli("resume", issuer, "--yes")
+        hub.wait(issuer)
+        assert role_in(spoke, role_name(hub, issuer))["id"] == before
+        assert sign_in(hub, issuer, key, f"{issuer}-b")
+
     def test_lost_state_is_rebuilt_around_the_same_roles(self, hub, prod, stage, issuer, key):
         hub.apply(web(issuer, "aws", "prod", "stage"), key.jwks)
         outputs = hub.parameters(issuer)
@@ -478,6 +499,13 @@ class TestOutOfReach:
         with prod.unreachable():
             hub.apply(web(issuer, "prod"), ready=False)
             assert [held(where, issuer) for where in (hub, stage)] == [[], []]
+
+    def test_nor_does_one_that_was_never_reached(self, hub, prod, stage, issuer, key):
+        with prod.unreachable():
+            hub.apply(web(issuer, "aws", "prod", "stage"), key.jwks, ready=False)
+            assert len(held(stage, issuer)) == 2
+            hub.apply(web(issuer, "aws", "prod"), ready=False)
+            assert (len(held(hub, issuer)), held(stage, issuer)) == (2, [])
 
     def test_its_own_entry_goes_once_it_is_back(self, hub, prod, issuer, key):
         hub.apply(web(issuer, "aws", "prod"), key.jwks)

@@ -178,10 +178,11 @@ def test_the_cap_is_lifted_after_lambda_has_refused_to(cloud, small):
     until(lambda: cap(small) is None, "the cap to be lifted")
 
 
-def test_a_new_name_is_refused(cloud, small):
+@pytest.mark.parametrize("change", [{"Name": "renamed"}, {"ExistingBucket": "other"}], ids=str)
+def test_a_new_name_or_bucket_is_refused(cloud, small, change):
     before = resources(small)
     with pytest.raises(RuntimeError, match="FixedParameters"):
-        cloud.deploy("small", Name="renamed", EnableMint="true")
+        cloud.deploy("small", EnableMint="true", **change)
     assert resources(small) == before
     buckets = small.aws.s3.list_buckets()["Buckets"]
     assert not [bucket for bucket in buckets if bucket["Name"].startswith("renamed-")]

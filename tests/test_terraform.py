@@ -222,10 +222,20 @@ def test_the_life_of_the_example(cloud, lab, tailscale, env, checkout, role, key
     tofu.run("apply", APPROVE)
     assert operator_signs_in(tailscale, checkout, tofu.outputs, key), tailscale.refusals
 
+    # The state outlives its issuer, and someone makes another of that name.
+    lab.destroy("home")
+    newer = lab.apply(example, key.jwks)
+    assert "`state rm`" in fails(tofu, "destroy", APPROVE)
+    lab.settle()
+    assert (lab.status("home"), lab.served_keys("home")) == (newer, [key.jwk])
+    tofu.run("apply", APPROVE)
+    tofu.run("destroy", APPROVE)
+    assert lab.status("home")["lifecycle"] == "destroyed"
+
 
 def test_no_slip_loses_anything(cloud, lab, env, checkout, role):
     """Each slip is a module of its own, so that one run tries them all."""
-    names = ("renamed", "restacked", "emptied", "taken", "pruned", "stillborn")
+    names = ("renamed", "restacked", "emptied", "taken", "pruned", "stillborn", "keyless")
     keys = {name: Key.ec() for name in names}
     secret = Key.rsa()
 
@@ -267,6 +277,7 @@ def test_no_slip_loses_anything(cloud, lab, env, checkout, role):
         | {
             "late": module("late", keys={"late": unknown_in_the_plan}),
             "stillborn": module("stillborn", manifest="not: [a manifest"),
+            "keyless": module("keyless", keys={"cluster": "not a key"}),
             "pruned": module("pruned", keys=sound["pruned"]["keys"] | {"bad": "not a key"}),
         }
     )
@@ -274,18 +285,18 @@ def test_no_slip_loses_anything(cloud, lab, env, checkout, role):
     assert "stillborn is not ready (InvalidManifest)" in failure
     assert "pruned is not ready (InvalidKeys)" in failure
     assert "There is a private key in keys/late" in failure
-    assert failure.count("Error:") == 3, failure
+    assert failure.count("Error:") == 4, failure
     assert versions(lab, "late") == []
     assert pem.splitlines()[5] not in json.dumps(tofu.state)
     uid = lab.status("renamed")["uid"]
 
     # Dropping a module whose first apply failed tears its issuer down.
-    del sound["stillborn"]
+    del sound["stillborn"], sound["keyless"]
     sound |= {"emptied": module("emptied", keys={}), "taken": module("taken")}
     configure(sound)
     tofu.run("apply", APPROVE)
     lab.settle()
-    assert lab.status("stillborn")["lifecycle"] == "destroyed"
+    assert {lab.status(name)["lifecycle"] for name in ("stillborn", "keyless")} == {"destroyed"}
     assert lab.status("renamed")["uid"] == uid
     assert lab.objects("input/emptied/keys/") == []
     assert lab.served_keys("emptied") == [keys["emptied"].jwk]
@@ -343,7 +354,8 @@ def test_only_a_delete_at_the_teardown_alias_tears_down(cloud, lab, role, issuer
     inputs = {path: it["versionId"] for path, it in status["inputs"].items()}
 
     def event(action):
-        return {"issuer": issuer, "tf": {"action": action, "prev_input": None}}
+        tf = {"action": action, "prev_input": None}
+        return {"issuer": issuer, "manifest": inputs["manifest.yaml"], "tf": tf}
 
     for caller in (planner, pipeline):
         call = {

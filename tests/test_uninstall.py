@@ -278,6 +278,15 @@ def distributions(stack):
     }
 
 
+def test_a_domain_that_a_retained_distribution_has_stops_a_reinstall(cloud, script):
+    certificate = f"arn:aws:acm:us-east-1:{ACCOUNT}:certificate/0b1c2d3e"
+    stack = cloud.create("named", Cdn="true", DomainName="a.example", CertificateArn=certificate)
+    (retained,) = distributions(stack)
+    delete_stack(stack)
+    assert f"{retained} has a.example" in script(stack, REINSTALL, code=1)
+    assert error_code(cloud.aws.cloudformation.describe_stacks, StackName="named")
+
+
 @pytest.mark.slow
 def test_a_retained_distribution_serves_a_reinstalled_stack_and_goes_with_it(cloud, script, key):
     first = cloud.create("fronted", Cdn="true")

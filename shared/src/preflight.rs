@@ -1,17 +1,24 @@
 //! A custom resource that stops a deployment before it closes the URL of a published issuer.
 //!
-//! It asks the bucket and not keywell's state, which may be lost while the documents are in service.
+//! It asks the bucket, since keywell's state may be lost while the documents are in service, and the
+//! state, since they may lie in an `ExistingBucket` that the same deployment lets go of.
+
+use std::rc::Rc;
 
 use aws_config::SdkConfig;
+use jiff::Timestamp;
 use keywell_model::keys::discovery::DISCOVERY_PATH;
+use keywell_model::state::{Keyring, Lifecycle, Record};
 use keywell_model::text::{join, one_line};
 use keywell_model::{Problem, Reason, Result};
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 use serde_json::json;
 
+use crate::io::bucket::s3::S3Bucket;
 use crate::io::http::{Http, Method, Repeat};
 use crate::io::sdk::SdkResult;
+use crate::io::store::Control;
 
 /// CloudFormation takes a response of 4 KB.
 const MAX_REASON_CHARS: usize = 900;
@@ -44,6 +51,7 @@ enum RequestType {
 #[serde(rename_all = "PascalCase")]
 struct Properties {
     bucket: String,
+    control_bucket: String,
     #[serde(default)]
     domain_name: String,
 }
@@ -71,9 +79,7 @@ impl Request {
 
 pub(crate) async fn handle(http: &Http, sdk: &SdkConfig, request: Request) -> Result<()> {
     let verdict = match request.hazard() {
-        Some(hazard) => published(sdk, &request.resource_properties.bucket)
-            .await
-            .and_then(|paths| judge(&hazard, &paths)),
+        Some(hazard) => published(sdk, &request).await.and_then(|paths| judge(&hazard, &paths)),
         None => Ok(()),
     };
     let id = match (request.physical_resource_id, request.request_type, &verdict) {
@@ -101,14 +107,40 @@ pub(crate) async fn handle(http: &Http, sdk: &SdkConfig, request: Request) -> Re
     }
 }
 
-/// The paths of the issuers that have documents in the bucket, which a new stack has yet to make.
-async fn published(sdk: &SdkConfig, bucket: &str) -> Result<Vec<String>> {
-    let list = aws_sdk_s3::Client::new(sdk).list_objects_v2().bucket(bucket).into_paginator();
+/// The paths of some issuers that are published, if any are.
+async fn published(sdk: &SdkConfig, request: &Request) -> Result<Vec<String>> {
+    let Properties { bucket, control_bucket, .. } = &request.resource_properties;
+    let mut documents = keys(sdk, bucket, "").await?;
+    documents.retain(|key| key.ends_with(DISCOVERY_PATH));
+    let account = request.stack_id.split(':').nth(4).unwrap_or_default();
+    let control = Control {
+        bucket: Rc::new(S3Bucket::new(sdk, account, control_bucket)),
+        clock: Timestamp::now,
+    };
+    let mut keyrings = keys(sdk, control_bucket, Keyring::PREFIX).await?.into_iter();
+    while documents.is_empty()
+        && let Some(key) = keyrings.next()
+    {
+        let keyring = control.read_at::<Keyring>(&key).await?.map(|stored| stored.value);
+        let live = keyring.iter().filter(|it| it.lifecycle != Lifecycle::Destroyed);
+        documents
+            .extend(live.filter_map(Keyring::pinned_site).map(|site| site.discovery_key.clone()));
+    }
+    let paths = documents.iter().filter_map(|key| key.strip_suffix(DISCOVERY_PATH));
+    Ok(paths.map(|path| format!("/{}", path.trim_end_matches('/'))).collect())
+}
+
+/// None if a new stack has yet to make the bucket.
+async fn keys(sdk: &SdkConfig, bucket: &str, prefix: &str) -> Result<Vec<String>> {
+    let list = aws_sdk_s3::Client::new(sdk)
+        .list_objects_v2()
+        .bucket(bucket)
+        .prefix(prefix)
+        .into_paginator();
     let pages =
         list.send().try_collect().await.unless(&["NoSuchBucket"], format_args!("list {bucket}"))?;
-    let keys = pages.iter().flatten().flat_map(|page| page.contents()).filter_map(|it| it.key());
-    let paths = keys.filter_map(|key| key.strip_suffix(DISCOVERY_PATH));
-    Ok(paths.map(|path| format!("/{}", path.trim_end_matches('/'))).collect())
+    let objects = pages.into_iter().flatten().flat_map(|page| page.contents.unwrap_or_default());
+    Ok(objects.filter_map(|object| object.key).collect())
 }
 
 fn judge(hazard: &str, paths: &[String]) -> Result<()> {
@@ -133,7 +165,7 @@ mod tests {
         let request = json!({
             "RequestType": kind, "ResponseURL": "", "StackId": "", "RequestId": "", "LogicalResourceId": "",
             "PhysicalResourceId": format!("{ID_PREFIX}{accepted}"),
-            "ResourceProperties": {"Bucket": "public", "DomainName": domain},
+            "ResourceProperties": {"Bucket": "public", "ControlBucket": "control", "DomainName": domain},
         });
         Request::deserialize(request).unwrap().hazard().is_some()
     }

@@ -56,9 +56,8 @@ class Spoke:
 
     def connection(self) -> dict[str, str]:
         """What `keywell connect aws` stores."""
-        arns = {"roleArn": self.outputs["RoleArn"], "boundaryArn": self.outputs["BoundaryArn"]}
         external = {"externalId": self.external_id} if self.external_id else {}
-        return {"party": "aws"} | arns | external
+        return {"party": "aws", "roleArn": self.outputs["RoleArn"]} | external
 
     def connect(self, name: str) -> Self:
         self.hub.connect(name, self.connection())

@@ -1,7 +1,6 @@
 //! Who can get in, as what, with which rights. It only reads, and then judges plain values.
 
 mod findings;
-
 mod issuer;
 
 use keywell_model::event::{Survey, Trust, concerns};
@@ -9,7 +8,6 @@ use keywell_model::{Name, Problem, pattern};
 use serde::Serialize;
 
 pub use self::findings::{Finding, Severity, judge};
-
 pub use self::issuer::probe_all;
 
 /// All that was read.

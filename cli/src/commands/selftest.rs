@@ -62,15 +62,8 @@ async fn carry_out(
     connections: &[Name],
     progress: &dyn Progress,
 ) -> Vec<Check> {
-    let is_interrupted = tokio::select! {
-        // Polled first, so that the handlers are in place before anything is made.
-        biased;
-        Ok(()) = stop_request() => true,
-        () = test.prove(connections) => false,
-    };
-    test.checks.extend(
-        is_interrupted.then(|| Check::fail("interrupted", "the test was stopped", "run it again")),
-    );
+    test.prove(connections, stop_request()).await;
+    let is_interrupted = test.was_interrupted();
     let second_request = async {
         if !is_interrupted {
             stop_request().await?;

@@ -193,7 +193,7 @@ fn render(report: &Report) -> Text {
     text.section("What keywell could not end", rows);
     text.gap();
     text.push(dim(
-        "Not checked: other accounts and verifiers. If a key has leaked, revoke it now.",
+        "Not checked: accounts and verifiers that are not connected. If a key has leaked, revoke it now.",
     ));
     text
 }

@@ -5,6 +5,7 @@ mod redact;
 mod signer;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::pin::{Pin, pin};
 
 use aws_config::SdkConfig;
 use futures_util::future::join_all;
@@ -22,13 +23,14 @@ use self::door::{Door, Expected};
 pub use self::redact::Redactor;
 use self::signer::Signer;
 use crate::base::{Error, Progress, Result, Waiting};
-use crate::client::{Desired, Intent, Issuer, Stack};
+use crate::client::{Desired, Intent, Issuer, Proposal, Receipt, Stack};
 use crate::doctor::{Check, Outcome};
 
 /// The same each time, since every name leaves a tombstone. Its path is new each time, so that no
 /// verifier has its keys cached.
 const ISSUER: &str = "keywell-selftest";
 const IDENTITY: &str = "probe";
+const INTERRUPTED: &str = "interrupted";
 /// Begins the identity's subject, and so tells a self-test's issuer from a user's.
 const SUBJECT: &str = "keywell-selftest:";
 
@@ -57,8 +59,19 @@ pub struct Selftest<'a> {
     trusted: Option<Signer>,
 }
 
-/// A check has failed, and those after it would prove nothing.
-struct Failed;
+/// Why the steps end early.
+enum End {
+    /// Those after a failed check would prove nothing.
+    Failed,
+    Interrupted,
+}
+
+/// The first key, the one that succeeds it, and one that passes itself off as the first.
+struct Signers {
+    old: Signer,
+    new: Signer,
+    forged: Signer,
+}
 
 impl<'a> Selftest<'a> {
     pub fn new(surroundings: Surroundings<'a>) -> Self {
@@ -67,9 +80,15 @@ impl<'a> Selftest<'a> {
         Self { checks, surroundings, name, run, has_uploaded, url, doors, trusted }
     }
 
-    /// It may be dropped at any point. [`Self::tear_down`] has to follow either way.
-    pub async fn prove(&mut self, connections: &[Name]) {
-        self.steps(connections).await.ok();
+    /// Ends early once `stop` does. [`Self::tear_down`] has to follow either way.
+    pub async fn prove(&mut self, connections: &[Name], stop: impl Future) {
+        if let Err(End::Interrupted) = self.steps(connections, pin!(stop)).await {
+            self.checks.push(Check::fail(INTERRUPTED, "the test was stopped", "run it again"));
+        }
+    }
+
+    pub fn was_interrupted(&self) -> bool {
+        self.checks.iter().any(|check| check.name == INTERRUPTED)
     }
 
     pub async fn tear_down(&mut self) {
@@ -97,21 +116,34 @@ impl<'a> Selftest<'a> {
         }
     }
 
-    async fn steps(&mut self, connections: &[Name]) -> Result<(), Failed> {
-        let keys =
-            Signer::generate().and_then(|old| Ok((old.forgery()?, old, Signer::generate()?)));
-        let found = Door::locate(self.surroundings.stack, connections).await;
-        let (doors, (forged, old, new)) = self.note(
-            "stack",
-            "it is deployed, and its connections log in",
-            found.and_then(|doors| Ok((doors, keys?))),
-        )?;
-        self.doors = doors;
-        let subject = self.subject();
+    async fn steps(
+        &mut self,
+        connections: &[Name],
+        mut stop: Pin<&mut impl Future>,
+    ) -> Result<(), End> {
+        let (signers, proposal) = unless(&mut stop, self.prepare(connections)).await?;
+        // An upload that was cut short could still land, after the teardown has found nothing.
+        self.has_uploaded = true;
+        let receipts = self.issuer().apply(&proposal).await;
+        unless(stop, self.exercise(signers, receipts)).await
+    }
 
+    /// Makes nothing in the stack.
+    async fn prepare(&mut self, connections: &[Name]) -> Result<(Signers, Proposal), End> {
+        let doors = Door::locate(self.surroundings.stack, connections).await;
+        self.doors = self.note("stack", "it is deployed, and its connections log in", doors)?;
         let outcome = self.remove(SUBJECT).await;
         self.note("leftovers", "nothing is left of an earlier run", outcome)?;
-        let outcome = self.publish(&old).await;
+        self.propose().await.or_else(|error| self.note("publish", "", Err(error)))
+    }
+
+    async fn exercise(
+        &mut self,
+        Signers { old, new, forged }: Signers,
+        receipts: Result<Vec<Receipt>>,
+    ) -> Result<(), End> {
+        let subject = self.subject();
+        let outcome = async { self.wait_until_ready(&receipts?).await }.await;
         self.note("publish", "a new issuer is ready", outcome)?;
         let outcome = self.expect_served(&[&old]).await;
         self.note("fetch", "anyone can fetch its key", outcome)?;
@@ -134,15 +166,18 @@ impl<'a> Selftest<'a> {
         self.knock("kept-key", &new, &subject, Expected::Taken).await
     }
 
-    async fn publish(&mut self, key: &Signer) -> Result<()> {
-        let bytes = format!("{:#}\n", self.manifest()).into_bytes();
+    async fn propose(&self) -> Result<(Signers, Proposal)> {
+        let old = Signer::generate()?;
+        let bytes = format!("{:#}\n", self.manifest()?).into_bytes();
         let (manifest, _) = reader().parse(&bytes)?;
-        let desired = Desired { manifest, bytes, source: Some(key.source("first")) };
+        let desired = Desired { manifest, bytes, source: Some(old.source("first")) };
         let proposal = self.issuer().propose(&desired, Intent::Apply).await?;
         Problem::fail_on_any(proposal.plan.failure().cloned())?;
-        self.has_uploaded = true;
-        let receipts = self.issuer().apply(&proposal).await?;
-        let status = self.issuer().wait_until_ready(&receipts, self.surroundings.timeout).await?;
+        Ok((Signers { new: Signer::generate()?, forged: old.forgery()?, old }, proposal))
+    }
+
+    async fn wait_until_ready(&mut self, receipts: &[Receipt]) -> Result<()> {
+        let status = self.issuer().wait_until_ready(receipts, self.surroundings.timeout).await?;
         let mut outputs = status.outputs.get(IDENTITY).cloned().unwrap_or_default();
         for door in &mut self.doors {
             door.outputs = outputs.remove(&door.connection).unwrap_or_default();
@@ -229,7 +264,7 @@ impl<'a> Selftest<'a> {
         key: &Signer,
         subject: &str,
         expected: Expected,
-    ) -> Result<(), Failed> {
+    ) -> Result<(), End> {
         let _waiting = Waiting::start(self.surroundings.progress, &format!("trying {name}"));
         let token = |audience: &str| key.token(&self.url, subject, audience);
         let tries =
@@ -237,29 +272,37 @@ impl<'a> Selftest<'a> {
         let checks = join_all(tries).await;
         let is_sound = checks.iter().all(Check::is_ok);
         self.checks.extend(checks);
-        if is_sound { Ok(()) } else { Err(Failed) }
+        if is_sound { Ok(()) } else { Err(End::Failed) }
     }
 
-    fn note<T>(&mut self, name: &str, proof: &str, outcome: Result<T>) -> Result<T, Failed> {
+    fn note<T>(&mut self, name: &str, proof: &str, outcome: Result<T>) -> Result<T, End> {
         self.checks.push(match &outcome {
             Ok(_) => Check::pass(name, proof),
             Err(error) => Check::of_problem(Outcome::Fail, name, &error.problem),
         });
-        outcome.map_err(|_| Failed)
+        outcome.map_err(|_| End::Failed)
     }
 
-    fn manifest(&self) -> Value {
+    fn manifest(&self) -> Result<Value> {
         let mut blocks = BTreeMap::<&str, Vec<Value>>::new();
         for Door { connection, party, .. } in &self.doors {
             let mut block: Value =
-                serde_json::from_str(party.info().least_settings).unwrap_or_default();
+                serde_json::from_str(party.info().least_settings).map_err(|error| {
+                    Error::failed(
+                        Reason::InvalidManifest,
+                        error.to_string(),
+                        "this is a defect in keywell; please report it",
+                    )
+                })?;
             block["connection"] = json!(connection);
             blocks.entry(party.into()).or_default().push(block);
         }
         let mut identity = json!(blocks);
         identity["subject"] = self.subject().into();
         let path = format!("{ISSUER}/{}", self.run);
-        json!({"version": 1, "name": ISSUER, "path": path, "cacheFor": "1m", "identities": {IDENTITY: identity}})
+        Ok(
+            json!({"version": 1, "name": ISSUER, "path": path, "cacheFor": "1m", "identities": {IDENTITY: identity}}),
+        )
     }
 
     fn subject(&self) -> String {
@@ -272,5 +315,17 @@ impl<'a> Selftest<'a> {
             name: &self.name,
             progress: self.surroundings.progress,
         }
+    }
+}
+
+async fn unless<T>(
+    stop: impl Future,
+    work: impl Future<Output = Result<T, End>>,
+) -> Result<T, End> {
+    tokio::select! {
+        // Polled first, so that a signal's handler is in place before anything is made.
+        biased;
+        _ = stop => Err(End::Interrupted),
+        outcome = work => outcome,
     }
 }

@@ -5,8 +5,8 @@
 use crate::base::Progress;
 use crate::doctor::Check;
 
-/// An account's ID is the shortest that matters.
-const SHORTEST_ID: usize = 12;
+/// An organization's is the shortest that matters.
+const SHORTEST_ID: usize = 10;
 /// They have a host's form, and are the same for everyone.
 const HARMLESS: [&str; 3] = ["manifest.yaml", "spoke.yaml", "sts.amazonaws.com"];
 

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use keywell_model::manifest::Grant;
-use keywell_model::state::{Resource, Status};
+use keywell_model::state::{Resource, Resources, Status};
 use keywell_model::{Name, Problem, Reason, Result};
 use serde::de::DeserializeOwned;
 use strum::VariantArray;
@@ -116,10 +116,10 @@ pub(crate) fn reads_secrets(connection: &Name) -> bool {
     Kind::built_in(connection).is_some_and(|kind| kind.info().reads_secrets)
 }
 
-/// How a user would find a recorded object at the party with this name.
-pub(crate) fn title(party: Option<&Name>, recorded: &Resource) -> String {
-    let kind = party.and_then(|name| name.as_str().parse::<Kind>().ok());
-    kind.map_or(recorded.id.clone(), |kind| (kind.checks().title)(recorded))
+/// How a user would find one of the objects that are recorded for a connection.
+pub(crate) fn title(all: &Resources, object: &Resource) -> String {
+    let kind = all.party.as_ref().and_then(|name| name.as_str().parse::<Kind>().ok());
+    kind.map_or(object.id.clone(), |kind| (kind.checks().title)(object, all.server.as_deref()))
 }
 
 /// What is known of the party with this name. A later release's party has no outputs here.

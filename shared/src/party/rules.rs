@@ -77,7 +77,7 @@ pub(super) struct Checks {
     check_grant: fn(&mut Grant) -> Vec<Flaw>,
     check_manifest: fn(&Manifest) -> Vec<Flaw>,
     taken_names: fn(&Manifest) -> Vec<String>,
-    pub title: fn(&Resource) -> String,
+    pub title: fn(&Resource, Option<&str>) -> String,
     pub claim_rules: fn(&Grant) -> Vec<ClaimRule>,
 }
 

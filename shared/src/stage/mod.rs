@@ -229,8 +229,7 @@ pub(crate) async fn handle_teardown<S: Stage>(
     if !request.is_due() {
         return Ok(json!({}));
     }
-    let left_behind =
-        Box::pin(terraform::tear_down(&S::new(env), &request.issuer, deadline)).await?;
+    let left_behind = Box::pin(terraform::tear_down(&S::new(env), &request, deadline)).await?;
     Ok(json!({"leftBehind": left_behind}))
 }
 

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use keywell_model::event::{Await, AwaitReply};
+use keywell_model::event::{Await, AwaitReply, Teardown};
 use keywell_model::stack::layout::Input;
 use keywell_model::state::{Keyring, Leftover, Lifecycle, Status};
-use keywell_model::{Name, Problem, Reason, Result};
+use keywell_model::{Problem, Reason, Result};
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{Occasion, Stage, attend};
@@ -45,9 +45,10 @@ pub(super) async fn wait(control: &Control, request: &Await) -> Result<AwaitRepl
 /// Returns what still trusts the issuer.
 pub(super) async fn tear_down(
     stage: &impl Stage,
-    issuer: &Name,
+    request: &Teardown,
     deadline: Instant,
 ) -> Result<BTreeSet<Leftover>> {
+    let issuer = &request.issuer;
     if stage.read(issuer).await?.is_none() {
         return Ok(BTreeSet::new());
     }
@@ -55,7 +56,7 @@ pub(super) async fn tear_down(
     attend(stage, issuer, Occasion::Named).await?;
     let mut has_faltered = false;
     for _ in 0..MAX_ROUNDS {
-        let Ok(status) = timeout_at(deadline, round(stage, issuer)).await else { break };
+        let Ok(status) = timeout_at(deadline, round(stage, request)).await else { break };
         let status = status?;
         if status.lifecycle == Lifecycle::Destroyed {
             return Ok(status.left_behind);
@@ -74,10 +75,11 @@ pub(super) async fn tear_down(
 
 /// Each step of a teardown waits on a later stage, and no stage invokes another. A new version of
 /// the request goes through all three as any upload does, and so stands in for a sweep.
-async fn round(stage: &impl Stage, issuer: &Name) -> Result<Status> {
-    let control = &stage.env().control;
+async fn round(stage: &impl Stage, request: &Teardown) -> Result<Status> {
+    let (control, issuer) = (&stage.env().control, &request.issuer);
     let before =
         control.read::<Keyring>(issuer).await?.ok_or_else(|| unanswered("the manifest"))?.value;
+    request.check_is_about(&before)?;
     if before.lifecycle != Lifecycle::Destroyed {
         let key = Input::Destroy.key(issuer);
         let etag = control.bucket.get(&key).await?.map(|object| object.etag);
@@ -97,5 +99,9 @@ async fn round(stage: &impl Stage, issuer: &Name) -> Result<Status> {
 
 fn unanswered(what: &str) -> Problem {
     let message = format!("keywell has not got through {what} in time");
-    Problem::new(Reason::Pending, message, "try again; if that lasts, read the functions' logs")
+    Problem::new(
+        Reason::Pending,
+        message,
+        "try again, with a lower -parallelism if Lambda is throttling; if that lasts, read the functions' logs",
+    )
 }

@@ -30,7 +30,7 @@ Examples:
 pub(crate) struct Args {
     #[command(flatten)]
     input: InputArgs,
-    /// Confirm a manifest that removes all objects or more than five, looks like a rename, changes `keys.source` or makes keys expire sooner
+    /// Confirm a manifest that removes all objects or more than five, looks like a rename, loses a `connection`, changes `keys.source` or makes keys expire sooner
     #[arg(long)]
     allow_removal: bool,
     /// Upload although the plan has a problem, such as a party that is down

@@ -16,9 +16,6 @@ pub(crate) struct Args {
     /// The role that spoke.yaml has made there
     #[arg(long, value_name = "ARN")]
     role_arn: RoleArn,
-    /// The spoke's RoleBoundaryArn, if you gave it one
-    #[arg(long, value_name = "ARN")]
-    boundary_arn: Option<String>,
     /// The spoke's ExternalId, if you gave it one
     #[arg(long, value_name = "ID")]
     external_id: Option<String>,
@@ -28,11 +25,8 @@ pub(crate) struct Args {
 
 pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
     let draft = args.name.draft::<AwsSettings>(&context.ui, Kind::Aws)?;
-    let settings = AwsConnection {
-        role_arn: args.role_arn.clone(),
-        boundary_arn: args.boundary_arn.clone(),
-        external_id: args.external_id.clone(),
-    };
+    let settings =
+        AwsConnection { role_arn: args.role_arn.clone(), external_id: args.external_id.clone() };
     context.stack().await?.try_out(&draft.with(&settings), &context.ui).await??;
     draft.store(context, &settings).await
 }

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::state::{Condition, Status};
-use crate::{Name, Period, Problem, Result};
+use crate::stack::layout::Input;
+use crate::state::{Condition, Keyring, Lifecycle, Status};
+use crate::{Name, Period, Problem, Reason, Result};
 
 /// Only through this alias does `rotate` destroy an issuer. A right to apply does not reach it.
 pub const TEARDOWN_ALIAS: &str = "teardown";
@@ -48,6 +49,8 @@ impl Await {
 #[derive(Debug, Deserialize)]
 pub struct Teardown {
     pub issuer: Name,
+    /// The version ID of the module's last upload of it.
+    manifest: String,
     tf: Invocation,
 }
 
@@ -64,5 +67,23 @@ impl Teardown {
     /// The function is also invoked when the resource is created or updated.
     pub fn is_due(&self) -> bool {
         self.tf.action == "delete"
+    }
+
+    /// A state from a backup may know an earlier issuer of the same name.
+    pub fn check_is_about(&self, keyring: &Keyring) -> Result<()> {
+        let upload = keyring.inputs.get(&Input::Manifest.to_string());
+        if keyring.lifecycle != Lifecycle::Active
+            || upload.is_none_or(|it| it.version_id == self.manifest)
+        {
+            return Ok(());
+        }
+        Err(Problem::new(
+            Reason::Foreign,
+            format!(
+                "{} is not destroyed, since its manifest is not the one that this module last applied",
+                self.issuer
+            ),
+            "if the issuer is the module's, apply once more and then destroy; if not, take the module out of the state with `state rm`",
+        ))
     }
 }

@@ -55,6 +55,10 @@ impl<S> Grant<S> {
         self.connection.as_ref().unwrap_or(&self.party)
     }
 
+    pub fn names_connection(&self) -> bool {
+        self.connection.is_some()
+    }
+
     /// Its path in the manifest.
     pub fn path(&self, identity: &Name) -> Vec<String> {
         let block = ["identities", identity.as_str(), self.party.as_str()].map(str::to_owned);

@@ -17,6 +17,9 @@ pub struct Lineage {
     /// The identity has the former one's objects.
     pub renamed: BTreeMap<Name, Name>,
     pub replaced: BTreeSet<Succession>,
+    /// Identities, each with a connection whose entry has left its list with none in its place.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub dropped: BTreeSet<(Name, Name)>,
 }
 
 /// The heir gets an object of its own, and the former identity's at this connection waits for that.
@@ -29,7 +32,7 @@ pub struct Succession {
 
 impl Lineage {
     pub fn is_empty(&self) -> bool {
-        self.renamed.is_empty() && self.replaced.is_empty()
+        self.renamed.is_empty() && self.replaced.is_empty() && self.dropped.is_empty()
     }
 
     /// What an identity is called by now.
@@ -52,7 +55,7 @@ impl Lineage {
         let renames = identities
             .iter()
             .filter_map(|(name, identity)| Some((identity.renamed_from.clone()?, name.clone())));
-        let step = Self { renamed: renames.collect(), replaced };
+        let step = Self { renamed: renames.collect(), replaced, dropped: BTreeSet::new() };
         let named =
             |it: &Succession| Succession { former: step.name_of(&it.former).clone(), ..it.clone() };
         let mut next = Self { replaced: step.replaced.iter().map(named).collect(), ..step.clone() };
@@ -75,6 +78,11 @@ impl Lineage {
         next.replaced.retain(|Succession { former, connection, heir }| {
             identities.contains_key(heir) && manifest.grant(former, connection).is_none()
         });
+        let dropped =
+            self.dropped.iter().map(|(identity, at)| (step.name_of(identity).clone(), at.clone()));
+        next.dropped = dropped
+            .filter(|(it, at)| identities.contains_key(it) && manifest.grant(it, at).is_none())
+            .collect();
         next
     }
 }

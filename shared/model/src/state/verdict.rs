@@ -27,7 +27,11 @@ impl Status {
             matches!(kind, ConditionType::Published | ConditionType::Registered)
                 && !matches!(
                     problem.reason,
-                    Reason::Destroying | Reason::NoManifest | Reason::Pending | Reason::Conflict
+                    Reason::Destroying
+                        | Reason::NoManifest
+                        | Reason::NoKeys
+                        | Reason::Pending
+                        | Reason::Conflict
                 )
         })
     }

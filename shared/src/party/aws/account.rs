@@ -11,7 +11,11 @@ use keywell_model::{Problem, Reason, Result};
 use serde::{Deserialize, Serialize};
 use serde_with::{DeserializeFromStr, SerializeDisplay};
 
+use super::iam::Iam;
 use crate::io::sdk::SdkResult;
+
+/// On a spoke's role. A copy in the connection could be forgotten, or fall behind.
+const BOUNDARY_TAG: &str = "keywell:boundary";
 
 /// The least that STS gives, and longer than any run.
 pub(super) const SHORTEST_SESSION_SECONDS: i32 = 900;
@@ -47,19 +51,24 @@ impl Account {
         ["aws", &self.id].iter().map(prefix).any(|it| policy_arn.starts_with(&it))
     }
 
-    /// Tells a name here from the same one in another account.
-    pub(super) fn qualify(&self, name: &str) -> String {
-        if self.is_spoke { format!("{name} in {}", self.id) } else { name.to_owned() }
-    }
-
-    /// Statuses hold this title, and the audit knows a released role by it.
-    pub(super) fn role_title(&self, name: &str) -> String {
-        format!("IAM role {}", self.qualify(name))
+    /// Its ID, unless it is the stack's own.
+    pub(super) fn spoke(&self) -> Option<&str> {
+        self.is_spoke.then_some(&self.id)
     }
 
     pub(super) fn role_claim(&self, address: &str) -> Claim {
-        Claim::new("role name", self.qualify(address))
+        Claim::new("role name", qualify(address, self.spoke()))
     }
+}
+
+/// Tells a name in a spoke from the same one in another account.
+pub(super) fn qualify(name: &str, spoke: Option<&str>) -> String {
+    spoke.map_or(name.to_owned(), |id| format!("{name} in {id}"))
+}
+
+/// Statuses hold this title, and the audit knows a released role by it.
+pub(super) fn role_title(name: &str, spoke: Option<&str>) -> String {
+    format!("IAM role {}", qualify(name, spoke))
 }
 
 /// So that a stored connection whose `roleArn` is misspelt does not lead to the stack's account.
@@ -78,20 +87,14 @@ pub(crate) enum Destination {
 #[serde(rename_all = "camelCase")]
 pub struct AwsConnection {
     pub role_arn: RoleArn,
-    /// Default: the one that the spoke's template makes.
-    pub boundary_arn: Option<String>,
     pub external_id: Option<String>,
 }
 
 impl AwsConnection {
-    /// The account, and settings that act in it.
-    pub(super) async fn enter(
-        self,
-        stack: &Stack,
-        sdk: &SdkConfig,
-    ) -> Result<(Account, SdkConfig)> {
+    /// The account, and a client that acts in it.
+    pub(super) async fn enter(self, stack: &Stack, sdk: &SdkConfig) -> Result<(Account, Iam)> {
         let role = &self.role_arn;
-        let account = spoke(stack, role, self.boundary_arn)?;
+        let account = spoke(stack, role)?;
         let request = (aws_sdk_sts::Client::new(sdk).assume_role().role_arn(role.as_str()))
             .role_session_name(format!("{}-register", stack.name))
             .duration_seconds(SHORTEST_SESSION_SECONDS)
@@ -108,45 +111,47 @@ impl AwsConnection {
             None,
             "spoke",
         );
-        Ok((
-            account,
-            sdk.to_builder().credentials_provider(SharedCredentialsProvider::new(keys)).build(),
-        ))
+        let iam = Iam::new(
+            &sdk.to_builder().credentials_provider(SharedCredentialsProvider::new(keys)).build(),
+        );
+        let boundary = iam.role_tag(role.name(), BOUNDARY_TAG).await?;
+        let boundary = boundary.filter(|arn| account.can_attach(arn)).ok_or_else(|| {
+            Problem::new(
+                Reason::InvalidConnection,
+                format!("the tag {BOUNDARY_TAG} of {role} names no policy of that account"),
+                "see that the role is as spoke.yaml makes it, and that RoleBoundaryArn there is empty or that account's",
+            )
+        })?;
+        Ok((Account { boundary, ..account }, iam))
     }
 }
 
-fn spoke(stack: &Stack, role: &RoleArn, boundary: Option<String>) -> Result<Account> {
+/// The role's account, whose boundary is yet to be read.
+fn spoke(stack: &Stack, role: &RoleArn) -> Result<Account> {
     let refuse =
         |message: String, hint: &str| Err(Problem::new(Reason::InvalidConnection, message, hint));
     let (partition, id) = (stack.partition.clone(), role.account.clone());
     let account = Account { partition, id, boundary: String::new(), is_spoke: true };
-    let [expected, usual] = [("role", "spoke"), ("policy", "spoke-boundary")]
-        .map(|(kind, name)| account.arn(&format!("{kind}/{}-{name}", stack.name)));
-    let boundary = boundary.unwrap_or(usual);
+    let expected = account.arn(&format!("role/{}-spoke", stack.name));
     if account.id == stack.account {
         let message = format!("{role} is in the stack's own account");
         refuse(message, "that needs no connection: leave `connection` out of the manifest")
     } else if role.as_str() != expected {
         let message = format!("this stack may assume only {expected} there");
         refuse(message, &format!("deploy spoke.yaml in that account, with Name={}", stack.name))
-    } else if !account.can_attach(&boundary) {
-        refuse(
-            format!("{boundary} is no policy of that account"),
-            "give the RoleBoundaryArn of the spoke's stack",
-        )
     } else {
-        Ok(Account { boundary, ..account })
+        Ok(account)
     }
 }
 
 /// STS answers alike for a role that is missing and for one that does not trust the caller.
-fn explain(Stack { name, account, .. }: &Stack, problem: Problem) -> Problem {
+fn explain(Stack { name, account, region, .. }: &Stack, problem: Problem) -> Problem {
     if problem.reason != Reason::Denied {
         return problem;
     }
     problem.with_hint(format!(
         "see that spoke.yaml is deployed in that account with Name={name} and HubAccountId={account}, that its \
-         ExternalId is the connection's, and that its OrgId is this account's"
+         ExternalId is the connection's, that its OrgId is this account's, and that it has enabled {region}"
     ))
 }
 
@@ -204,23 +209,20 @@ pub fn provider_name(issuer: &str) -> &str {
 mod tests {
     use super::*;
 
-    fn entered(role: &str, boundary: Option<&str>) -> Result<Account> {
-        spoke(&Stack::example(), &role.parse().unwrap(), boundary.map(str::to_owned))
+    fn entered(role: &str) -> Result<Account> {
+        spoke(&Stack::example(), &role.parse().unwrap())
     }
 
     #[test]
     fn a_spoke_is_another_account_with_the_role_of_this_stack() {
-        const ROLE: &str = "arn:aws:iam::444455556666:role/keywell-spoke";
-        let account = entered(ROLE, None).unwrap();
-        assert_eq!(account.boundary, "arn:aws:iam::444455556666:policy/keywell-spoke-boundary");
+        let account = entered("arn:aws:iam::444455556666:role/keywell-spoke").unwrap();
         assert_ne!(account.role_claim("web"), Account::of(&Stack::example()).role_claim("web"));
-        for (role, boundary, cause) in [
-            ("arn:aws:iam::111122223333:role/keywell-spoke", None, "own account"),
-            ("arn:aws:iam::444455556666:role/Admin", None, "may assume only"),
-            ("arn:aws-cn:iam::444455556666:role/keywell-spoke", None, "may assume only"),
-            (ROLE, Some("arn:aws:iam::111122223333:policy/boundary"), "no policy of that account"),
+        for (role, cause) in [
+            ("arn:aws:iam::111122223333:role/keywell-spoke", "own account"),
+            ("arn:aws:iam::444455556666:role/Admin", "may assume only"),
+            ("arn:aws-cn:iam::444455556666:role/keywell-spoke", "may assume only"),
         ] {
-            assert!(entered(role, boundary).unwrap_err().message.contains(cause), "{role}");
+            assert!(entered(role).unwrap_err().message.contains(cause), "{role}");
         }
     }
 }

@@ -170,6 +170,11 @@ impl Iam {
         Ok(Some(role))
     }
 
+    pub(super) async fn role_tag(&self, role: &str, key: &str) -> Result<Option<String>> {
+        let mut tags = self.get_role(role).await?.into_iter().flat_map(|role| role.tags).flatten();
+        Ok(tags.find(|tag| tag.key == key).map(|tag| tag.value))
+    }
+
     /// What a managed policy says. Nothing, if there is none.
     pub(super) async fn document(&self, arn: &str) -> Result<Policy> {
         let action = &format!("read the policy {arn}");

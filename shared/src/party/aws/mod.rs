@@ -1,7 +1,6 @@
 //! AWS IAM: one OIDC provider for the issuer, and one role for each identity, in each account.
 
 mod account;
-
 mod boundary;
 mod claims;
 mod desired;
@@ -32,11 +31,10 @@ use keywell_model::iam::Policy;
 use keywell_model::state::{Keyring, Lifecycle, Published, Record, Resource};
 use keywell_model::{Name, Problem, Reason, Result};
 
-use self::account::{Account, Destination};
+use self::account::{Account, Destination, role_title};
 pub use self::account::{AwsConnection, RoleArn, provider_name};
 use self::iam::{Iam, Trusting};
 use self::plan::Write;
-
 use self::provider::{Findings, RELEASED, Users};
 use self::role::Role;
 pub use self::settings::{AwsOutputs, AwsSettings, DEFAULT_AUDIENCE, audiences};
@@ -60,8 +58,12 @@ pub(crate) struct Aws {
     issuers: Cache<BTreeMap<Name, Wishes>>,
 }
 
-/// An issuer's URL, and by connection the audiences that it asks for.
-type Wishes = (String, BTreeMap<Name, BTreeSet<String>>);
+/// What one of the stack's issuers asks of providers.
+struct Wishes {
+    url: String,
+    /// By connection.
+    audiences: BTreeMap<Name, BTreeSet<String>>,
+}
 
 impl Party for Aws {
     type Connection = Destination;
@@ -70,11 +72,10 @@ impl Party for Aws {
     async fn connect(services: &Services, destination: Destination) -> Result<(Self, Access)> {
         let env = Rc::clone(&services.cloud()?.env);
         let (workload_roles, all_roles, documents, issuers) = Default::default();
-        let (account, sdk) = match destination {
-            Destination::Own { .. } => (Account::of(&env.stack), env.sdk.clone()),
+        let (account, iam) = match destination {
+            Destination::Own { .. } => (Account::of(&env.stack), Iam::new(&env.sdk)),
             Destination::Spoke(connection) => connection.enter(&env.stack, &env.sdk).await?,
         };
-        let iam = Iam::new(&sdk);
         let aws = Self { env, account, iam, workload_roles, all_roles, documents, issuers };
         if aws.account.is_spoke {
             aws.check_boundary().await?;
@@ -83,7 +84,7 @@ impl Party for Aws {
     }
 
     fn server(&self) -> Option<String> {
-        self.account.is_spoke.then(|| self.account.id.clone())
+        self.account.spoke().map(str::to_owned)
     }
 
     async fn observe(&self, query: &Query<'_, Self>) -> Result<Observed<Self>> {
@@ -130,7 +131,7 @@ impl Party for Aws {
     }
 
     async fn survey(&self) -> Result<Survey> {
-        Ok(survey::read(self.iam.client(), &self.account, None).await)
+        Ok(survey::read(self.iam.client(), self.account.spoke(), None).await)
     }
 
     async fn exchange(caller: &Caller<'_>, outputs: AwsOutputs) -> Result<Verdict> {
@@ -147,7 +148,7 @@ impl Aws {
         let arn = &self.account.boundary;
         if self.document(arn).await.is_ok_and(|policy| policy.statements().next().is_none()) {
             let message = format!("the spoke has no policy {arn} to be its roles' boundary");
-            let hint = "pass the RoleBoundaryArn of the spoke's stack to `keywell connect aws`, as --boundary-arn";
+            let hint = "correct the RoleBoundaryArn of the spoke's stack";
             return Err(Problem::new(Reason::NotFound, message, hint));
         }
         Ok(())
@@ -188,7 +189,7 @@ impl Aws {
                     address: address.clone(),
                     id: recorded.get(&address).map(ToString::to_string).unwrap_or_default(),
                     marker: String::new(),
-                    title: self.account.role_title(&name),
+                    title: role_title(&name, self.account.spoke()),
                     object: Err(problem),
                 }),
             };
@@ -232,9 +233,9 @@ impl Aws {
         let &Query { scope, freshness, .. } = query;
         let issuers = self.issuers.get(freshness, self.read_issuers()).await?;
         let others =
-            issuers.iter().filter(|(name, (url, _))| *name != scope.issuer && url == scope.url);
+            issuers.iter().filter(|(name, it)| *name != scope.issuer && it.url == scope.url);
         let audiences = others
-            .filter_map(|(_, (_, all))| all.get(scope.connection))
+            .filter_map(|(_, it)| it.audiences.get(scope.connection))
             .flatten()
             .cloned()
             .collect();
@@ -259,7 +260,7 @@ impl Aws {
             let wish = |keyring: Keyring| {
                 let audiences = settings::audiences(keyring.manifest()?);
                 (keyring.lifecycle == Lifecycle::Active)
-                    .then_some((issuer, (keyring.url?, audiences)))
+                    .then_some((issuer, Wishes { url: keyring.url?, audiences }))
             };
             Ok(keyring.and_then(wish))
         };

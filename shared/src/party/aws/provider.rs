@@ -10,7 +10,7 @@ use keywell_model::state::{Ownership, Resource};
 use keywell_model::text::join;
 use keywell_model::{Problem, Reason, Result};
 
-use super::account::Account;
+use super::account::{Account, qualify};
 use super::plan::Write;
 use super::trust::Principal;
 use super::{Aws, desired, settings};
@@ -192,5 +192,5 @@ fn change(action: Action, pairing: &Pairing<'_, Aws>) -> Change {
 }
 
 fn describe(pairing: &Pairing<'_, Aws>) -> String {
-    format!("IAM OIDC provider {}", pairing.shared.account.qualify(pairing.scope.url))
+    format!("IAM OIDC provider {}", qualify(pairing.scope.url, pairing.shared.account.spoke()))
 }

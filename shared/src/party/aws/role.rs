@@ -10,7 +10,7 @@ use keywell_model::stack::Stack;
 use keywell_model::text::join;
 use keywell_model::{Period, Problem, Reason, Result};
 
-use super::account::Account;
+use super::account::{Account, role_title};
 use super::policy::{self, GUARD_POLICY, SESSIONS_POLICY};
 use super::settings::{MAX_INLINE_POLICY, USUAL_SESSION};
 use crate::party::contract::{Found, Step};
@@ -73,7 +73,7 @@ impl Role {
     }
 
     pub(super) fn title(&self) -> String {
-        self.account.role_title(&self.name)
+        role_title(&self.name, self.account.spoke())
     }
 
     /// Empty if it is not known.

@@ -12,7 +12,7 @@ use schemars::{Schema, SchemaGenerator};
 use serde_json::json;
 use url::Url;
 
-use super::account::{Account, RoleArn};
+use super::account::role_title;
 use super::settings::{
     self, AWS, AwsSettings, MAX_INLINE_POLICY, MAX_ROLE_NAME, ProviderSettings, ROLE_ARN,
     USUAL_SESSION, stated_role_name,
@@ -143,14 +143,9 @@ impl Rules for Aws {
     }
 
     /// Nothing in IAM can be looked up by a role's ID.
-    fn title(recorded: &Resource) -> String {
-        match recorded.outputs.get(ROLE_ARN).map(|arn| arn.parse::<RoleArn>()) {
-            Some(Ok(arn)) => {
-                Account { id: arn.account.clone(), is_spoke: true, ..Account::default() }
-                    .role_title(arn.name())
-            }
-            _ => recorded.id.clone(),
-        }
+    fn title(recorded: &Resource, spoke: Option<&str>) -> String {
+        settings::recorded_name(recorded)
+            .map_or(recorded.id.clone(), |name| role_title(name, spoke))
     }
 
     fn claim_rules(settings: &AwsSettings) -> Vec<ClaimRule> {

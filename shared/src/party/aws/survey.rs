@@ -14,7 +14,7 @@ use keywell_model::iam::Policy;
 use keywell_model::stack::MARKER_TAG;
 use keywell_model::{Problem, Reason, Result};
 
-use super::account::Account;
+use super::account::role_title;
 use super::policy::GUARD_POLICY;
 use crate::io::sdk::SdkResult;
 
@@ -25,10 +25,10 @@ const HINT: &str = "allow iam:ListOpenIDConnectProviders, iam:ListRoles, iam:Get
 pub async fn survey_own_account(aws: &SdkConfig, issuer: Option<&str>) -> Survey {
     // IAM is global, so any Region will do.
     let region = aws.region().cloned().unwrap_or(Region::from_static("us-east-1"));
-    read(&Client::new(&aws.to_builder().region(region).build()), &Account::default(), issuer).await
+    read(&Client::new(&aws.to_builder().region(region).build()), None, issuer).await
 }
 
-pub(super) async fn read(iam: &Client, account: &Account, issuer: Option<&str>) -> Survey {
+pub(super) async fn read(iam: &Client, spoke: Option<&str>, issuer: Option<&str>) -> Survey {
     let (providers, roles) = tokio::join!(providers(iam), roles(iam));
     let mut unread =
         Vec::from_iter(providers.as_ref().err().into_iter().chain(roles.as_ref().err()).cloned());
@@ -47,7 +47,7 @@ pub(super) async fn read(iam: &Client, account: &Account, issuer: Option<&str>) 
         federated.extend((!trusts.is_empty()).then_some((role, trusts)));
     }
     let mut trusts = Vec::new();
-    let read = stream::iter(federated).map(|(role, trusts)| complete(iam, account, role, trusts));
+    let read = stream::iter(federated).map(|(role, trusts)| complete(iam, spoke, role, trusts));
     for (entries, problems) in read.buffered(ROLES_AT_ONCE).collect::<Vec<_>>().await {
         trusts.extend(entries);
         unread.extend(problems);
@@ -70,7 +70,7 @@ async fn roles(iam: &Client) -> Result<Vec<Role>> {
 /// The list leaves out a role's tags, its boundary and its last use.
 async fn complete(
     iam: &Client,
-    account: &Account,
+    spoke: Option<&str>,
     listed: Role,
     trusts: Vec<Trust>,
 ) -> (Vec<Trust>, Vec<Problem>) {
@@ -109,7 +109,7 @@ async fn complete(
     });
     let released = role.is_some() && !managed && inline.iter().any(|name| name == GUARD_POLICY);
     let whole = |trust| Trust {
-        object: account.role_title(name),
+        object: role_title(name, spoke),
         rights: rights.clone(),
         managed,
         released,

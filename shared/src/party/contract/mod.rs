@@ -64,7 +64,7 @@ pub(crate) trait Rules: Sized + 'static {
     }
 
     /// How a user would find a recorded object, now that keywell cannot reach it.
-    fn title(recorded: &Resource) -> String {
+    fn title(recorded: &Resource, _server: Option<&str>) -> String {
         recorded.id.clone()
     }
 

@@ -29,8 +29,8 @@ impl<'a> Readers<'a> {
     /// `None` where that is someone else's business.
     pub(super) fn of(stack: &'a Stack, site: &Site) -> Option<Self> {
         // A distribution that the stack has let go of goes on serving it.
-        let is_at_former_url =
-            !site.adopted && !site.is_direct() && !site.jwks_uri.starts_with(&stack.base_url);
+        let is_at_base_url = site.jwks_uri.starts_with(&format!("{}/", stack.base_url));
+        let is_at_former_url = !site.adopted && !site.is_direct() && !is_at_base_url;
         match &stack.distribution_arn {
             Some(arn) => Some(Self::Distribution(arn)),
             None => (stack.manages_public_access && !is_at_former_url).then_some(Self::Anyone),

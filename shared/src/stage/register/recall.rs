@@ -84,7 +84,7 @@ pub(super) fn abandon(record: &mut Registered, connection: &Name) {
     if resources.party.as_ref().is_some_and(|party| !party::info(party).federates) {
         return;
     }
-    let title = |resource| party::title(resources.party.as_ref(), resource);
+    let title = |resource| party::title(&resources, resource);
     let objects = resources
         .objects()
         .map(|(identity, it)| format!("{}, abandoned with {identity}", title(it)));

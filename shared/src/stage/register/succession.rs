@@ -11,6 +11,7 @@ use super::issuer::Issuer;
 use super::outputs::{Output, Parameters};
 use super::progress::PartyPlans;
 use crate::party;
+use crate::party::Call;
 use crate::party::contract::{Departure, Step};
 
 struct Judge<'a> {
@@ -40,10 +41,10 @@ pub(super) fn judge(
     let mut obstacles = BTreeMap::new();
     for (connection, plan) in plans.iter().filter_map(|(name, it)| Some((name, it.as_ref().ok()?)))
     {
-        for Departure { identity, id, .. } in &plan.departures {
+        for departure @ Departure { identity, id, .. } in &plan.departures {
             let obstacle = judge.unknown(identity, connection, id);
             let obstacle =
-                obstacle.or_else(|| judge.successor(identity, connection, plan.party.as_ref()));
+                obstacle.or_else(|| judge.successor(departure, connection, plan.party.as_ref()));
             obstacles.extend(obstacle.map(|it| ((connection.clone(), identity.clone()), it)));
         }
     }
@@ -84,12 +85,13 @@ impl Judge<'_> {
     /// Why an identity's unwanted object at a connection has to wait for its successor.
     fn successor(
         &self,
-        identity: &Name,
+        Departure { identity, id, .. }: &Departure<Call>,
         connection: &Name,
         party: Option<&Name>,
     ) -> Option<Problem> {
         let manifest = self.issuer.manifest()?;
-        let heirs = self.issuer.keyring().lineage.heirs(identity, connection);
+        let lineage = &self.issuer.keyring().lineage;
+        let heirs = lineage.heirs(identity, connection);
         let (heir, successors) = heirs.into_iter().find_map(|heir| {
             let grants = &manifest.identities.get(heir)?.grants;
             let all = match grants.at(connection) {
@@ -99,16 +101,24 @@ impl Judge<'_> {
             (!all.is_empty()).then_some((heir, all))
         })?;
         let mut places = successors.into_iter().map(Grant::connection);
-        places.find(|at| !self.is_in_service(heir, at)).map(|at| {
-            let message = format!("the old object stays until {heir} is in service at {at}");
-            if self.issuer.suspensions.stop(Some(heir)) {
-                let hint =
-                    format!("{heir} is suspended: resume when it is safe, or undo the change");
-                return Problem::new(Reason::Suspended, message, hint);
-            }
-            let hint = "mend what keeps that from working, or undo the change";
-            Problem::new(Reason::Pending, message, hint)
-        })
+        // It has no successor, and need only not be the last that workloads can find.
+        if lineage.dropped.contains(&(heir.clone(), connection.clone()))
+            && places.clone().any(|at| self.has_outputs(heir, at))
+        {
+            return None;
+        }
+        places
+            .find(|at| !self.is_in_service(heir, at) || self.is_yet_to_take_over(heir, at, id))
+            .map(|at| {
+                let message = format!("the old object stays until {heir} is in service at {at}");
+                if self.issuer.suspensions.stop(Some(heir)) {
+                    let hint =
+                        format!("{heir} is suspended: resume when it is safe, or undo the change");
+                    return Problem::new(Reason::Suspended, message, hint);
+                }
+                let hint = "mend what keeps that from working, or undo the change";
+                Problem::new(Reason::Pending, message, hint)
+            })
     }
 
     /// Why an object has to stay that may be newer than the record, and in service.
@@ -146,7 +156,7 @@ impl Judge<'_> {
         let (is_settled, recorded) =
             (recorded.settled.is_some(), recorded.identities.get(identity));
         let Some(Ok(plan)) = self.plans.get(connection) else {
-            // An entry that was in service beside the old one must not keep that open by an outage.
+            // An entry that is in service beside the one that moves must not hold that up by an outage.
             return is_settled && recorded.is_some() && self.has_outputs(identity, connection);
         };
         let Some(object) = plan.identities.get(identity) else { return false };
@@ -165,6 +175,13 @@ impl Judge<'_> {
             && !plan.shared.steps.iter().any(Step::widens)
             && self.has_outputs(identity, connection)
             && self.readers_are_ready(identity, plan.party.as_ref())
+    }
+
+    /// Two connections may lead to one server, and a suspension keeps the object from being marked anew.
+    fn is_yet_to_take_over(&self, identity: &Name, connection: &Name, id: &str) -> bool {
+        let plans = self.plans.get(connection).into_iter().flatten();
+        let mut planned = plans.filter_map(|plan| plan.identities.get(identity)?.resource.as_ref());
+        self.issuer.suspensions.stop(Some(identity)) && planned.any(|resource| resource.id == id)
     }
 
     fn has_outputs(&self, identity: &Name, connection: &Name) -> bool {

@@ -190,9 +190,11 @@ impl Draft {
                 key.keep_until = key.keep_until.max(expiry);
             }
         }
-        let replacements = Edit::new(self, &manifest).look_alikes();
+        let edit = Edit::new(self, &manifest);
+        let (replacements, dropped) = (edit.look_alikes(), edit.dropped());
         // Only as they are made: an heir of long ago has a life of its own.
         self.keyring.suspensions.follow(replacements.iter().map(|it| (&it.former, &it.heir)));
+        self.keyring.lineage.dropped.extend(dropped);
         self.keyring.lineage = self.keyring.lineage.under(&manifest, replacements);
         self.keyring.manifest = Some(manifest);
         self.keyring.warnings = warnings;

@@ -75,6 +75,32 @@ impl<'a> Edit<'a> {
         self.removed.iter().filter_map(pair).collect()
     }
 
+    /// The objects that go from an identity which keeps others at their party, and gains none there.
+    pub(super) fn dropped(&self) -> BTreeSet<(Name, Name)> {
+        let is_dropped = |old: &&Object| {
+            let party = self
+                .identity_before(old)
+                .and_then(|it| it.grants.at(&old.connection))
+                .map(|it| &it.party);
+            let grants = self
+                .manifest
+                .identities
+                .get(&old.identity)
+                .into_iter()
+                .flat_map(|it| it.grants.iter());
+            let mut alike =
+                grants.filter(|it| party.is_none_or(|party| *party == it.party)).peekable();
+            alike.peek().is_some()
+                && alike
+                    .all(|it| !self.added.contains(&Object::new(&old.identity, it.connection())))
+        };
+        self.removed
+            .iter()
+            .filter(is_dropped)
+            .map(|old| (old.identity.clone(), old.connection.clone()))
+            .collect()
+    }
+
     /// Those that neither stay nor are renamed.
     pub(super) fn removed_identities(&self) -> BTreeSet<&Name> {
         self.removed.iter().map(|old| &old.identity).filter(|it| !self.keeps(it)).collect()

@@ -9,7 +9,7 @@ use keywell_model::text::join;
 use keywell_model::{Problem, Reason};
 
 use super::draft::Draft;
-use super::edit::Edit;
+use super::edit::{Edit, Object};
 
 /// More objects than this go at once only with a confirmation, as do all.
 const MAX_UNCONFIRMED_REMOVALS: usize = 5;
@@ -22,7 +22,9 @@ impl Draft {
             [mass_removal(&edit), self.source_change(manifest), self.sooner_expiry(manifest)]
                 .into_iter()
                 .flatten();
-        let causes = Vec::from_iter(doubtful_renames(&edit).into_iter().chain(causes));
+        let causes = Vec::from_iter(
+            doubtful_renames(&edit).into_iter().chain(unstated_moves(&edit)).chain(causes),
+        );
         let hint = format!(
             "if you mean it, run `keywell apply --allow-removal`, or upload the manifest's version ID as {}",
             Input::Confirm.key(&self.keyring.name),
@@ -63,6 +65,16 @@ fn mass_removal(edit: &Edit<'_>) -> Option<String> {
         count == before && edit.removed.iter().any(|object| edit.move_of(object).is_none());
     (count > MAX_UNCONFIRMED_REMOVALS || is_all)
         .then(|| format!("removes {count} of {before} objects: {}", join(&edit.removed)))
+}
+
+/// A `connection` line that is lost in an edit would put the object at another account or server.
+fn unstated_moves(edit: &Edit<'_>) -> impl Iterator<Item = String> {
+    edit.removed.iter().filter_map(|old| {
+        let Object { identity, connection } = edit.move_of(old)?;
+        (!edit.manifest.grant(identity, connection)?.names_connection()).then(|| {
+            format!("moves {old} to {connection} by naming no connection: to keep it, write `connection: {}`", old.connection)
+        })
+    })
 }
 
 /// What looks like a rename, and would lose the objects.

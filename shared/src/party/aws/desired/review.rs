@@ -60,8 +60,7 @@ impl Target<'_> {
         let mut problem = cut.problem;
         if self.pair.shared.account.is_spoke {
             problem = problem.with_hint(format!(
-                "if the workload needs that, set the spoke's RoleBoundaryArn to a policy that allows it, and pass that to \
-                 `keywell connect aws --boundary-arn`; it is {arn}"
+                "if the workload needs that, set the spoke's RoleBoundaryArn to a policy that allows it; it is {arn}"
             ));
         }
         Some(Shortfall { problem, is_total: cut.is_total && is_whole })

@@ -53,6 +53,14 @@ fn many_moves_are_held_and_their_undoing_is_not() {
 }
 
 #[test]
+fn a_move_to_the_default_connection_has_to_name_it() {
+    let at = |block| many(1, &json!({"aws": block}));
+    let from_prod = |block| held(at(json!({"connection": "prod"})), at(block));
+    assert!(from_prod(json!({})).contains("`connection: prod`"));
+    assert_eq!(from_prod(json!({"connection": "aws"})), "");
+}
+
+#[test]
 fn a_rename_passes_only_if_it_keeps_the_objects() {
     let app = |subject, former: Option<&str>| json!({"subject": subject, "renamedFrom": former, "aws": {}});
     let before = || json!({"web": app("a", None), "api": app("b", None)});
