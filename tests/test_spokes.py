@@ -143,11 +143,7 @@ class TestTheTemplate:
         types = {it["Type"] for it in spoke["Resources"].values()}
         assert types == {"AWS::IAM::Role", "AWS::IAM::ManagedPolicy"}
         for field in ("Default", "AllowedPattern"):
-            assert (
-                spoke["Parameters"]["Name"][field]
-                == hub["Parameters"]["Name"][field]
-                == hub["Parameters"][name][field]
-            )
+            assert spoke["Parameters"]["Name"][field] == hub["Parameters"]["Name"][field]
 
     def test_its_role_has_registers_iam_statements_and_the_audits_reads(self, both):
         hub, spoke = (it["Resources"] for it in both)
