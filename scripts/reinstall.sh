@@ -87,10 +87,10 @@ refuse_if_domain_is_taken() {
   local domain holder
   domain=$(parameter DomainName)
   [ -n "$domain" ] || return 0
-  holder=$(ask cloudfront list-distributions \
-    --query "DistributionList.Items[?contains(Aliases.Items || \`[]\`, '$domain')].Id || \`[]\`")
-  [ -z "$holder" ] || die "the retained distribution $holder has $domain, so a new one cannot" \
-    "no issuer is published: disable and delete it in CloudFront, or run uninstall.sh and then \`sam deploy\`"
+  holder=$(ask cloudfront list-distributions --query 'DistributionList.Items[].[Id, Aliases.Items[0]] || `[]`' |
+    domain=$domain awk '$2 == ENVIRON["domain"] {print $1}')
+  [ -z "$holder" ] || die "the distribution $holder has $domain, so a new one cannot" \
+    "pass another DomainName; or, if the deleted stack left that distribution, disable and delete it in CloudFront"
 }
 
 # A stack cannot take its distribution back, and a new one would have another URL.

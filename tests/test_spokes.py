@@ -274,6 +274,20 @@ class TestConnecting:
         assert hub.status(issuer)["ready"]
         assert role_in(spoke, role_name(hub, issuer))["boundary"] == boundary
 
+    def test_a_misspelt_boundary_holds_up_no_suspension_and_no_teardown(self, hub, issuer, key):
+        spoke = Spoke(hub).deploy().connect(issuer)
+        hub.apply(web(issuer, issuer), key.jwks)
+        spoke.deploy(RoleBoundaryArn=f"arn:aws:iam::{spoke.account}:policy/misspelt")
+        hub.sweep(issuer)
+        assert "RoleBoundaryArn" in json.dumps(hub.status(issuer)["conditions"])
+        assert sign_in(hub, issuer, key, issuer)
+
+        hub.cli("suspend", issuer, "--yes", code=None)
+        hub.settle()
+        assert sign_in(hub, issuer, key, issuer) is None
+        hub.destroy(issuer)
+        assert held(spoke, issuer) == []
+
     def test_a_connection_cannot_be_pointed_at_another_account(self, hub, issuer, key):
         first, second = Spoke(hub).deploy().connect(issuer), Spoke(hub).deploy()
         hub.apply(web(issuer, issuer), key.jwks)

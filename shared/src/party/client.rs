@@ -41,14 +41,14 @@ pub struct Connection<C> {
 /// identity, so only that function can check it.
 pub async fn check(http: &Http, connection: &Connection<impl Serialize>) -> Result<Access> {
     let services = Services { http: http.clone(), cloud: None };
-    Ok(connect(&services, &json!(connection).to_string()).await?.access())
+    connect(&services, &json!(connection).to_string()).await?.check().await
 }
 
 /// A party's write, ready to be sent.
 pub(crate) type Call = Box<dyn FnOnce() -> LocalBoxFuture<'static, Result<Option<Resource>>>>;
 
 pub(crate) trait Client {
-    fn access(&self) -> Access;
+    fn check(&self) -> LocalBoxFuture<'_, Result<Access>>;
 
     /// The signing algorithms that the party can verify, if it verifies any and not all.
     fn algorithms(&self) -> Option<Vec<&'static str>>;
@@ -154,8 +154,8 @@ struct LoggedIn<P> {
 }
 
 impl<P: Party> Client for LoggedIn<P> {
-    fn access(&self) -> Access {
-        self.access.clone()
+    fn check(&self) -> LocalBoxFuture<'_, Result<Access>> {
+        Box::pin(async { self.party.check().await.map(|()| self.access.clone()) })
     }
 
     fn algorithms(&self) -> Option<Vec<&'static str>> {

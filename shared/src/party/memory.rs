@@ -95,8 +95,8 @@ struct Snapshot<S: Server> {
 }
 
 impl<S: Server> Client for Session<S> {
-    fn access(&self) -> Access {
-        Access::default()
+    fn check(&self) -> LocalBoxFuture<'_, Result<Access>> {
+        Box::pin(async { Ok(Access::default()) })
     }
 
     fn algorithms(&self) -> Option<Vec<&'static str>> {

@@ -4,6 +4,7 @@ use std::str::FromStr;
 
 use aws_config::SdkConfig;
 use aws_sdk_sts::config::{Credentials, SharedCredentialsProvider};
+use keywell_model::iam::Policy;
 use keywell_model::iam::is_account_id;
 use keywell_model::stack::Stack;
 use keywell_model::state::Claim;
@@ -49,6 +50,23 @@ impl Account {
     pub(super) fn can_attach(&self, policy_arn: &str) -> bool {
         let prefix = |owner: &&str| format!("arn:{}:iam::{owner}:", self.partition);
         ["aws", &self.id].iter().map(prefix).any(|it| policy_arn.starts_with(&it))
+    }
+
+    /// CloudFormation takes any ARN for a spoke's boundary. `document` is `None` if it is unreadable,
+    /// which is reported where it matters.
+    pub(super) fn check_boundary(&self, document: Option<&Policy>) -> Result<()> {
+        let is_missing = !self.can_attach(&self.boundary)
+            || document.is_some_and(|it| it.statements().next().is_none());
+        Problem::fail_on_any((self.is_spoke && is_missing).then(|| {
+            Problem::new(
+                Reason::NotFound,
+                format!("the spoke's boundary `{}` is no policy of that account", self.boundary),
+                format!(
+                    "correct RoleBoundaryArn in the spoke's stack, which puts it in its role's tag {BOUNDARY_TAG}; \
+                     to go back to a boundary that the stack once made, give that one's ARN"
+                ),
+            )
+        }))
     }
 
     /// Its ID, unless it is the stack's own.
@@ -114,14 +132,7 @@ impl AwsConnection {
         let iam = Iam::new(
             &sdk.to_builder().credentials_provider(SharedCredentialsProvider::new(keys)).build(),
         );
-        let boundary = iam.role_tag(role.name(), BOUNDARY_TAG).await?;
-        let boundary = boundary.filter(|arn| account.can_attach(arn)).ok_or_else(|| {
-            Problem::new(
-                Reason::InvalidConnection,
-                format!("the tag {BOUNDARY_TAG} of {role} names no policy of that account"),
-                "see that the role is as spoke.yaml makes it, and that RoleBoundaryArn there is empty or that account's",
-            )
-        })?;
+        let boundary = iam.role_tag(role.name(), BOUNDARY_TAG).await?.unwrap_or_default();
         Ok((Account { boundary, ..account }, iam))
     }
 }

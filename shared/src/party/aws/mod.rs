@@ -29,7 +29,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use keywell_model::event::{Access, Survey};
 use keywell_model::iam::Policy;
 use keywell_model::state::{Keyring, Lifecycle, Published, Record, Resource};
-use keywell_model::{Name, Problem, Reason, Result};
+use keywell_model::{Name, Result};
 
 use self::account::{Account, Destination, role_title};
 pub use self::account::{AwsConnection, RoleArn, provider_name};
@@ -77,10 +77,11 @@ impl Party for Aws {
             Destination::Spoke(connection) => connection.enter(&env.stack, &env.sdk).await?,
         };
         let aws = Self { env, account, iam, workload_roles, all_roles, documents, issuers };
-        if aws.account.is_spoke {
-            aws.check_boundary().await?;
-        }
         Ok((aws, Access::default()))
+    }
+
+    async fn check(&self) -> Result<()> {
+        self.account.check_boundary(self.document(&self.account.boundary).await.as_deref().ok())
     }
 
     fn server(&self) -> Option<String> {
@@ -143,17 +144,6 @@ impl Party for Aws {
 type Roles = BTreeMap<String, Option<Found<Role>>>;
 
 impl Aws {
-    /// A read that fails is reported where it matters, and must not hold up a suspension.
-    async fn check_boundary(&self) -> Result<()> {
-        let arn = &self.account.boundary;
-        if self.document(arn).await.is_ok_and(|policy| policy.statements().next().is_none()) {
-            let message = format!("the spoke has no policy {arn} to be its roles' boundary");
-            let hint = "correct the RoleBoundaryArn of the spoke's stack";
-            return Err(Problem::new(Reason::NotFound, message, hint));
-        }
-        Ok(())
-    }
-
     /// Those that are recorded or desired, and the workloads' roles that trust `provider`.
     async fn roles(&self, query: &Query<'_, Self>, provider: &str) -> Result<Roles> {
         let &Query { scope, desired, freshness } = query;

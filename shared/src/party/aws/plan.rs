@@ -65,7 +65,11 @@ impl Planner for Aws {
     }
 
     fn plan_shared(plan: &mut ObjectPlan<Write>, pairing: &Pairing<'_, Self>) -> Result<()> {
-        provider::plan(plan, pairing)
+        provider::plan(plan, pairing)?;
+        // A failure here stops what would widen trust, and not a suspension or a teardown.
+        let Findings { account, documents, .. } = pairing.shared;
+        let boundary = documents.get(&account.boundary);
+        boundary.map_or(Ok(()), |read| account.check_boundary(read.as_deref().ok()))
     }
 
     fn plan_object(plan: &mut ObjectPlan<Write>, pair: &Pair<'_, Self>) -> Result<()> {

@@ -170,6 +170,11 @@ pub(crate) trait Party: Planner {
     /// Logs in, and so checks the credential.
     async fn connect(io: &Services, connection: Self::Connection) -> Result<(Self, Access)>;
 
+    /// Whether new objects could be made. No run asks, since it may yet close and remove old ones.
+    async fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Text that differs from one of the party's servers or accounts to the next. It may also
     /// change with the credential or the address: [`Planner::recognises`] then decides. `None`
     /// where a connection cannot be pointed elsewhere.

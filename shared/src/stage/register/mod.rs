@@ -119,7 +119,7 @@ impl Stage for Register {
     }
 
     async fn check(&self, connection: &Name) -> CheckReply {
-        Ok(self.clients.await_new(connection).await?.access())
+        self.clients.await_new(connection).await?.check().await
     }
 
     async fn survey(&self, connection: &Name) -> Result<Survey> {

@@ -46,7 +46,7 @@ impl<'a> Edit<'a> {
         // Going back to what is still in service, from what never was, loses nothing.
         let is_undone = |old: &Object| {
             let renamed = &draft.keyring.lineage.renamed;
-            let successor = || edit.move_of(old).or_else(|| edit.look_alike(old));
+            let successor = || edit.moves_of(old).next().or_else(|| edit.look_alike(old));
             !draft.in_service.contains(old)
                 && successor().is_some_and(|new| {
                     draft.in_service.contains(new) && !renamed.contains_key(&new.identity)
@@ -56,14 +56,18 @@ impl<'a> Edit<'a> {
         edit
     }
 
-    /// The same identity's new object at another connection to the same party.
-    pub(super) fn move_of(&self, old: &Object) -> Option<&Object> {
-        let party = &self.identity_before(old)?.grants.at(&old.connection)?.party;
-        self.added.iter().find(|new| {
+    /// The same identity's new objects at other connections to the same party.
+    pub(super) fn moves_of(&self, old: &Object) -> impl Iterator<Item = &Object> {
+        let party = self.party_before(old);
+        self.added.iter().filter(move |new| {
             let identity = &self.manifest.identities[&new.identity];
             (new.identity == old.identity || identity.renamed_from.as_ref() == Some(&old.identity))
-                && identity.grants.at(&new.connection).is_some_and(|grant| grant.party == *party)
+                && identity.grants.at(&new.connection).is_some_and(|it| Some(&it.party) == party)
         })
+    }
+
+    fn party_before(&self, old: &Object) -> Option<&Name> {
+        Some(&self.identity_before(old)?.grants.at(&old.connection)?.party)
     }
 
     /// The objects that go while another identity gains their like.
@@ -78,10 +82,7 @@ impl<'a> Edit<'a> {
     /// The objects that go from an identity which keeps others at their party, and gains none there.
     pub(super) fn dropped(&self) -> BTreeSet<(Name, Name)> {
         let is_dropped = |old: &&Object| {
-            let party = self
-                .identity_before(old)
-                .and_then(|it| it.grants.at(&old.connection))
-                .map(|it| &it.party);
+            let party = self.party_before(old);
             let grants = self
                 .manifest
                 .identities

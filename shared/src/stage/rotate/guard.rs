@@ -9,7 +9,7 @@ use keywell_model::text::join;
 use keywell_model::{Problem, Reason};
 
 use super::draft::Draft;
-use super::edit::{Edit, Object};
+use super::edit::Edit;
 
 /// More objects than this go at once only with a confirmation, as do all.
 const MAX_UNCONFIRMED_REMOVALS: usize = 5;
@@ -62,7 +62,7 @@ impl Draft {
 fn mass_removal(edit: &Edit<'_>) -> Option<String> {
     let (count, before) = (edit.removed.len(), edit.before.len());
     let is_all =
-        count == before && edit.removed.iter().any(|object| edit.move_of(object).is_none());
+        count == before && edit.removed.iter().any(|object| edit.moves_of(object).next().is_none());
     (count > MAX_UNCONFIRMED_REMOVALS || is_all)
         .then(|| format!("removes {count} of {before} objects: {}", join(&edit.removed)))
 }
@@ -70,10 +70,13 @@ fn mass_removal(edit: &Edit<'_>) -> Option<String> {
 /// A `connection` line that is lost in an edit would put the object at another account or server.
 fn unstated_moves(edit: &Edit<'_>) -> impl Iterator<Item = String> {
     edit.removed.iter().filter_map(|old| {
-        let Object { identity, connection } = edit.move_of(old)?;
-        (!edit.manifest.grant(identity, connection)?.names_connection()).then(|| {
-            format!("moves {old} to {connection} by naming no connection: to keep it, write `connection: {}`", old.connection)
-        })
+        let mut grants =
+            edit.moves_of(old).filter_map(|it| edit.manifest.grant(&it.identity, &it.connection));
+        let default = grants.find(|grant| !grant.names_connection())?.connection();
+        Some(format!(
+            "moves {old} to {default} by naming no connection: to keep it, write `connection: {}`",
+            old.connection
+        ))
     })
 }
 

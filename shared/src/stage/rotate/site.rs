@@ -60,7 +60,7 @@ impl Location {
             return Err(Problem::new(
                 Reason::NotFound,
                 format!("there is nothing to adopt: the bucket {bucket} has no {discovery_key}"),
-                "correct `path` or the stack's ExistingBucket; for a new issuer, remove `adopt`",
+                "correct `path`, or make a stack with the documents' bucket as ExistingBucket; for a new issuer, remove `adopt`",
             ));
         }
         let has_own_url = self.site.adopted || search.former_url.is_some_and(|url| url != self.url);

@@ -57,6 +57,7 @@ fn a_move_to_the_default_connection_has_to_name_it() {
     let at = |block| many(1, &json!({"aws": block}));
     let from_prod = |block| held(at(json!({"connection": "prod"})), at(block));
     assert!(from_prod(json!({})).contains("`connection: prod`"));
+    assert!(from_prod(json!([{}, {"connection": "analytics"}])).contains("`connection: prod`"));
     assert_eq!(from_prod(json!({"connection": "aws"})), "");
 }
 
