@@ -246,7 +246,7 @@ def test_behind_the_cdn_no_role_can_lift_the_block(cloud):
         return set(not_denied(table))
 
     assert allowed("publish") == {"list", "list the control bucket", "write", "write the policy"}
-    assert allowed("preflight") == {"list"}
+    assert allowed("preflight") == {"list", "list the control bucket"}
 
 
 @pytest.mark.parametrize("output", ["PlanPolicyArn", "ApplyPolicyArn"])

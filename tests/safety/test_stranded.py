@@ -1,6 +1,7 @@
 """Nothing is left trusting an issuer without keywell knowing of it, and saying so."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 import pytest
@@ -393,6 +394,26 @@ def test_a_restored_tombstone_does_not_pass_for_a_teardown(world, issuer, key, r
     stack.settle()
     is_gone = world.inventory(issuer) == {}
     assert (done.returncode == 0, "is destroyed" in done.stdout) == (is_gone, is_gone), done
+
+
+@pytest.mark.parametrize("over_a_tombstone", [False, True])
+def test_destroy_does_not_miss_an_issuer_that_is_starting(world, issuer, key, over_a_tombstone):
+    stack = world.stack
+    if over_a_tombstone:
+        stack.apply(manifest(issuer), key.jwks)
+        stack.destroy(issuer)
+        stack.settle()
+    first_write = {"operation": "PutObject", "target": f"state/keyring/{issuer}"}
+    with ThreadPoolExecutor(1) as pool, world.proxy.hold(**first_write) as held:
+        stack.upload(issuer, "manifest.yaml", json.dumps({"version": 1} | manifest(issuer)))
+        held.wait()
+        destroying = pool.submit(stack.cli, "destroy", issuer, "--yes")
+        wait([destroying], timeout=3)
+        held.release()
+        destroying.result()
+
+    stack.settle()
+    assert stack.status(issuer)["lifecycle"] == "destroyed"
 
 
 def test_an_abandonment_that_was_used_gives_up_nothing_more(world, elsewhere, issuer, key):

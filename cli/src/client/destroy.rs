@@ -11,12 +11,22 @@ use crate::base::{Error, Result};
 
 impl Issuer<'_> {
     /// The status to destroy by. A tombstone may be a restored one, so the functions look first.
-    pub async fn status_to_destroy(&self) -> Result<Status> {
+    pub async fn status_to_destroy(&self, timeout: Period) -> Result<Status> {
         self.restore_status().await;
-        if self.status_or_tombstone().await?.lifecycle == Lifecycle::Destroyed {
-            self.reconcile().await?;
+        match self.stack.status(self.name).await? {
+            Some(status) if status.lifecycle != Lifecycle::Destroyed => return Ok(status),
+            Some(_) => self.reconcile().await?,
+            None => {}
         }
-        Ok(self.status_or_tombstone().await?)
+        if !self.has_manifest().await? {
+            return Ok(self.status_or_tombstone().await?);
+        }
+        // A teardown deletes the manifest, so this one starts an issuer, perhaps in another run.
+        let judge = |status: &Status| match status.lifecycle {
+            Lifecycle::Destroyed => Verdict::waiting_for("the uploaded manifest to be taken"),
+            _ => Verdict::Done,
+        };
+        wait::until(self, &[], timeout, judge).await
     }
 
     /// The other issuers that trade this one's tokens, and would those of the next of its name.

@@ -80,11 +80,6 @@ impl Issuer<'_> {
         Ok(Revocation { revoked: key, keys: status.keys, sign_in_again, still_exposed })
     }
 
-    /// Whether a manifest was uploaded, which shows that an issuer with no usable status exists.
-    pub async fn has_manifest(&self) -> bool {
-        matches!(self.stack.read(&Input::Manifest.key(self.name)).await, Ok(Some(_)))
-    }
-
     /// With no status to check against or to wait for, a revocation is still uploaded and acted on.
     /// `cause` is why there is none. The result is why the revocation cannot be confirmed.
     pub async fn revoke_blindly(&self, key: &Fingerprint, cause: Problem) -> Problem {

@@ -87,6 +87,11 @@ impl Issuer<'_> {
         }
     }
 
+    /// Whether a manifest was uploaded, which shows that an issuer with no usable status exists.
+    pub async fn has_manifest(&self) -> Result<bool> {
+        Ok(self.stack.read(&Input::Manifest.key(self.name)).await?.is_some())
+    }
+
     /// The uploaded manifest, unless it was refused.
     pub async fn manifest(&self, status: &Status) -> Result<Option<Manifest>> {
         if !status.inputs.get(&Input::Manifest.to_string()).is_some_and(|input| input.accepted) {

@@ -28,7 +28,7 @@ pub(crate) struct Args {
 pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
     let (ui, Args { issuer: name, abandon, timeout }) = (&context.ui, args);
     let issuer = context.issuer(name).await?;
-    let mut status = issuer.status_to_destroy().await?;
+    let mut status = issuer.status_to_destroy(timeout.limit).await?;
     let minting_issuers = issuer.minting_issuers(&status).await;
     if status.lifecycle != Lifecycle::Destroyed {
         if status.lifecycle == Lifecycle::Active || !abandon.is_empty() {

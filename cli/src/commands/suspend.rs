@@ -78,7 +78,7 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
             check_identity(&status, identity)?
         }
         (Ok(_), _) => {}
-        (Err(cause), _) if issuer.has_manifest().await => ui.warn(&cause.message),
+        (Err(cause), _) if issuer.has_manifest().await? => ui.warn(&cause.message),
         (Err(cause), _) => return Err(cause.into()),
     }
     let what = title(name, identity);

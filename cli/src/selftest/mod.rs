@@ -202,11 +202,11 @@ impl<'a> Selftest<'a> {
         let issuer = self.issuer();
         let is_live = |status: &Status| status.lifecycle != Lifecycle::Destroyed;
         if !issuer.stack.status(&self.name).await?.iter().any(is_live)
-            && !issuer.has_manifest().await
+            && !issuer.has_manifest().await?
         {
             return Ok(BTreeSet::new());
         }
-        let mut status = issuer.status_to_destroy().await?;
+        let mut status = issuer.status_to_destroy(self.surroundings.timeout).await?;
         if is_live(&status) {
             if !matches!(Vec::from_iter(status.subjects.values())[..], [only] if only.starts_with(subject))
             {

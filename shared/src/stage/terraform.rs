@@ -9,7 +9,7 @@ use keywell_model::state::{Keyring, Leftover, Lifecycle, Status};
 use keywell_model::{Problem, Reason, Result};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::{Occasion, Stage, attend};
+use super::{Occasion, Outcome, Stage, attend};
 use crate::io::bucket::Headers;
 use crate::io::store::Control;
 
@@ -53,7 +53,9 @@ pub(super) async fn tear_down(
         return Ok(BTreeSet::new());
     }
     // The keyring may be lost, or an older one than the uploads.
-    attend(stage, issuer, Occasion::Named).await?;
+    while attend(stage, issuer, Occasion::Named).await? == Outcome::Busy {
+        timeout_at(deadline, sleep(POLL)).await.map_err(|_| unanswered("the manifest"))?;
+    }
     let mut has_faltered = false;
     for _ in 0..MAX_ROUNDS {
         let Ok(status) = timeout_at(deadline, round(stage, request)).await else { break };

@@ -39,7 +39,7 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
     issuer.restore_status().await;
     let status = match (issuer.status().await, args.key.parse::<Fingerprint>()) {
         (Ok(status), _) => status,
-        (Err(cause), Ok(key)) if issuer.has_manifest().await => {
+        (Err(cause), Ok(key)) if issuer.has_manifest().await? => {
             ui.confirm(&format!("{name} has no usable status. Revoke {key} for good? If it was served, workloads must sign in again."))?;
             return Err(issuer.revoke_blindly(&key, cause).await.into());
         }
