@@ -144,6 +144,7 @@ def test_it_is_formatted(tmp_path):
     run(command, environment(tmp_path), "", 0, timeout=60)
 
 
+@pytest.mark.timeout(1200)
 def test_the_life_of_the_example(cloud, lab, tailscale, env, checkout, role, key):
     manifest, url = checkout / "home.yaml", lab.url("home")
     example = manifest.read_text()
@@ -233,6 +234,7 @@ def test_the_life_of_the_example(cloud, lab, tailscale, env, checkout, role, key
     assert lab.status("home")["lifecycle"] == "destroyed"
 
 
+@pytest.mark.slow
 def test_no_slip_loses_anything(cloud, lab, env, checkout, role):
     """Each slip is a module of its own, so that one run tries them all."""
     names = ("renamed", "restacked", "emptied", "taken", "pruned", "stillborn", "keyless")

@@ -70,6 +70,7 @@ def secrets_key(stack):
     return stack.aws.kms.describe_key(KeyId=f"alias/{stack.name}/secrets")["KeyMetadata"]["Arn"]
 
 
+@pytest.mark.slow
 def test_uninstall_removes_everything_in_spite_of_interruptions(
     cloud, script, tailscale, issuer, key
 ):
@@ -198,6 +199,7 @@ def test_a_bucket_whose_name_anyone_could_take_stays_unless_told(cloud, script):
     assert remains(stack) == {}
 
 
+@pytest.mark.slow
 def test_a_reinstalled_stack_finds_what_it_made(cloud, script, tailscale, issuer, key):
     first = cloud.create("again", LogRetentionDays="7")
     first.connect("tailscale", tailscale.connection())
