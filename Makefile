@@ -64,7 +64,7 @@ lint: tools servers ## Formatting, lints, types, licences and the templates
 	$(BIN)/mypy
 	$(BIN)/shellcheck --external-sources .ci/run scripts/*.sh tests/*.sh
 	$(SAM) validate --lint --region us-east-1
-	.tools/sam/bin/cfn-lint spoke.yaml templates/*.yaml docs/retained.yaml
+	.tools/sam/bin/cfn-lint node.yaml spoke.yaml templates/*.yaml docs/retained.yaml
 	@if command -v tofu >/dev/null; then tofu fmt -check -diff -recursive terraform; \
 	else echo "SKIPPED: tofu is not installed"; test -z "$$CI"; fi
 	@if command -v cargo-deny >/dev/null; then cargo deny --locked check bans licenses sources; \
@@ -90,7 +90,7 @@ dist: .tools/sam/installed ## A release archive with the functions and the CLI, 
 	mkdir dist/$(RELEASE)/bin
 	mv dist/$(RELEASE)/cli/keywell/bootstrap dist/$(RELEASE)/bin/keywell
 	rm -r dist/$(RELEASE)/cli
-	cp -R samconfig.toml spoke.yaml README.md CHANGELOG.md LICENSE-* docs examples scripts terraform dist/$(RELEASE)
+	cp -R samconfig.toml node.yaml spoke.yaml README.md CHANGELOG.md LICENSE-* docs examples scripts terraform dist/$(RELEASE)
 	tar -czf dist/$(RELEASE).tar.gz --exclude '.terraform*' --exclude '*.tfstate*' -C dist $(RELEASE)
 	rm -r dist/$(RELEASE)
 
