@@ -67,6 +67,8 @@ class Call:
 
 def aws_call(request: Request) -> Call:
     """Describes a request to the emulator. An unsigned read of S3 is the service `public`."""
+    if (request.method, request.path) == ("POST", "/sessions"):
+        return Call("rolesanywhere", "CreateSession", request.path, False, request)
     signed = _CREDENTIAL.search(request.headers.get("authorization", ""))
     service = signed[2] if signed else "sts" if "Action" in request.form else "public"
     if json_target := request.headers.get("x-amz-target"):

@@ -96,6 +96,11 @@ def error(call: Call, status: int, code: str | None = None, message: str = "inje
             return Response.of({"errors": [message]}, status)
         case "tailscale" | "grafana":
             return Response.of({"message": message}, status)
+        case "rolesanywhere":
+            response = Response.of({"message": message}, status)
+            kind = code.removesuffix("Error").removesuffix("Exception")
+            response.headers["x-amzn-errortype"] = f"{kind}Exception"
+            return response
     code = "AccessDeniedException" if code == "AccessDenied" else code
     body = json.dumps({"__type": code, "message": message}).encode()
     return Response(status, body, {"content-type": "application/x-amz-json-1.1"})

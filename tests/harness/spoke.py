@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from harness.aws import ACCOUNT
+from harness.plain_stack import deploy_plain
 from harness.stack import Stack
 from harness.tools import ROOT
-from harness.waiting import until
 
 TEMPLATE = ROOT / "spoke.yaml"
 
@@ -32,25 +32,9 @@ class Spoke:
 
     def deploy(self, **parameters: str) -> Self:
         """Create its stack, or update it."""
-        cloudformation = self.aws.cloudformation
-        send: Any = cloudformation.update_stack if self.outputs else cloudformation.create_stack
         parameters = {"Name": self.hub.name, "HubAccountId": ACCOUNT} | parameters
-        send(
-            StackName=self.name,
-            TemplateBody=TEMPLATE.read_text(),
-            Capabilities=["CAPABILITY_NAMED_IAM"],
-            Parameters=[{"ParameterKey": k, "ParameterValue": v} for k, v in parameters.items()],
-        )
-
-        def finished() -> Any:
-            (stack,) = cloudformation.describe_stacks(StackName=self.name)["Stacks"]
-            return None if stack["StackStatus"].endswith("IN_PROGRESS") else stack
-
-        stack = until(finished, f"the spoke in {self.account}")
-        if stack["StackStatus"] not in ("CREATE_COMPLETE", "UPDATE_COMPLETE"):
-            events = cloudformation.describe_stack_events(StackName=self.name)
-            raise RuntimeError([it for it in events["StackEvents"] if "FAIL" in str(it)])
-        self.outputs = {it["OutputKey"]: it["OutputValue"] for it in stack.get("Outputs", [])}
+        update = bool(self.outputs)
+        self.outputs = deploy_plain(self.aws, self.name, TEMPLATE, parameters, update=update)
         self.external_id = parameters.get("ExternalId")
         return self
 

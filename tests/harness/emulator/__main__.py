@@ -1,4 +1,4 @@
-"""Serves the corrected emulator, and two paths of the harness's own.
+"""Serves the corrected emulator, Roles Anywhere's `/sessions`, and two paths of the harness's own.
 
 `/_busy` tells how much work is in flight, once that is none or a second has passed. `/_account`
 takes the account's quota and guardrails.
@@ -17,12 +17,25 @@ from urllib.parse import unquote
 import uvicorn
 from ministack import app
 
-from . import authorization, functions, identity, logs, public_access, resources, secrets, speed  # noqa: F401
+from . import (  # noqa: F401
+    anywhere,
+    authorization,
+    functions,
+    identity,
+    logs,
+    public_access,
+    resources,
+    secrets,
+    speed,
+)
 from .patching import account
 
 
 async def serve(scope: Any, receive: Any, send: Callable[[Any], Awaitable[None]]) -> None:
-    if scope.get("path") == "/_account":
+    status, headers = 200, dict[str, str]()
+    if (scope.get("method"), scope.get("path")) == ("POST", "/sessions"):
+        status, headers, body = anywhere.create_session(await _read(scope, receive))
+    elif scope.get("path") == "/_account":
         account.update(json.loads(unquote(scope["query_string"])))
         body = b""
     elif scope.get("path") == "/_busy":
@@ -33,8 +46,18 @@ async def serve(scope: Any, receive: Any, send: Callable[[Any], Awaitable[None]]
     else:
         await app.app(scope, receive, send)
         return
-    await send({"type": "http.response.start", "status": 200, "headers": []})
+    fields = [(name.encode(), value.encode()) for name, value in headers.items()]
+    await send({"type": "http.response.start", "status": status, "headers": fields})
     await send({"type": "http.response.body", "body": body})
+
+
+async def _read(scope: Any, receive: Any) -> anywhere.Request:
+    parts = [await receive()]
+    while parts[-1].get("more_body"):
+        parts.append(await receive())
+    headers = {name.decode(): value.decode() for name, value in scope["headers"]}
+    body = b"".join(part.get("body", b"") for part in parts)
+    return anywhere.Request(scope["query_string"].decode(), headers, body)
 
 
 # Each warm function holds several files open.

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from typing import Any
 from xml.etree import ElementTree
 
@@ -12,6 +13,7 @@ from ministack.services.cloudformation import changesets, handlers, stacks
 
 from .patching import Patch, query, replaces
 
+_TAG_VARIABLE = re.compile(r"\$\{(aws:PrincipalTag/[^}]+)\}", re.IGNORECASE)
 _DENY_ALL = {"Sid": "DenyAll", "Effect": "Deny", "Action": ["*"], "Resource": "*"}
 iam._aws_managed_policies["arn:aws:iam::aws:policy/AWSDenyAll"] = iam._make_aws_managed_record(
     "AWSDenyAll", json.dumps({"Version": "2012-10-17", "Statement": [_DENY_ALL]})
@@ -112,6 +114,21 @@ def _global_keys(original: Patch, key: str, context: Any) -> Any:
     if key.lower().startswith("aws:resourcetag/"):
         return _tags(context.resource_arn).get(key.partition("/")[2])
     return original(key, context)
+
+
+@replaces(iam_evaluator, "_first_match")
+def _tags_as_variables(original: Patch, context: Any, statements: Any, effect: str) -> Any:
+    def value(variable: re.Match[str]) -> str:
+        # A resource that names a missing tag matches nothing.
+        return str(context.principal_keys.get(variable[1].lower(), "\0"))
+
+    def resolved(statement: Any) -> Any:
+        if "${" not in "".join(statement.resources):
+            return statement
+        resources = [_TAG_VARIABLE.sub(value, each) for each in statement.resources]
+        return replace(statement, resources=resources)
+
+    return original(context, map(resolved, statements), effect)
 
 
 def _tags(arn: str) -> dict[str, str]:
