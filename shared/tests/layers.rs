@@ -9,7 +9,7 @@ use std::vec::IntoIter;
 /// A folder, and its members from the top down. `.` is the files directly in it, and `*` any
 /// folder that is not listed. Members of one row may not name each other.
 const LAYERS: [(&str, &str); 5] = [
-    ("cli/src/", "commands > ui selftest > audit client cluster doctor snippet > base > ."),
+    ("cli/src/", "commands > ui node selftest > audit client cluster doctor snippet > base > ."),
     ("shared/src/", "lambda > stage mint preflight > party > io > ."),
     ("shared/src/stage/", "* > ."),
     ("shared/src/party/", ". > * > contract"),

@@ -3,6 +3,7 @@
 mod error;
 mod kubernetes;
 mod progress;
+mod roster;
 mod sweeps;
 mod words;
 
@@ -11,5 +12,6 @@ pub use self::kubernetes::{
     ClusterId, ControlPlane, Deployed, Keys, Pod, ServiceAccount, ServiceAccounts,
 };
 pub use self::progress::{Progress, Waiting};
+pub use self::roster::{ApiServer, Keeper, Kept, Member, Process, Roster};
 pub use self::sweeps::{Schedule, Sweep, Sweeps};
 pub use self::words::{count, moment, relative, suggest};

@@ -56,7 +56,7 @@ impl Issuer<'_> {
 
     /// Removes a source that [`retiring`] has allowed.
     pub async fn retire(&self, source: &str, timeout: Period) -> Result<Status> {
-        self.stack.delete(&Input::Keys(source).key(self.name)).await?;
+        self.delete_source(source).await?;
         let judge = |status: &Status| match sources(status).get(source) {
             Some(_) => Verdict::waiting_for("the source to go"),
             None => Verdict::Done,
@@ -69,7 +69,7 @@ impl Issuer<'_> {
         let (name, before) = (self.name, self.status().await?);
         if before.key_source != Some(KeySource::Kms) {
             let why = format!("keywell does not hold the private keys of {name}");
-            let hint = "give the cluster a new key, after `keywell keys push --source next --wait`";
+            let hint = "`keywell node init` has a cluster rotate its own; by hand, start with `keywell keys push --source next --wait`";
             let message = format!("{why}, so it cannot rotate them");
             return Err(Error::failed(Reason::InvalidInput, message, hint));
         }

@@ -2,6 +2,7 @@
 //!
 //! Work that needs a user's consent comes in two calls, so that the caller can ask between them.
 
+mod anywhere;
 mod apply;
 mod aws;
 mod batch;
@@ -10,6 +11,7 @@ mod destroy;
 mod health;
 mod keys;
 mod mint;
+mod node;
 mod plan;
 mod revoke;
 mod source;
@@ -19,6 +21,7 @@ mod suspend;
 mod upload;
 mod wait;
 
+pub use self::anywhere::SignIn;
 pub use self::apply::{Desired, Intent, Proposal};
 pub use self::aws::aws_config;
 pub use self::batch::Proposals;

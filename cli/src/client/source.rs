@@ -44,6 +44,7 @@ impl Source {
         expires: bool,
     ) -> Result<Upload> {
         let Self { name, keys, replace } = self;
+        status.map_or(Ok(()), |status| self.check_leaves_nodes_alone(status))?;
         let input = Input::Keys(name);
         let stored = issuer.stack.read(&input.key(issuer.name)).await?;
         let held = if *replace { Held::default() } else { Held::by(name, stored.as_ref(), status) };
@@ -62,6 +63,17 @@ impl Source {
         upload.metadata.extend(authority.map(|hash| (AUTHORITY.to_owned(), hash)));
         // Keys that expire are renewed by the upload itself, so no earlier verdict stands in for it.
         Ok(upload.over(stored, status.filter(|_| !expires)))
+    }
+
+    /// What an API server serves includes keys that it only accepts, and that must stay unpublished.
+    fn check_leaves_nodes_alone(&self, status: &Status) -> Result<()> {
+        let mut holders = self.keys_in(status).flat_map(|key| &key.sources).chain([&self.name]);
+        let Some(node) = holders.find(|source| status.due.contains_key(*source)) else {
+            return Ok(());
+        };
+        let message = format!("the node {node} rotates and publishes its own keys");
+        let hint = "leave out --context and --keys, and stop any `keywell keys push --watch`";
+        Err(Problem::new(Reason::Claimed, message, hint))
     }
 }
 

@@ -43,8 +43,10 @@ impl Verdict {
     /// else the first that does not hold.
     pub(super) fn on(status: &Status, kinds: &[ConditionType]) -> Self {
         let conditions = status.conditions.iter().filter(|each| kinds.contains(&each.kind));
-        let verdicts =
-            conditions.filter_map(Condition::problem).map(|problem| Self::of(problem, status));
+        // A late node stands in nothing's way.
+        let problems = conditions.filter_map(Condition::problem);
+        let problems = problems.filter(|problem| problem.reason != Reason::Overdue);
+        let verdicts = problems.map(|problem| Self::of(problem, status));
         verdicts.min_by_key(|verdict| !matches!(verdict, Self::Stuck(_))).unwrap_or(Self::Done)
     }
 

@@ -1,7 +1,7 @@
 //! Reads a context out of the kubeconfig files, as kubectl does.
 
 use std::io::ErrorKind;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use keywell_model::text::{decode, join};
 use keywell_model::{Problem, Reason, Result};
@@ -12,7 +12,24 @@ use secrecy::{ExposeSecret, SecretString};
 use crate::base::suggest;
 
 pub(super) async fn load(context: &str) -> Result<Config> {
-    let mut kubeconfig = read()?;
+    select(read()?, context).await
+}
+
+/// The current context of a node's own file. A service account's token is not to change keys.
+pub(super) async fn load_file(path: &Path) -> Result<Config> {
+    let hint =
+        "run this as root on a control plane node, or name its admin's file with --kubeconfig";
+    let kubeconfig = Kubeconfig::read_from(path).map_err(|it| explain(it).with_hint(hint))?;
+    let context = kubeconfig.current_context.clone().filter(|name| !name.is_empty());
+    let config = select(kubeconfig, &context.ok_or(unusable("it has no current context"))?).await?;
+    let user = &config.auth_info;
+    if user.client_certificate.is_none() && user.client_certificate_data.is_none() {
+        return Err(unusable("it has no client certificate").with_hint(hint));
+    }
+    Ok(config)
+}
+
+async fn select(mut kubeconfig: Kubeconfig, context: &str) -> Result<Config> {
     let names = kubeconfig.contexts.iter().map(|known| &known.name);
     let Some(named) = kubeconfig.contexts.iter().find(|known| known.name == context) else {
         let hint = suggest(context, names).unwrap_or("check KUBECONFIG".into());

@@ -1,6 +1,7 @@
 //! A Kubernetes API server, reached by a context's name and never as the current one.
 
 mod kubeconfig;
+mod node;
 mod recent;
 mod survey;
 mod transport;
@@ -15,14 +16,15 @@ use k8s_openapi::api::authentication::v1::TokenRequest;
 use k8s_openapi::api::core::v1 as core;
 use keywell_model::keys::discovery::KEY_SET_PATH;
 use keywell_model::keys::{KeyFile, KeySet};
-use keywell_model::{Problem, Reason, Result};
+use keywell_model::{Period, Problem, Reason, Result};
 use keywell_shared::io::http::root_cause;
 use keywell_shared::io::tls;
 use kube::api::{ListParams, PostParams};
 use kube::config::AuthInfo;
-use kube::{Api, Client};
+use kube::{Api, Client, Config};
 use secrecy::SecretString;
 
+pub use self::node::Read;
 pub use self::recent::RecentKeys;
 use crate::base::{ClusterId, Deployed, Keys, ServiceAccount, ServiceAccounts};
 
@@ -30,10 +32,12 @@ use crate::base::{ClusterId, Deployed, Keys, ServiceAccount, ServiceAccounts};
 const KEY_SET_TYPES: &str = "application/jwk-set+json, application/json";
 const TIMEOUT: Duration = Duration::from_secs(20);
 /// The shortest life that Kubernetes gives a token.
-const TOKEN_SECONDS: i64 = 600;
+const TOKEN_LIFE: Period = Period::from_secs(600);
+const SYSTEM: &str = "kube-system";
 
 pub struct Cluster {
-    context: String,
+    /// What its problems are about.
+    subject: String,
     server: String,
     has_proxy: bool,
     authority: Option<String>,
@@ -46,21 +50,25 @@ type Refusal = (u16, String);
 
 impl Cluster {
     pub async fn open(context: &str) -> Result<Self> {
-        let config = kubeconfig::load(context).await.map_err(|it| about(context, it))?;
+        let subject = format!("context `{context}`");
+        let config = kubeconfig::load(context).await.map_err(|it| it.about(&subject))?;
+        Self::with(subject, config)
+    }
+
+    fn with(subject: String, config: Config) -> Result<Self> {
         let (server, has_proxy) = (origin(&config.cluster_url), config.proxy_url.is_some());
         let authority = config.root_cert.iter().flatten().next();
         let authority = authority.map(|der| BASE64_URL_SAFE_NO_PAD.encode(digest(&SHA256, der)));
         let user = config.auth_info.clone();
-        let client = transport::client(config).map_err(|it| about(context, it))?;
-        Ok(Self { context: context.to_owned(), server, has_proxy, authority, user, client })
+        let client = transport::client(config).map_err(|it| it.about(&subject))?;
+        Ok(Self { subject, server, has_proxy, authority, user, client })
     }
 
     /// The keys that the API server verifies service account tokens with.
     pub async fn keys(&self) -> Result<Keys> {
         let set = self.key_set().await?;
         let namespaces = Api::<core::Namespace>::all(self.client.clone());
-        let system =
-            self.unless(&[200, 403, 404], self.send(namespaces.get("kube-system")).await?)?;
+        let system = self.unless(&[200, 403, 404], self.send(namespaces.get(SYSTEM)).await?)?;
         let uid = system.and_then(|namespace| namespace.metadata.uid);
         let cluster = ClusterId { uid, authority: self.authority.clone() };
         Ok(Keys { set, cluster })
@@ -71,6 +79,29 @@ impl Cluster {
         let body = reply.map_err(|it| self.key_set_refusal(it))?;
         let file = KeyFile::read(body.as_bytes()).map_err(|problem| self.about(problem))?;
         Ok(KeySet { keys: file.keys })
+    }
+
+    async fn request_token(
+        &self,
+        account: &ServiceAccount,
+        audience: &str,
+        life: Period,
+    ) -> Result<SecretString> {
+        let ServiceAccount { namespace, name } = account;
+        let mut request = TokenRequest::default();
+        request.spec.audiences = vec![audience.to_owned()];
+        request.spec.expiration_seconds = life.as_secs().try_into().ok();
+        let (accounts, options) = (self.accounts(namespace), PostParams::default());
+        match self.send(accounts.create_token_request(name, &options, &request)).await? {
+            Ok(TokenRequest { status: Some(status), .. }) => Ok(status.token.into()),
+            Ok(_) => Err(self.refusal((200, "the reply holds no token".into()))),
+            Err((404, _)) => Err(self.about(Problem::new(
+                Reason::NotFound,
+                format!("there is no service account {namespace}/{name}"),
+                "create it, or name the one that the workload runs as",
+            ))),
+            Err(refusal) => Err(self.refusal(refusal)),
+        }
     }
 
     fn accounts(&self, namespace: &str) -> Api<core::ServiceAccount> {
@@ -159,6 +190,7 @@ impl Cluster {
                 return self.about(Problem::new(Reason::Denied, message, hint));
             }
             403 => (Reason::Denied, "grant that to the user, or use another context"),
+            409 => (Reason::Conflict, "someone else wrote first; try again"),
             429 | 500.. => (Reason::Unavailable, "try again once the API server is healthy"),
             _ => (Reason::Refused, "check that the address is an API server's"),
         };
@@ -166,7 +198,7 @@ impl Cluster {
     }
 
     fn about(&self, problem: Problem) -> Problem {
-        about(&self.context, problem)
+        problem.about(&self.subject)
     }
 }
 
@@ -182,21 +214,7 @@ impl ServiceAccounts for Cluster {
     }
 
     async fn token(&self, account: &ServiceAccount, audience: &str) -> Result<SecretString> {
-        let ServiceAccount { namespace, name } = account;
-        let mut request = TokenRequest::default();
-        request.spec.audiences = vec![audience.to_owned()];
-        request.spec.expiration_seconds = Some(TOKEN_SECONDS);
-        let (accounts, options) = (self.accounts(namespace), PostParams::default());
-        match self.send(accounts.create_token_request(name, &options, &request)).await? {
-            Ok(TokenRequest { status: Some(status), .. }) => Ok(status.token.into()),
-            Ok(_) => Err(self.refusal((200, "the reply holds no token".into()))),
-            Err((404, _)) => Err(self.about(Problem::new(
-                Reason::NotFound,
-                format!("there is no service account {namespace}/{name}"),
-                "create it, or name the one that the workload runs as",
-            ))),
-            Err(refusal) => Err(self.refusal(refusal)),
-        }
+        self.request_token(account, audience, TOKEN_LIFE).await
     }
 }
 
@@ -204,8 +222,4 @@ impl ServiceAccounts for Cluster {
 fn origin(url: &Uri) -> String {
     let port = url.port().map(|port| format!(":{port}")).unwrap_or_default();
     format!("{}://{}{port}", url.scheme_str().unwrap_or_default(), url.host().unwrap_or_default())
-}
-
-fn about(context: &str, problem: Problem) -> Problem {
-    problem.about(format_args!("context `{context}`"))
 }

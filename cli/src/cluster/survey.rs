@@ -7,10 +7,8 @@ use kube::api::ListParams;
 use kube::{Api, ResourceExt};
 use serde_json::Value;
 
-use super::Cluster;
+use super::{Cluster, SYSTEM};
 use crate::base::{ControlPlane, Deployed, Pod, ServiceAccount};
-
-const SYSTEM: &str = "kube-system";
 
 impl Cluster {
     pub async fn control_plane(&self) -> Result<ControlPlane> {
@@ -37,10 +35,7 @@ impl Cluster {
                 found.servers.insert(pod.name_any(), issuers);
             }
         }
-        let maps = Api::<core::ConfigMap>::namespaced(self.client.clone(), SYSTEM);
-        let map = self.unless(&[404], self.send(maps.get("kubeadm-config")).await?)?;
-        found.kubeadm_config =
-            map.and_then(|it| it.data?.remove("ClusterConfiguration")).unwrap_or_default();
+        found.kubeadm_config = self.kubeadm_config().await?.unwrap_or_default();
         Ok(found)
     }
 

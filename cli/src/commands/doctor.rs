@@ -6,7 +6,7 @@ use aws_config::SdkConfig;
 use keywell::base::{Error, Result, ServiceAccount, ServiceAccounts, Waiting};
 use keywell::client::mint;
 use keywell::cluster::Cluster;
-use keywell::doctor::{Check, Examination, Observed, Outcome, Outside, Report};
+use keywell::doctor::{Check, Examination, Observed, Outcome, Outside, Report, rotation};
 use keywell_model::event::Access;
 use keywell_model::manifest::KeySource;
 use keywell_model::state::Status;
@@ -84,6 +84,7 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
         token =
             Some(Cluster::open(cluster).await?.token(account, url).await?.expose_secret().into());
     }
+    let has_nodes = status.as_ref().is_some_and(|it| !it.due.is_empty());
     let observed = match status {
         Some(status) => Some(observe(context, args, status).await?),
         None => None,
@@ -99,7 +100,12 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<Exit> {
         (Some(token), _) => examination.of_token(&token, args.audience.as_deref()).await?,
         (None, Some(cluster)) => {
             let (account, audience) = (args.service_account.as_ref(), args.audience.as_deref());
-            examination.of_cluster(&Cluster::open(cluster).await?, account, audience).await?
+            let cluster = Cluster::open(cluster).await?;
+            let mut report = examination.of_cluster(&cluster, account, audience).await?;
+            if has_nodes {
+                report.add(rotation::examine(cluster.roster().await.map(|it| it.value)));
+            }
+            report
         }
         (None, None) => examination.without_token().await,
     };

@@ -8,6 +8,7 @@ mod destroy;
 mod doctor;
 mod init;
 mod keys;
+mod node;
 mod outputs;
 #[cfg(test)]
 mod reference;
@@ -56,6 +57,7 @@ enum Command {
     Outputs(outputs::Args),
     #[command(subcommand)]
     Keys(keys::Command),
+    Node(node::Args),
     Snippet(snippet::Args),
     Doctor(doctor::Args),
     Selftest(selftest::Args),
@@ -107,6 +109,7 @@ async fn dispatch(context: &Context, command: &Command) -> Result<Exit> {
         Command::Status(args) => return status::run(context, args).await,
         Command::Doctor(args) => return doctor::run(context, args).await,
         Command::Selftest(args) => return selftest::run(context, args).await,
+        Command::Node(args) => return node::run(context, args).await,
         Command::Init(args) => init::run(context, args)?,
         Command::Connect(args) => connect::run(context, args).await?,
         Command::Suspend(args) => suspend::run(context, args).await?,

@@ -17,6 +17,7 @@ mod key_set;
 mod mint;
 mod observed;
 mod pods;
+pub mod rotation;
 mod token;
 
 pub use self::check::{Check, Outcome, Report};

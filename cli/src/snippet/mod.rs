@@ -19,7 +19,7 @@ pub use self::api_server::{IssuerChange, Phase};
 pub use self::distribution::Distribution;
 pub use self::identity::Workload;
 pub use self::pod_identity::PolicyVersion;
-pub use self::quote::yaml;
+pub use self::quote::{systemd as systemd_word, yaml};
 pub use self::variables::Variables;
 use crate::base::{Error, Result};
 

@@ -36,7 +36,7 @@ pub(super) fn container(text: &str) -> String {
 }
 
 /// One word of a systemd command line.
-pub(super) fn systemd(text: &str) -> String {
+pub fn systemd(text: &str) -> String {
     if !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:=@".contains(c))
     {
         return text.to_owned();

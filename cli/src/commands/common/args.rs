@@ -82,7 +82,7 @@ impl SourceArgs {
 }
 
 /// Wider than a DNS label, since a source is often named after a node or a file.
-fn parse_source(text: &str) -> Result<String, &'static str> {
+pub(crate) fn parse_source(text: &str) -> Result<String, &'static str> {
     if text.len() > 63 || !is_plain_word(text) {
         return Err("use up to 63 letters, digits, `-`, `_` and `.`");
     }

@@ -5,18 +5,22 @@ pub(super) mod files;
 pub(super) mod manifests;
 mod replaced;
 pub(super) mod secrets;
+mod sign_in;
 pub(super) mod signals;
 pub(super) mod survey;
 
 use aws_config::SdkConfig;
 use keywell::base::{Error, ErrorKind, Result};
-use keywell::client::{Issuer, Stack, aws_config};
+use keywell::client::{Issuer, SignIn, Stack, aws_config};
 use keywell_model::Name;
 use keywell_shared::io::http::Http;
 use tokio::sync::OnceCell;
 
-pub(super) use self::args::{Globals, SourceArgs, Timeout, USUAL_STACK, is_plain_word};
+pub(super) use self::args::{
+    Globals, SourceArgs, Timeout, USUAL_STACK, is_plain_word, parse_source,
+};
 pub(super) use self::replaced::offer_revocation;
+pub(super) use self::sign_in::{SignInArgs, absolute};
 use crate::ui::Ui;
 
 /// The exit codes. Scripts depend on them.
@@ -65,6 +69,14 @@ impl Context {
     pub(crate) async fn aws(&self) -> Result<&SdkConfig> {
         let (http, Globals { profile, region, .. }) = (self.http().await?, &self.globals);
         Ok(self.aws.get_or_init(|| aws_config(http, profile.as_deref(), region.as_deref())).await)
+    }
+
+    /// Has every later call to AWS go through Roles Anywhere, as this source.
+    pub(crate) async fn sign_in(&self, sign_in: &SignIn, source: &str) -> Result<()> {
+        let (http, region) = (self.http().await?, self.globals.region.as_deref());
+        let start =
+            async || sign_in.as_source(http, &aws_config(http, None, region).await, source).await;
+        Ok(self.aws.get_or_try_init(start).await.map(drop)?)
     }
 
     pub(crate) async fn stack(&self) -> Result<&Stack> {

@@ -27,7 +27,7 @@ Examples:
         /// A JWKS, JWK or PEM file, or - for stdin
         file: PathBuf,
     },
-    Push(push::Args),
+    Push(Box<push::Args>),
     /// List an issuer's keys, and what happens to them next
     #[command(after_help = "\
 Examples:

@@ -1,12 +1,13 @@
 use std::time::Duration;
 
 use keywell::base::{Error, Result};
+use keywell::client::{Issuer, SignIn};
 use keywell::cluster::{Cluster, RecentKeys};
 use keywell_model::{Name, Period, Reason};
 use tokio::time::Instant;
 
 use crate::commands::common::signals::{is_passing, until_stopped};
-use crate::commands::common::{Context, SourceArgs, Timeout, offer_revocation};
+use crate::commands::common::{Context, SignInArgs, SourceArgs, Timeout, offer_revocation};
 use crate::ui::{self, caution};
 
 /// Upload a cluster's public keys, and wait until they are published
@@ -38,18 +39,20 @@ pub(crate) struct Args {
     interval: Period,
     #[command(flatten)]
     timeout: Timeout,
+    #[command(flatten)]
+    sign_in: SignInArgs,
 }
 
 pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
-    let ui = &context.ui;
+    let (ui, sign_in) = (&context.ui, args.sign_in.read(None)?);
     if args.watch
         && let Some(cluster) = &args.source.context
     {
-        return until_stopped(ui, watch(context, args, cluster)).await;
+        return until_stopped(ui, watch(context, args, sign_in.as_ref(), cluster)).await;
     }
     let source = args.source.read(ui).await?;
     let source = source.ok_or(Error::usage("no keys were named", "pass --context or --keys"))?;
-    let issuer = context.issuer(&args.issuer).await?;
+    let issuer = open(context, args, sign_in.as_ref()).await?;
     let (limit, before) = (args.timeout.limit, issuer.status_if(source.replace).await);
     let status = issuer.push(&source, limit).await?;
     let status =
@@ -60,7 +63,18 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
     ui::keys::show(ui, &status)
 }
 
-async fn watch(context: &Context, args: &Args, cluster: &str) -> Error {
+async fn open<'a>(
+    context: &'a Context,
+    args: &'a Args,
+    sign_in: Option<&SignIn>,
+) -> Result<Issuer<'a>> {
+    if let Some(sign_in) = sign_in {
+        context.sign_in(sign_in, &args.source.source).await?;
+    }
+    context.issuer(&args.issuer).await
+}
+
+async fn watch(context: &Context, args: &Args, sign_in: Option<&SignIn>, cluster: &str) -> Error {
     let ui = &context.ui;
     let interval = Duration::from(args.interval).max(Duration::from_secs(1));
     let (mut recent, mut pushed, mut last_problem) = (RecentKeys::default(), None, None);
@@ -70,7 +84,7 @@ async fn watch(context: &Context, args: &Args, cluster: &str) -> Error {
         let round = async {
             let keys = recent.add(Cluster::open(cluster).await?.keys().await?);
             if pushed.as_ref() != Some(&keys) || renew_at.is_some_and(|at| at <= Instant::now()) {
-                let issuer = context.issuer(&args.issuer).await?;
+                let issuer = open(context, args, sign_in).await?;
                 let source = args.source.with(keys.clone());
                 let (started, status) =
                     (Instant::now(), issuer.push(&source, args.timeout.limit).await?);

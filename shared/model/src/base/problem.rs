@@ -79,6 +79,8 @@ pub enum Reason {
     LimitExceeded,
     NoManifest,
     NoKeys,
+    /// A node has not replaced its signing key in time.
+    Overdue,
     /// The manifest would remove what is more often lost by a slip, and needs a confirmation.
     RemovalHeld,
     /// The manifest would change the issuer's URL.
@@ -136,7 +138,7 @@ impl Reason {
 
     /// Whether all is in place as the manifest says, and yet some of it cannot work.
     pub fn is_shortfall(self) -> bool {
-        matches!(self, Self::CutByBoundary | Self::CannotMint | Self::Suspended)
+        matches!(self, Self::CutByBoundary | Self::CannotMint | Self::Suspended | Self::Overdue)
     }
 
     /// Whether, as the result of an anonymous fetch, this shows that no verifier gets a key.

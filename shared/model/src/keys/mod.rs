@@ -8,6 +8,7 @@ mod jwk;
 mod pem;
 mod private;
 mod public;
+mod terms;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
 #[cfg(test)]
@@ -22,6 +23,7 @@ pub use self::file::KeyFile;
 pub use self::fingerprint::Fingerprint;
 pub use self::private::holds_private_material;
 pub use self::public::PublicKey;
+pub use self::terms::{NodeSource, Terms};
 use crate::{Problem, Reason, Result, text};
 
 /// The JWS algorithms with which Kubernetes signs. Each follows from the type of the key.

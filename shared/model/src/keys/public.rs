@@ -32,6 +32,10 @@ impl PublicKey {
         &self.fingerprint
     }
 
+    pub fn spki_der(&self) -> &[u8] {
+        &self.spki_der
+    }
+
     pub fn algorithm(&self) -> Algorithm {
         match self.numbers {
             Numbers::Rsa { .. } => Algorithm::Rs256,

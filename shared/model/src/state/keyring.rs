@@ -50,6 +50,9 @@ pub struct Keyring {
     /// The latest keys to have left in the ordinary way, oldest first. One may yet turn out leaked.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub retired: Vec<Fingerprint>,
+    /// By source: when its node means to have replaced its key.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub due: BTreeMap<String, Timestamp>,
     pub revoked: BTreeMap<Fingerprint, Revocation>,
     #[serde(default, skip_serializing_if = "Suspensions::is_empty")]
     pub suspensions: Suspensions,
@@ -116,6 +119,7 @@ impl Keyring {
             scanned: BTreeMap::new(),
             keys: Vec::new(),
             retired: Vec::new(),
+            due: BTreeMap::new(),
             revoked: BTreeMap::new(),
             suspensions: Suspensions::default(),
             key_problem: None,

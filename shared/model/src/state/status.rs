@@ -30,6 +30,12 @@ pub struct Status {
     pub key_source: Option<KeySource>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expire_after: Option<Period>,
+    /// How long a key stays published once no source holds it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retain: Option<Period>,
+    /// By the source of each node that rotates its own key: when it is overdue.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub due: BTreeMap<String, Timestamp>,
     /// By path under `input/<issuer>/`.
     pub inputs: BTreeMap<String, InputStatus>,
     pub keys: Vec<KeyStatus>,

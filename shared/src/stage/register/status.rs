@@ -30,7 +30,7 @@ pub(super) fn build(
     let manifest = keyring.manifest();
     let verdicts = [
         (ConditionType::Accepted, accepted(keyring)),
-        (ConditionType::KeysReady, keys_ready(published)),
+        (ConditionType::KeysReady, keys_ready(published, now)),
         (ConditionType::Published, served(published)),
         (ConditionType::Registered, trusted(issuer, registered)),
     ];
@@ -68,6 +68,8 @@ pub(super) fn build(
         retired_keys: keyring.retired.clone(),
         leak: published.leak,
         expire_after: keyring.expire_after(),
+        retain: manifest.map(|manifest| manifest.keys.retain()),
+        due: keyring.due.clone(),
         suspensions: Suspensions(in_force.collect()),
         unclosed: registered.unclosed.clone(),
         unended: unended(issuer, registered),
@@ -163,12 +165,13 @@ fn accepted(keyring: &Keyring) -> Result<String> {
     }
 }
 
-fn keys_ready(published: &Published) -> Result<String> {
+fn keys_ready(published: &Published, now: Timestamp) -> Result<String> {
     let keyring = &published.keyring;
     let source = keyring.manifest().ok_or_else(|| no_manifest(keyring))?.keys.source;
     if let Some(problem) = &keyring.key_problem {
         return Err(problem.clone());
     }
+    Problem::fail_on_any(keyring.due.iter().filter(|&(_, &due)| due < now).map(overdue))?;
     match (source, keyring.kms_key(Phase::Current)) {
         (KeySource::External, _) => Ok("the issuer keeps its own keys".to_owned()),
         (KeySource::Kms, Some(key)) => Ok(format!("{} signs", key.public.kid())),
@@ -200,6 +203,15 @@ fn keys_ready(published: &Published) -> Result<String> {
         }),
         _ => Err(discovery::no_keys()),
     }
+}
+
+fn overdue((node, due): (&String, &Timestamp)) -> Problem {
+    Problem::new(
+        Reason::Overdue,
+        format!("the node {node} was due to have a new signing key by {due:.0}"),
+        "tokens still work; run `keywell node status` on that node, or if it is gone for good, \
+         `keywell node leave --node NAME` on another",
+    )
 }
 
 fn served(published: &Published) -> Result<String> {

@@ -8,6 +8,7 @@ mod expiry;
 mod facts;
 mod guard;
 mod kms;
+mod nodes;
 mod observe;
 mod plan;
 mod recover;

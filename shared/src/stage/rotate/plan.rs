@@ -58,6 +58,7 @@ pub(super) fn plan(stack: &Stack, observed: Observed, now: Timestamp) -> Plan {
         draft.drop_expired(&inputs);
         draft.keep_imported(&mut offers, &uploads);
         draft.take_offers(offers, &owners);
+        draft.take_terms(&uploads);
         new_key = draft.advance(kms);
         draft.date_keys(&inputs);
     }

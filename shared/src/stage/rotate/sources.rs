@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use keywell_model::keys::{KeyFile, PublicKey};
+use keywell_model::keys::{KeyFile, PublicKey, Terms};
 use keywell_model::manifest::KeySource;
 use keywell_model::stack::layout::Input;
 use keywell_model::state::{Claim, IMPORTED, Key, Keyring, Phase};
@@ -23,9 +23,7 @@ pub(super) fn uploaded(uploads: &Uploads) -> Offers {
             return None;
         };
         let offer = match &upload.content {
-            Content::Bytes(bytes) => {
-                Some(check_name(source).and_then(|()| KeyFile::read(bytes)).map(|file| file.keys))
-            }
+            Content::Bytes(bytes) => Some(read(source, bytes)),
             Content::NotNeeded => Some(Err(Problem::new(
                 Reason::LimitExceeded,
                 format!("an issuer has at most {MAX_SOURCES} key sources"),
@@ -128,6 +126,13 @@ impl Draft {
         }
         Ok(())
     }
+}
+
+fn read(source: &str, bytes: &[u8]) -> Result<Vec<PublicKey>> {
+    check_name(source)?;
+    let keys = KeyFile::read(bytes)?.keys;
+    Terms::read(bytes)?;
+    Ok(keys)
 }
 
 fn check_name(source: &str) -> Result<()> {

@@ -4,6 +4,7 @@ mod claims;
 mod edits;
 mod expiry;
 mod keys;
+mod nodes;
 mod runs;
 mod simulation;
 
