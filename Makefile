@@ -2,7 +2,7 @@ PYTHON ?= python3
 # x86_64 or arm64, for `make dist`.
 ARCH ?= x86_64
 # Which scenarios `make test-stack` runs.
-MARK ?= not slow
+MARK ?= not slow and not kubelet
 # More than the cores, since scenarios also wait.
 WORKERS ?= 5
 
@@ -23,7 +23,7 @@ export PATH := $(CURDIR)/.tools/conda/bin:$(PATH)
 # Or every worker compiles boto3 and pytest anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo local check test test-slow test-rust test-stack test-install format lint bench dist build tools servers evaluator
+.PHONY: help demo demo-rotation local check test test-slow test-kubelet test-rust test-stack test-install format lint bench dist build tools servers evaluator
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -31,6 +31,9 @@ help: ## List the targets
 
 demo: tools build ## Run the main job once, on loopback
 	@$(BIN)/python tests/demo.py
+
+demo-rotation: tools servers build ## Three real API servers rotate their keys
+	@$(BIN)/python tests/demo_rotation.py
 
 local: tools build ## The same stack, left running until Ctrl-C
 	@$(BIN)/python tests/demo.py --stay
@@ -42,6 +45,9 @@ test: check test-stack ## That, and the scenarios
 test-slow: dist test-install ## The release build, installs, and the longest tests
 	PROPTEST_CASES=16 cargo test --locked --workspace --lib years_of_sweeps
 	$(MAKE) test-stack MARK=slow
+
+test-kubelet: tools servers build ## A rotation under a real kubelet; needs root and containerd
+	tests/isolated.sh $(BIN)/pytest -m kubelet tests/test_kubelet.py $(ARGS)
 
 test-rust: ## Unit, property and snapshot tests
 	cargo test --locked --workspace

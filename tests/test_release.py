@@ -36,7 +36,13 @@ def test_the_archive_has_all_that_the_docs_name(unpacked):
     functions = [f"functions/{path.name}/bootstrap" for path in (ROOT / "functions").iterdir()]
     programs = ["bin/keywell", "scripts/uninstall.sh", "scripts/reinstall.sh", *functions]
     assert [name for name in programs if not os.access(unpacked / name, os.X_OK)] == []
-    for pattern in ("spoke.yaml", "templates/*.yaml", "terraform/**/*.tf", "docs/retained.yaml"):
+    for pattern in (
+        "spoke.yaml",
+        "node.yaml",
+        "templates/*.yaml",
+        "terraform/**/*.tf",
+        "docs/retained.yaml",
+    ):
         sources = [path.relative_to(ROOT) for path in ROOT.glob(pattern)]
         assert sources
         assert [path for path in sources if not (unpacked / path).exists()] == []

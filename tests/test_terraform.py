@@ -144,6 +144,7 @@ def test_it_is_formatted(tmp_path):
     run(command, environment(tmp_path), "", 0, timeout=60)
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_the_life_of_the_example(cloud, lab, tailscale, env, checkout, role, key):
     manifest, url = checkout / "home.yaml", lab.url("home")

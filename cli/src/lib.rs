@@ -8,6 +8,7 @@ pub mod base;
 pub mod client;
 pub mod cluster;
 pub mod doctor;
+#[cfg(unix)]
 pub mod node;
 #[cfg(test)]
 #[path = "../tests/samples/mod.rs"]

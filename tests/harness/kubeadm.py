@@ -1,9 +1,7 @@
 """A control plane node that real kubeadm manages, inside a directory that stands for its disk."""
 
 import hashlib
-import os
 import shlex
-import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +13,7 @@ import yaml
 from harness.cloud import Cloud
 from harness.servers import Cluster
 from harness.tokens import Key
-from harness.tools import MissingToolError, environment, find
+from harness.tools import as_root, environment, find
 from harness.waiting import until
 
 API_VERSION = "kubeadm.k8s.io/v1beta4"
@@ -57,7 +55,7 @@ class KubeadmCluster(Cluster):
         with log.open("w") as output:
             # Its paths are fixed, so only a chroot keeps it from those of the real machine.
             child = subprocess.Popen(
-                [*_as_root(), find(program), *arguments, f"--rootfs={self.root}"],
+                [*as_root(), find(program), *arguments, f"--rootfs={self.root}"],
                 env=environment(Path("/")),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -185,13 +183,3 @@ class KubeadmCluster(Cluster):
 def _issuer_flags(manifest: str) -> list[str]:
     command = yaml.safe_load(manifest)["spec"]["containers"][0]["command"]
     return [word for word in command if word.startswith(FLAG)]
-
-
-def _as_root() -> list[str]:
-    """What lets a command chroot: nothing for root, and a user namespace for anyone else."""
-    if os.geteuid() == 0:
-        return []
-    prefix = ["unshare", "--map-root-user"]
-    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode != 0:
-        raise MissingToolError("kubeadm needs a chroot: allow `unshare --map-root-user`")
-    return prefix

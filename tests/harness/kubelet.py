@@ -17,7 +17,7 @@ from harness.cloud import Cloud
 from harness.containerd import SOCKET, Containerd
 from harness.kubeadm import API_VERSION
 from harness.servers import Server
-from harness.tools import MissingToolError, environment, find, free_port, run
+from harness.tools import MissingToolError, environment, find, run
 from harness.waiting import until
 
 ADDRESS = "192.0.2.1"  # tests/isolated.sh puts it on lo, since kubeadm refuses loopback
@@ -26,7 +26,7 @@ PROGRAMS = (*COMPONENTS, "kubeadm", "kubelet", "etcd", "containerd", "ctr", "run
 # Each node finds these empty.
 FOLDERS = (
     *("/etc/kubernetes", "/run/containerd", "/var/log"),
-    *("/var/lib/containerd", "/var/lib/etcd", "/var/lib/keywell", "/var/lib/kubelet"),
+    *("/var/lib/containerd", "/var/lib/keywell", "/var/lib/kubelet"),
 )
 
 
@@ -119,7 +119,8 @@ class KubeletNode(Server):
             (self._directory / "bin" / program).symlink_to(find(program))
 
         config = self._directory / "kubeadm.yaml"
-        config.write_text(yaml.safe_dump_all(self._configuration(self._start_etcd())))
+        etcd = self._start_etcd(f"http://127.0.0.1:{self._port}")
+        config.write_text(yaml.safe_dump_all(self._configuration(etcd)))
         images = self.run(f"kubeadm config images list --config {config}").split()
         runtime = Containerd(self._directory, images, COMPONENTS)
         self._runtime = self._running.enter_context(runtime)
@@ -131,17 +132,6 @@ class KubeletNode(Server):
         for item in ("serviceaccounts/default", *pods):
             path = f"/api/v1/namespaces/kube-system/{item}"
             until(partial(self._answers, path), path)
-
-    def _start_etcd(self) -> str:
-        url, peer = f"http://127.0.0.1:{self._port}", f"http://127.0.0.1:{free_port()}"
-        flags = [
-            f"--listen-client-urls={url}",
-            f"--advertise-client-urls={url}",
-            f"--listen-peer-urls={peer}",
-            "--data-dir=/var/lib/etcd",
-        ]
-        self._spawn("etcd", flags, f"{url}/health")
-        return url
 
     def _configuration(self, etcd: str) -> list[dict[str, Any]]:
         init = {

@@ -53,6 +53,19 @@ class Server:
         process.wait_until(lambda: self._http.get(health, timeout=30).ok)
         return process
 
+    def _start_etcd(self, url: str) -> str:
+        peer = f"http://127.0.0.1:{free_port()}"
+        flags = [
+            f"--listen-client-urls={url}",
+            f"--advertise-client-urls={url}",
+            f"--listen-peer-urls={peer}",
+            f"--initial-advertise-peer-urls={peer}",
+            f"--initial-cluster=default={peer}",
+            "--unsafe-no-fsync",
+        ]
+        self._spawn("etcd", flags, f"{url}/health")
+        return url
+
 
 class Cluster(Server):
     """kube-apiserver and etcd. `kubeconfig` has one context, named `context`.
@@ -118,16 +131,7 @@ class Cluster(Server):
         return {"url": f"{self.url}/openid/v1/jwks", "token": token, "caPem": self._authority.pem}
 
     def _start(self) -> None:
-        peer = f"http://127.0.0.1:{free_port()}"
-        flags = [
-            f"--listen-client-urls={self._etcd}",
-            f"--advertise-client-urls={self._etcd}",
-            f"--listen-peer-urls={peer}",
-            f"--initial-advertise-peer-urls={peer}",
-            f"--initial-cluster=default={peer}",
-            "--unsafe-no-fsync",
-        ]
-        self._spawn("etcd", flags, f"{self._etcd}/health")
+        self._start_etcd(self._etcd)
         (self._directory / "users.csv").write_text(f"{self.admin_token},admin,1,system:masters\n")
         self._write_kubeconfig()
         self._start_api(())

@@ -60,6 +60,16 @@ def run(
     return done
 
 
+def as_root() -> list[str]:
+    """What lets a command chroot or mount: nothing for root, and a user namespace for others."""
+    if os.geteuid() == 0:
+        return []
+    prefix = ["unshare", "--map-root-user"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode != 0:
+        raise MissingToolError("a node needs namespaces: allow `unshare --map-root-user`")
+    return prefix
+
+
 def free_port() -> int:
     """A port left in TIME_WAIT: a server can bind it, but no other worker is handed it."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -93,11 +103,14 @@ class Process:
             )
         self.pid = self._child.pid
 
+    def is_running(self) -> bool:
+        return self._child.poll() is None
+
     def wait_until(self, ready: Callable[[], object]) -> None:
         """Wait for the server to answer, and stop it if it never does."""
 
         def probe() -> object:
-            if self._child.poll() is not None:
+            if not self.is_running():
                 raise RuntimeError(f"{self.log.stem} exited:\n{self.log.read_text()[-3000:]}")
             try:
                 return ready()

@@ -65,6 +65,8 @@ pub struct Member {
     pub server: String,
     pub hostname: String,
     pub token_life: Period,
+    /// Whether the cluster had no cap on tokens before.
+    pub owns_cap: bool,
     /// `None` while it joins.
     pub signing: Option<PublicKey>,
     pub signs_with_original: bool,

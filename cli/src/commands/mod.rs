@@ -8,6 +8,7 @@ mod destroy;
 mod doctor;
 mod init;
 mod keys;
+#[cfg(unix)]
 mod node;
 mod outputs;
 #[cfg(test)]
@@ -57,6 +58,7 @@ enum Command {
     Outputs(outputs::Args),
     #[command(subcommand)]
     Keys(keys::Command),
+    #[cfg(unix)]
     Node(node::Args),
     Snippet(snippet::Args),
     Doctor(doctor::Args),
@@ -109,6 +111,7 @@ async fn dispatch(context: &Context, command: &Command) -> Result<Exit> {
         Command::Status(args) => return status::run(context, args).await,
         Command::Doctor(args) => return doctor::run(context, args).await,
         Command::Selftest(args) => return selftest::run(context, args).await,
+        #[cfg(unix)]
         Command::Node(args) => return node::run(context, args).await,
         Command::Init(args) => init::run(context, args)?,
         Command::Connect(args) => connect::run(context, args).await?,

@@ -1,8 +1,9 @@
 //! A node's files. Each is replaced whole, so that no kill and no power cut leaves half of one.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, ErrorKind, Write};
-use std::path::Path;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use keywell_model::{Problem, Reason, Result, text};
@@ -27,43 +28,64 @@ pub(super) fn require(path: &Path) -> Result<String> {
 
 /// The file gets the owner and mode of `model`, or is private if there is none.
 pub(super) fn write(path: &Path, text: &str, model: &Path) -> Result<()> {
-    replace(path, text, fs::metadata(model).ok())
+    let model = fs::metadata(model).ok().map(|model| Access::of(&model));
+    replace(path, text, model, 0o755).map_err(|error| cannot("write", path, &error))
 }
 
+/// Its folder is private too, since whoever can open that can hold the lock.
 pub(super) fn write_private(path: &Path, text: &str) -> Result<()> {
-    replace(path, text, None)
+    replace(path, text, None, 0o700).map_err(|error| cannot("write", path, &error))
 }
 
-fn replace(path: &Path, text: &str, model: Option<fs::Metadata>) -> Result<()> {
-    if fs::read(path).is_ok_and(|bytes| bytes == text.as_bytes()) {
+fn replace(path: &Path, text: &str, access: Option<Access>, folder_mode: u32) -> io::Result<()> {
+    let is_same = |found: fs::Metadata| access.is_none_or(|wanted| wanted == Access::of(&found));
+    if fs::read(path).is_ok_and(|bytes| bytes == text.as_bytes()) && is_same(fs::metadata(path)?) {
         return Ok(());
     }
-    let replace = || {
-        let folder = path.parent().unwrap_or(path);
+    let folder = path.parent().unwrap_or(path);
+    if !folder.exists() {
         fs::create_dir_all(folder)?;
-        // One name, so that kills leave no heap of keys. The kubelet passes over a dot file.
-        let draft = folder.join(".keywell");
-        fs::remove_file(&draft).ok();
-        let mut file =
-            tempfile::Builder::new().prefix(".keywell").rand_bytes(0).tempfile_in(folder)?;
-        if let Some(model) = &model {
-            imitate(file.as_file(), model)?;
-        }
-        file.write_all(text.as_bytes())?;
-        file.as_file().sync_all()?;
-        file.persist(path)?;
-        File::open(folder)?.sync_all()
-    };
-    replace().map_err(|error| cannot("write", path, &error))
+        // Whatever the umask, since k0s's API server is not root.
+        fs::set_permissions(folder, Permissions::from_mode(folder_mode))?;
+    }
+    // One name, so that kills leave no heap of keys. The kubelet passes over a dot file.
+    let draft = folder.join(".keywell");
+    fs::remove_file(&draft).ok();
+    let mut file = File::options().write(true).create_new(true).mode(0o600).open(&draft)?;
+    if let Some(Access { user, group, mode }) = access {
+        fchown(&file, Some(user), Some(group))?;
+        file.set_permissions(Permissions::from_mode(mode))?;
+    }
+    file.write_all(text.as_bytes())?;
+    file.sync_all()?;
+    fs::rename(draft, path)?;
+    File::open(folder)?.sync_all()
 }
 
-fn imitate(file: &File, model: &fs::Metadata) -> io::Result<()> {
-    #[cfg(unix)]
-    {
-        use std::os::unix::fs::{MetadataExt, fchown};
-        fchown(file, Some(model.uid()), Some(model.gid()))?;
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Access {
+    user: u32,
+    group: u32,
+    mode: u32,
+}
+
+impl Access {
+    fn of(file: &fs::Metadata) -> Self {
+        Self { user: file.uid(), group: file.gid(), mode: file.mode() }
     }
-    file.set_permissions(model.permissions())
+}
+
+/// This program's file, which root is going to run for years.
+pub(super) fn own_program() -> Result<PathBuf> {
+    let path = std::env::current_exe().map_err(|it| cannot("find", Path::new("keywell"), &it))?;
+    let is_roots =
+        |it: &Path| fs::metadata(it).is_ok_and(|it| it.uid() == 0 && it.mode() & 0o002 == 0);
+    if path.ancestors().take(2).all(is_roots) {
+        return Ok(path);
+    }
+    let message =
+        format!("the timer would run {} as root, and others can replace it", path.display());
+    Err(Problem::new(Reason::Refused, message, "copy it to /usr/local/bin as root, and run that"))
 }
 
 /// Its folder goes too, if that is keywell's own and now empty.

@@ -25,7 +25,8 @@ impl Settings {
     pub(super) fn take_cap(&mut self, observed: &Observed) {
         let server = observed.own.iter().chain(observed.peers.values().flatten()).next();
         let cap = server.map(|it| it.token_life).filter(|&life| life < ApiServer::UNCAPPED);
-        (self.token_life, self.owns_cap) = (cap.unwrap_or(DAY), cap.is_none());
+        self.token_life = cap.unwrap_or(DAY);
+        self.owns_cap = cap.is_none() || observed.roster.value.nodes.values().any(|it| it.owns_cap);
     }
 }
 
@@ -189,12 +190,14 @@ fn take_over(
     }
     let has_flags = *signer != original.signer
         || roster.active_keys().any(|key| server.accepts(key) && !original.accepts(key));
+    // Undoing the first restart, and the way back, start the server with the usual files.
+    if let Some(how) = original.difference(server).filter(|_| !has_flags) {
+        let hint = "have it run with those alone; for other files, use the distribution `other`";
+        return refuse(format!("going by its usual key files, the API server {how}"), hint);
+    }
     let installed = Setup { has_flags, ..Setup::new(signer, &server.accepted) };
     let mut state = State::new(settings, clock, Some(installed.clone()));
     state.originals.extend(original.fingerprints().cloned());
-    if !has_flags {
-        state.originals.extend(installed.fingerprints().cloned());
-    }
     for key in &installed.accepted {
         if !state.holds(key.fingerprint()) && !roster.lists(key.fingerprint()) {
             state.keep(key, state.clock.now);

@@ -151,7 +151,10 @@ fn parse(yaml: &str) -> Result<Value> {
 }
 
 fn render(value: &Value) -> Result<String> {
-    serde_saphyr::to_string(value).map_err(|_| unreadable("it cannot be written as YAML again"))
+    // People and `keywell snippet` read these files too, so no long value is folded.
+    let options = serde_saphyr::ser_options! { prefer_block_scalars: false };
+    serde_saphyr::to_string_with_options(value, options)
+        .map_err(|_| unreadable("it cannot be written as YAML again"))
 }
 
 fn unreadable(message: impl AsRef<str>) -> Problem {

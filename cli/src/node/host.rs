@@ -52,7 +52,9 @@ impl Machine for Host<'_> {
     /// The accepted keys go first: they have the old signer, and the old ones lack the new.
     fn write_key_files(&self, setup: &Setup) -> Result<()> {
         let distribution = &self.settings.distribution;
-        let (own, original) = (distribution.key_files(), distribution.original_files());
+        let own = distribution.key_files();
+        let original =
+            if distribution.sets_flags() { distribution.original_files() } else { own.clone() };
         disk::write(&own.accepted, &setup.accepted_pem(), &original.accepted)?;
         disk::write(&own.signing, &setup.signer.private_pem, &original.signing)
     }
@@ -69,15 +71,19 @@ impl Machine for Host<'_> {
             Restart::Command(line) => systemd::execute("sh", &["-c", line], limit.into()).await?,
         }
         let deadline = Instant::now() + limit.into();
-        loop {
+        let cause = loop {
             match self.new_server(old.as_ref()).await {
                 Ok((server, token)) => return self.verify(setup, &server, &token).await,
-                Err(problem) if Instant::now() >= deadline => {
-                    let problem = problem.about(format_args!("after {limit}"));
-                    return Err(problem.with_hint("read the API server's log"));
-                }
+                Err(problem) if Instant::now() >= deadline => break problem,
                 Err(_) => sleep(POLL).await,
             }
+        };
+        // RKE2 keeps a server whose files are the same, as when a killed run had restarted it.
+        match self.server(&settings.server).await {
+            Ok((server, token)) if self.verify(setup, &server, &token).await.is_ok() => Ok(()),
+            _ => Err(cause
+                .about(format_args!("after {limit}"))
+                .with_hint("read the API server's log")),
         }
     }
 

@@ -1,10 +1,12 @@
 //! Enrolling this node, or changing its settings.
 
+use std::net::UdpSocket;
 use std::path::{Path, PathBuf};
 
 use keywell_model::text::join;
-use keywell_model::{Name, Period, Problem, Reason, Result};
+use keywell_model::{Name, Period, Result};
 use keywell_shared::io::http::Http;
+use url::Url;
 
 use super::clock::Clock;
 use super::distribution::{Distribution, FlagsFile, KeyFiles};
@@ -65,6 +67,7 @@ impl<'a> Enrolment<'a> {
         let (mut earlier, mut clock) = (load()?, Clock::default());
         clock.advance(disk::uptime()?);
         let settings = request.settings(earlier.as_ref().map(|state| &state.settings))?;
+        check_is_local(&settings.server)?;
         let mut host = Host { settings, http, progress };
         let observed =
             host.observe(&State::new(host.settings.clone(), clock.clone(), None)).await?;
@@ -82,14 +85,7 @@ impl<'a> Enrolment<'a> {
         {
             host.with_flags(&file, true)?;
         }
-        let program =
-            request.has_timer.then(std::env::current_exe).transpose().map_err(|error| {
-                Problem::new(
-                    Reason::NotFound,
-                    format!("cannot find this program's own file: {error}"),
-                    "pass --no-timer",
-                )
-            })?;
+        let program = request.has_timer.then(disk::own_program).transpose()?;
         let changes = changes(&state, program.as_deref(), observed.hosts.len());
         Ok(Self { node: Node { host, state, first: Vec::new(), _lock: lock }, changes, program })
     }
@@ -180,6 +176,16 @@ impl Request {
             sign_in: None,
         })
     }
+}
+
+/// Behind a load balancer, a peer would be asked in this node's place.
+fn check_is_local(server: &str) -> Result<()> {
+    let addresses = Url::parse(server).ok().and_then(|url| url.socket_addrs(|| None).ok());
+    if addresses.iter().flatten().any(|address| UdpSocket::bind((address.ip(), 0)).is_ok()) {
+        return Ok(());
+    }
+    let hint = "pass --server with the address under which the other nodes reach this one";
+    refuse(format!("{server} is not an address of this machine"), hint)
 }
 
 fn changes(state: &State, program: Option<&Path>, hosts: usize) -> Vec<String> {

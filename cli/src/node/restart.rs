@@ -164,8 +164,14 @@ impl View<'_> {
                 }))
             }
         }
+        let own = observed.own.as_ref().ok().map(|server| &server.process.started);
         for (name, member, server) in observed.running_peers() {
             match server {
+                Ok(server) if own == Some(&server.process.started) => obstacles.push(Problem::new(
+                    Reason::InvalidInput,
+                    format!("{} leads to this node's API server, and not to that of {name}", member.server),
+                    "give `keywell node init` on each node its own address as --server, never localhost or a load balancer",
+                )),
                 Err(problem) => obstacles.push(problem.clone().about(format_args!("the node {name}")).with_hint(
                     format!("rotation waits for it; if it is gone for good, run `keywell node leave --node {name}`"),
                 )),

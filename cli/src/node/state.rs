@@ -145,6 +145,7 @@ impl State {
             server: self.settings.server.clone(),
             hostname: hostname.to_owned(),
             token_life: self.settings.token_life,
+            owns_cap: self.settings.owns_cap,
             signing: self.signer().map(public),
             signs_with_original: self
                 .signer()

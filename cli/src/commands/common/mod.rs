@@ -73,9 +73,9 @@ impl Context {
 
     /// Has every later call to AWS go through Roles Anywhere, as this source.
     pub(crate) async fn sign_in(&self, sign_in: &SignIn, source: &str) -> Result<()> {
-        let (http, region) = (self.http().await?, self.globals.region.as_deref());
-        let start =
-            async || sign_in.as_source(http, &aws_config(http, None, region).await, source).await;
+        let (http, Globals { profile, region, .. }) = (self.http().await?, &self.globals);
+        let usual = aws_config(http, profile.as_deref(), region.as_deref());
+        let start = async || sign_in.as_source(http, &usual.await, source).await;
         Ok(self.aws.get_or_try_init(start).await.map(drop)?)
     }
 

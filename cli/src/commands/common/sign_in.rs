@@ -10,7 +10,7 @@ use keywell::client::SignIn;
 pub(crate) struct SignInArgs {
     /// From node.yaml's stack, whose output SignInFlags has all three
     #[arg(long, value_name = "ARN", value_parser = arn("rolesanywhere", "trust-anchor/"))]
-    #[arg(requires_all = ["profile_arn", "role_arn"], conflicts_with = "profile")]
+    #[arg(requires_all = ["profile_arn", "role_arn"])]
     trust_anchor_arn: Option<String>,
     /// Its profile
     #[arg(long, value_name = "ARN", value_parser = arn("rolesanywhere", "profile/"))]
