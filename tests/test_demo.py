@@ -1,6 +1,7 @@
 """`make demo` and `make local`, in a shell that is set up for someone's own AWS account."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from fakes.server import Response, Server
-from harness.tools import ROOT, TOOLS
+from harness.tools import ROOT, TOOLS, find
 
 DEMO = [sys.executable, ROOT / "tests/demo.py"]
 
@@ -57,3 +58,12 @@ def test_local_runs_the_commands_it_suggests_until_ctrl_c(shell):
             local.send_signal(signal.SIGINT)
     assert local.returncode == 130
     assert not (TOOLS / "local.env").exists()
+
+
+@pytest.mark.slow
+def test_the_rotation_demo_refuses_no_token(shell):
+    find("kube-apiserver")
+    command = [sys.executable, ROOT / "tests/demo_rotation.py"]
+    story = subprocess.run(command, env=shell, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert len(set(re.findall(r"signs with (\S+)…", story))) == 7
+    assert "None was refused" in story

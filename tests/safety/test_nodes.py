@@ -156,6 +156,9 @@ def test_a_cluster_grows_shrinks_is_upgraded_and_goes_back(stack, vault, three):
         one.request("DELETE", f"{SECRETS}/ci")
         three.settle()
         assert "before the cap" in said(two, 4)
+        assert (
+            "publish their own keys" in from_afar(three, "keys", "push", code=1)["error"]["message"]
+        )
         two.keywell("rotate", "--drop-original", "--yes", code=4)
         three.settle()
         assert all(original not in node.accepted() for node in three.nodes)
@@ -245,9 +248,13 @@ def test_a_leaked_key_is_dropped_and_revoked_and_a_strangers_is_named(stack, vau
     assert "cannot sign in" in said(one, 1)
 
 
-def doctor(cluster, code):
+def from_afar(cluster, *command, code):
+    """A command with the issuer and the cluster's context, on an administrator's own machine."""
     env = {"KUBECONFIG": str(cluster.nodes[0].path("/etc/kubernetes/admin.conf"))}
-    line = ("doctor", cluster.issuer, "--context", "kubernetes-super-admin@kubernetes", "--json")
+    line = (*command, cluster.issuer, "--context", "kubernetes-super-admin@kubernetes", "--json")
+    return json.loads(cluster.stack.cli(*line, env=env, code=code).stdout)
+
+
+def doctor(cluster, code):
     cluster.stack.sweep()
-    report = json.loads(cluster.stack.cli(*line, env=env, code=code).stdout)
-    return {check["name"]: check["message"] for check in report["checks"]}
+    return {it["name"]: it["message"] for it in from_afar(cluster, "doctor", code=code)["checks"]}

@@ -113,11 +113,11 @@ pub enum Keeper {
     Signer,
     #[display("the tokens in these Secrets never expire: {_0}")]
     SecretTokens(String),
-    #[display("a client uses a pod's token past its first hour")]
+    #[display("a client has used a pod's token past its first hour, within a month")]
     StaleTokens,
     #[display("tokens that were requested before the cap may last for any time")]
     UncappedTokens,
-    #[display("tokens that it signed have not all expired")]
+    #[display("tokens that it may have signed have not all expired")]
     LiveTokens,
 }
 

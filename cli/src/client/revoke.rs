@@ -185,6 +185,9 @@ pub fn exposure(stack: &str, status: &Status) -> Vec<String> {
             "The cluster itself trusts the key until every API server is rid of it.".to_owned(),
         );
     }
+    if !status.due.is_empty() {
+        exposure.push("`keywell node rotate --now` on the key's node sees to that.".to_owned());
+    }
     exposure
 }
 

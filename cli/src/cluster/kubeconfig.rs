@@ -17,8 +17,7 @@ pub(super) async fn load(context: &str) -> Result<Config> {
 
 /// The current context of a node's own file. A service account's token is not to change keys.
 pub(super) async fn load_file(path: &Path) -> Result<Config> {
-    let hint =
-        "run this as root on a control plane node, or name its admin's file with --kubeconfig";
+    let hint = "run this as root on a control plane node, and check the distribution; or pass its admin's file as --kubeconfig";
     let kubeconfig = Kubeconfig::read_from(path).map_err(|it| explain(it).with_hint(hint))?;
     let context = kubeconfig.current_context.clone().filter(|name| !name.is_empty());
     let config = select(kubeconfig, &context.ok_or(unusable("it has no current context"))?).await?;

@@ -7,6 +7,7 @@ use k8s_openapi::ByteString;
 use k8s_openapi::api::authentication::v1::TokenReview;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Secret};
+use keywell_model::keys::PublicKey;
 use keywell_model::{Period, Problem, Reason, Result, state, text};
 use kube::api::{DeleteParams, ListParams, PostParams, Preconditions};
 use kube::{Api, ResourceExt};
@@ -14,7 +15,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde_json::Value;
 
 use super::{Cluster, SYSTEM, kubeconfig};
-use crate::base::{ApiServer, Process, Roster, ServiceAccount};
+use crate::base::{ApiServer, Keys, Process, Roster, ServiceAccount};
 
 /// Every distribution's serving certificate has this name, and not every one has the address.
 const SERVER_NAME: &str = "kubernetes.default.svc";
@@ -70,6 +71,17 @@ impl Cluster {
         let reviews = Api::<TokenReview>::all(self.client.clone());
         let reply = self.need(reviews.create(&PostParams::default(), &review)).await?;
         Ok(reply.status.and_then(|status| status.authenticated) == Some(true))
+    }
+
+    /// Where nodes rotate, the API server also lists keys that must stay unpublished.
+    pub async fn keys_to_push(&self) -> Result<Keys> {
+        let keys = self.keys().await?;
+        // Most who push may not read it.
+        if self.roster().await.is_ok_and(|roster| !roster.value.nodes.is_empty()) {
+            let message = "its nodes rotate and publish their own keys";
+            return Err(self.about(Problem::new(Reason::Claimed, message, "leave out --context")));
+        }
+        Ok(keys)
     }
 
     /// Empty if there is none.
@@ -160,11 +172,7 @@ impl Cluster {
     }
 }
 
-fn describe(
-    token: &str,
-    metrics: &str,
-    accepted: Vec<keywell_model::keys::PublicKey>,
-) -> Option<ApiServer> {
+fn describe(token: &str, metrics: &str, accepted: Vec<PublicKey>) -> Option<ApiServer> {
     let mut parts = token.split('.').map(|it| serde_json::from_slice(&text::base64(it)?).ok());
     let (header, claims): (Value, Value) = (parts.next()??, parts.next()??);
     let metric =

@@ -72,6 +72,12 @@ fn consequences(status: &Status, abandoned: &[Name]) -> Text {
     let documents =
         url.iter().map(|url| spans![format!("issuer, {}", count(keys.len(), "key")), dim(url)]);
     text.table(2, identities.chain(documents));
+    if !status.due.is_empty() {
+        let nodes = keywell_model::text::join(status.due.keys());
+        let warning =
+            format!(": {nodes} can no longer rotate; first run `keywell node leave` there");
+        text.push(spans![caution("warning"), warning]);
+    }
     for connection in abandoned {
         let warning =
             format!(": what cannot be removed at `{connection}` is forgotten; remove it by hand");

@@ -27,7 +27,8 @@ impl Aws<'_> {
     pub(super) async fn observe(&self) -> Result<Outside> {
         let name = &self.settings.name;
         let read = async |it: Issuer<'_>| Ok((it.status().await?, it.node_source(name).await?));
-        let (status, own_source) = self.as_source(name, read).await?;
+        let (status, own_source) =
+            self.as_source(name, read).await.map_err(|it| self.explain(it))?;
         let mut outside = describe(&status, name, own_source)?;
         let keys = issuer::probe(self.http, &outside.url).await;
         outside.published =
@@ -57,6 +58,20 @@ impl Aws<'_> {
         })?;
         let stack = Stack::find(&aws, &self.settings.stack, region).await?;
         call(Issuer { stack: &stack, name: &self.settings.issuer, progress: self.progress }).await
+    }
+
+    fn explain(&self, problem: Problem) -> Problem {
+        let more = match (&self.settings.sign_in, problem.reason) {
+            (Some(_), Reason::Denied) => {
+                "check the issuer's name, and that SignInFlags are from its node.yaml"
+            }
+            (None, Reason::Denied | Reason::Unavailable) => {
+                "outside AWS, give `keywell node init` the SignInFlags of node.yaml"
+            }
+            _ => return problem,
+        };
+        let hint = format!("{more}; {}", problem.hint);
+        problem.with_hint(hint)
     }
 
     async fn config(&self, source: &str) -> Result<SdkConfig> {

@@ -1,15 +1,17 @@
 //! A node's first state, from the cluster as it is found. Pure.
 
-use keywell_model::{Problem, Result};
+use keywell_model::{Period, Problem, Result};
 
 use super::clock::Clock;
 use super::keys::{KeyPair, Setup};
 use super::observed::Observed;
+use super::obstacles::check_retain;
 use super::orders::refuse;
-use super::restart::outlives;
 use super::settings::{DAY, HOUR, Settings};
 use super::state::State;
 use crate::base::ApiServer;
+
+const SHORTEST_RESTART: Period = Period::from_secs(30);
 
 /// What the node's disk holds.
 pub(super) struct Found {
@@ -39,26 +41,35 @@ pub(super) fn begin(
 ) -> Result<State> {
     check(&settings, observed)?;
     let Found { state, signer, original } = found;
-    let mut state = match (state, &observed.own) {
-        (Some(mut state), own) if fits(&state, signer.as_ref(), own) => {
+    let mut state = match state {
+        Some(mut state) if state.fits(signer.as_ref(), observed) => {
             state.stay();
             state.due = state.due.min(state.clock.after(settings.rotate_every));
+            if let Some(period) = settings.old_tokens_last {
+                let end = state.clock.after(period.max(settings.token_life));
+                state.tokens_end = state.tokens_end.min(end);
+            }
             State { settings, ..state }
         }
-        (_, Ok(_)) if is_joining => {
-            return refuse("this node's API server runs already", "leave --join out");
-        }
-        (_, Err(_)) if is_joining => join(settings, original.ok(), observed, clock)?,
-        (_, Err(problem)) => {
-            let hint = "start it, or check --server; on a new node, pass --join before it starts";
-            return Err(problem.clone().with_hint(hint));
-        }
-        (earlier, Ok(server)) => {
-            let mut state = take_over(settings, signer, original, server, observed, clock)?;
-            if let Some(State { revoking, leaked, dropped, .. }) = earlier {
-                (state.revoking, state.leaked, state.dropped) = (revoking, leaked, dropped);
+        earlier => {
+            let state = match &observed.own {
+                Ok(_) if is_joining => {
+                    refuse("this node's API server runs already", "leave --join out")
+                }
+                Ok(server) => take_over(settings, signer, original, server, observed, clock),
+                Err(_) if is_joining => join(settings, original.ok(), observed, clock),
+                Err(problem) => {
+                    let hint =
+                        "start it, or check --server; on a new node, pass --join before it starts";
+                    Err(problem.clone().with_hint(hint))
+                }
+            }?;
+            match earlier {
+                Some(State { revoking, unrevoked, leaked, dropped, .. }) => {
+                    State { revoking, unrevoked, leaked, dropped, ..state }
+                }
+                None => state,
             }
-            state
         }
     };
     // Later nodes do not, or enrolling one would cover up a stranger's key.
@@ -91,8 +102,12 @@ fn check(settings: &Settings, observed: &Observed) -> Result<()> {
     if *token_life < HOUR {
         return refuse("Kubernetes takes no cap on tokens under 1h", "raise --max-token-life");
     }
-    if *token_life > outside.retain {
-        return Err(outlives(*token_life, outside.retain));
+    check_retain(*token_life, outside.retain)?;
+    if settings.restart_timeout < SHORTEST_RESTART {
+        return refuse(
+            format!("an API server may need {SHORTEST_RESTART} to restart"),
+            "raise --restart-timeout",
+        );
     }
     if settings.rotate_every < DAY.max(settings.publish_ahead) {
         return refuse(
@@ -101,7 +116,7 @@ fn check(settings: &Settings, observed: &Observed) -> Result<()> {
         );
     }
     if observed.own.is_ok() && !observed.hosts.contains(&observed.hostname) {
-        let hint = "run this on a control plane node, with Kubernetes 1.26 or later";
+        let hint = "run this on a control plane node, with Kubernetes 1.27 or later";
         return refuse(
             format!("no API server has a lease for the host {}", observed.hostname),
             hint,
@@ -132,16 +147,22 @@ fn check(settings: &Settings, observed: &Observed) -> Result<()> {
     Ok(())
 }
 
-/// Whether the state is of this server. It is not after a restore, or a change of keys by hand.
-fn fits(state: &State, on_disk: Option<&KeyPair>, own: &Result<ApiServer>) -> bool {
-    let is_changed = |setup: &Setup| {
-        !setup.has_flags && own.as_ref().is_ok_and(|it| setup.difference(it).is_some())
-    };
-    state.wrote(on_disk)
-        && (state.pending.is_some() || !state.installed.as_ref().is_some_and(is_changed))
-}
-
 impl State {
+    /// Whether it is of this server: not after a restore, a change by hand, or `leave --node`.
+    fn fits(&self, on_disk: Option<&KeyPair>, observed: &Observed) -> bool {
+        let Some(installed) = &self.installed else { return true };
+        match &observed.own {
+            Err(_) => {
+                self.wrote(on_disk) && observed.roster.value.nodes.contains_key(&self.settings.name)
+            }
+            Ok(_) if self.pending.is_some() => true,
+            Ok(server) if installed.has_flags => {
+                self.wrote(on_disk) || server.signer == *installed.signer.fingerprint()
+            }
+            Ok(server) => installed.difference(server).is_none(),
+        }
+    }
+
     /// Whether the signing key file may be overwritten without losing a key.
     pub(super) fn wrote(&self, on_disk: Option<&KeyPair>) -> bool {
         let both = on_disk.zip(self.signer());
@@ -185,7 +206,8 @@ fn take_over(
         return refuse(message, "check --server; for other files, use the distribution `other`");
     };
     if roster.leaked.contains(&server.signer) || roster.dropped.contains(&server.signer) {
-        let hint = "stop this API server, and enrol the node with --join";
+        let hint =
+            "stop this API server, and enrol the node with --join and a short --publish-ahead";
         return refuse("this node signs with a key that the cluster has dropped", hint);
     }
     let has_flags = *signer != original.signer

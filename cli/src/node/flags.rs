@@ -143,8 +143,10 @@ fn member<'a>(mut value: &'a mut Value, path: &[&str]) -> Result<&'a mut Value> 
 }
 
 fn parse(yaml: &str) -> Result<Value> {
+    // To Kubernetes, a mode of 0644 is octal.
+    let options = serde_saphyr::options! { legacy_octal_numbers: true };
     // The library's own text quotes the file, which may hold a password.
-    serde_saphyr::from_str(yaml).map_err(|error| {
+    serde_saphyr::from_str_with_options(yaml, options).map_err(|error| {
         let line = error.location().map(|at| format!(" at line {}", at.line()));
         unreadable(format!("it is not one YAML document{}", line.unwrap_or_default()))
     })

@@ -83,7 +83,7 @@ impl Machine for Host<'_> {
             Ok((server, token)) if self.verify(setup, &server, &token).await.is_ok() => Ok(()),
             _ => Err(cause
                 .about(format_args!("after {limit}"))
-                .with_hint("read the API server's log")),
+                .with_hint("read the API server's log, or raise --restart-timeout")),
         }
     }
 

@@ -55,6 +55,7 @@ pub struct Enrolment<'a> {
     pub changes: Vec<String>,
     /// What the timer runs, if there is to be one.
     program: Option<PathBuf>,
+    is_joining: bool,
 }
 
 impl<'a> Enrolment<'a> {
@@ -87,11 +88,13 @@ impl<'a> Enrolment<'a> {
         }
         let program = request.has_timer.then(disk::own_program).transpose()?;
         let changes = changes(&state, program.as_deref(), observed.hosts.len());
-        Ok(Self { node: Node { host, state, first: Vec::new(), _lock: lock }, changes, program })
+        let is_joining = request.is_joining && observed.own.is_err();
+        let node = Node { host, state, first: Vec::new(), _lock: lock };
+        Ok(Self { node, changes, program, is_joining })
     }
 
     pub async fn commit(self) -> Result<Node<'a>> {
-        let Self { mut node, program, .. } = self;
+        let Self { mut node, program, is_joining, .. } = self;
         let Node { host, state, _lock: lock, .. } = &mut node;
         host.back_up()?;
         if state.pending.is_none() {
@@ -102,8 +105,9 @@ impl<'a> Enrolment<'a> {
             *lock = disk::lock(Path::new(STATE_FOLDER), host.progress)?;
         }
         // A server that is started too early then exits, and does not sign with the original key.
-        // kubeadm's `join` takes the flags from the cluster.
-        if state.installed.is_none() && host.settings.distribution != Distribution::Kubeadm {
+        // kubeadm's `join` writes a new manifest from the cluster's flags.
+        let lacks_manifest = matches!(host.settings.distribution.flags_file(), Some(FlagsFile::StaticPod(path)) if !path.exists());
+        if is_joining && !lacks_manifest {
             host.write_flags(true)?;
         }
         if let Some(program) = program {
@@ -228,7 +232,10 @@ fn changes(state: &State, program: Option<&Path>, hosts: usize) -> Vec<String> {
     } else {
         "On a single node, each restart is a short outage of the API."
     };
-    changes.push(format!("It restarts the API server twice to move in, and then about once a period, {when}. {effect}"));
+    let is_new = state.installed.as_ref().is_some_and(|setup| !setup.has_flags);
+    let first = if is_new { "twice to move in, and then " } else { "" };
+    changes
+        .push(format!("It restarts the API server {first}about once a period, {when}. {effect}"));
     changes.push(match state.settings.old_tokens_last {
         Some(period) => format!(
             "The original key stays accepted for {period} more, and while a Secret holds a token."

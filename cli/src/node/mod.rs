@@ -1,7 +1,7 @@
 //! A control plane node that rotates its own signing key.
 //!
 //! Each node has its own key. Its public half goes outward through the node's source, and to the
-//! peers through the roster. `waits`, `plan` and `restart` decide, `run` applies, and only `host`
+//! peers through the roster. `waits`, `plan`, `restart` and `obstacles` decide, `run` applies, and only `host`
 //! and what it calls do I/O.
 
 mod aws;
@@ -9,11 +9,13 @@ mod clock;
 mod disk;
 mod distribution;
 mod enrol;
+mod findings;
 mod flags;
 mod host;
 mod init;
 mod keys;
 mod observed;
+mod obstacles;
 mod orders;
 mod plan;
 mod report;
@@ -34,6 +36,7 @@ use keywell_model::{Problem, Reason, Result};
 use keywell_shared::io::http::Http;
 
 pub use self::distribution::Distribution;
+use self::findings::waiting;
 use self::host::Host;
 pub use self::init::{Enrolment, Request};
 use self::plan::Step;
@@ -80,11 +83,15 @@ impl<'a> Node<'a> {
     /// Needs neither AWS nor the cluster, unless the original is to go too.
     pub async fn declare_leak(&mut self, with_original: bool) -> Result<Vec<String>> {
         let mut keys = self.state.own_keys();
-        if with_original {
-            keys.extend(self.state.original_keys(&self.host.observe(&self.state).await?));
+        if with_original || !keys.is_disjoint(&self.state.originals) {
+            keys.extend(self.state.leaked_originals(&self.host.observe(&self.state).await?)?);
         }
-        let dropped =
-            format!("Every API server drops these keys, and they are revoked: {}.", join(&keys));
+        let original =
+            if keys.is_disjoint(&self.state.originals) { "" } else { ", the original among them" };
+        let dropped = format!(
+            "Every API server drops these keys{original}, and they are revoked: {}.",
+            join(&keys)
+        );
         self.state.declare_leaked(keys);
         Ok(vec![
             dropped,
@@ -108,7 +115,9 @@ impl<'a> Node<'a> {
     }
 
     pub async fn go_back(&mut self) -> Result<Vec<String>> {
-        let (setup, observed) = (self.host.original()?, self.host.observe(&self.state).await?);
+        let hint = "put the same key pair in the distribution's own files on every node";
+        let setup = self.host.original().map_err(|problem| problem.with_hint(hint))?;
+        let observed = self.host.observe(&self.state).await?;
         let files = self.state.settings.distribution.original_files();
         let first = format!("This node goes back to signing with {}.", files.signing.display());
         self.state.go_back(setup, &observed)?;
@@ -139,15 +148,24 @@ impl<'a> Node<'a> {
         };
         let restart = restart.map(|it| describe_restart(&self.state, &it));
         let steps = steps.iter().map(Step::to_string).chain(restart).collect();
-        Ok(Report::new(&self.state, &observed, steps, plan.problems))
+        let problems = match self.state.pending {
+            Some(_) => vec![waiting("the next run to finish a restart that was cut short")],
+            None => plan.problems,
+        };
+        Ok(Report::new(&self.state, &observed, steps, problems))
     }
 
     pub async fn run(mut self, pace: Pace) -> Result<Report> {
-        self.host.save(&self.state)?;
+        self.host.save(&self.state).map_err(|problem| problem.about("nothing was done"))?;
         for step in &self.first {
             self.host.apply(step).await?;
         }
-        let mut report = run::run(&self.host, &mut self.state, pace).await?;
+        let outcome = run::run(&self.host, &mut self.state, pace).await;
+        let mut report = outcome.map_err(|problem| match self.state.unrevoked.first() {
+            Some(_) => problem
+                .about("each run goes on with the leak, and `keywell keys revoke` needs no node"),
+            None => problem,
+        })?;
         report.steps.splice(..0, self.first.iter().map(Step::to_string));
         Ok(report)
     }
@@ -160,7 +178,7 @@ fn load() -> Result<Option<State>> {
         Reason::CorruptState => Problem::new(
             problem.reason,
             format!("{STATE_FILE} is damaged"),
-            "delete it and run `keywell node init`, which goes on from what the API server signs with",
+            "delete it, and run `keywell node init` with all its flags: it goes on from what the API server signs with",
         ),
         _ => problem,
     })

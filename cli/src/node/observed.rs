@@ -66,6 +66,14 @@ impl Observed {
         })
     }
 
+    /// The peers whose entries are not up to date.
+    pub(super) fn unlisted_signers(&self) -> impl Iterator<Item = &String> {
+        self.running_peers().filter_map(|(name, member, server)| {
+            let listed = member.signing.as_ref().map(|key| key.fingerprint());
+            (listed != Some(&server.as_ref().ok()?.signer)).then_some(name)
+        })
+    }
+
     /// The API servers that are in no node's care, and so would not learn a new key.
     pub(super) fn strangers(&self, own_name: &str) -> Vec<&String> {
         let members = self.roster.value.nodes.iter().flat_map(|(name, it)| [name, &it.hostname]);

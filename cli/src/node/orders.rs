@@ -10,26 +10,40 @@ use super::keys::Setup;
 use super::observed::Observed;
 use super::plan::Step;
 use super::state::{Next, State};
-use crate::base::{Member, suggest};
+use crate::base::{Keeper, Member, suggest};
 
 impl State {
     /// All that this disk has or had a private half of, and the original only while it signs.
     pub(super) fn own_keys(&self) -> BTreeSet<Fingerprint> {
-        let former = self.former.iter().filter(|it| !it.kept.is_original).map(|it| &it.kept.key);
-        let others = self.active_keys().chain(former).map(|key| key.fingerprint());
+        let former = self.former.iter().map(|it| &it.kept);
+        let former =
+            former.filter(|it| !it.is_original && it.kept_by != Keeper::Signer).map(|it| &it.key);
+        let others =
+            self.active_keys().chain(former).map(|key| key.fingerprint()).chain(&self.spent);
         let others = others.filter(|key| !self.originals.contains(key));
         others.chain(self.signer().map(|pair| pair.fingerprint())).cloned().collect()
     }
 
     /// This node's, and those that the peers keep.
-    pub(super) fn original_keys(&self, observed: &Observed) -> BTreeSet<Fingerprint> {
+    fn original_keys(&self, observed: &Observed) -> BTreeSet<Fingerprint> {
         let kept = observed.roster.value.nodes.values().flat_map(Member::originals);
         kept.map(|key| key.fingerprint()).chain(&self.originals).cloned().collect()
+    }
+
+    /// A server that is not enrolled would go on with them, and refuse all the others' tokens.
+    pub(super) fn leaked_originals(&self, observed: &Observed) -> Result<BTreeSet<Fingerprint>> {
+        let strangers = join(observed.strangers(&self.settings.name));
+        if !strangers.is_empty() {
+            let hint = "first run `keywell node init` there, or delete the Node if it is gone; `keywell suspend` stops the key outside meanwhile";
+            return refuse(format!("{strangers} would go on signing with the original key"), hint);
+        }
+        Ok(self.original_keys(observed))
     }
 
     pub(super) fn declare_leaked(&mut self, keys: BTreeSet<Fingerprint>) {
         self.stay();
         self.leaked.extend(keys.iter().cloned());
+        self.unrevoked.extend(keys.iter().cloned());
         self.revoking.extend(keys);
     }
 

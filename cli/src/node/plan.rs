@@ -8,12 +8,12 @@ use std::fmt;
 
 use jiff::{SignedDuration, Timestamp};
 use keywell_model::keys::{Fingerprint, NodeSource, PublicKey, Terms};
-use keywell_model::text::join;
 use keywell_model::{Problem, Reason};
 
+use super::findings::waiting;
 use super::keys::Setup;
 use super::observed::{Observed, Outside};
-use super::restart::{self, Pace, waiting};
+use super::restart::{self, Pace};
 use super::state::State;
 use crate::base::{Roster, count};
 
@@ -69,6 +69,14 @@ pub(super) fn plan(state: &State, observed: &Observed, pace: Pace) -> Plan {
     if state.way_back.is_some() && state.installed == state.way_back {
         return view.depart();
     }
+    if view.is_given_up() {
+        let message = "this node's API server is down, and its peers no longer list it";
+        let hint = "if it was removed, run `systemctl disable --now keywell-node.timer`; to bring it back, `keywell node init --join`";
+        return Plan {
+            problems: vec![Problem::new(Reason::NotFound, message, hint)],
+            ..Plan::default()
+        };
+    }
     let (restart, waits) = restart::decide(&view, pace);
     let mut roster = view.roster.clone();
     roster.turn.take_if(|holder| holder == name);
@@ -96,6 +104,15 @@ impl View<'_> {
                 && self.roster.keys().all(|key| back.accepts(key.fingerprint()))
         };
         self.state.way_back.as_ref().filter(is_enough)
+    }
+
+    /// Its timer may outlive its server, and must not undo `leave --node`.
+    fn is_given_up(&self) -> bool {
+        let nodes = &self.observed.roster.value.nodes;
+        self.state.installed.is_some()
+            && self.observed.own.is_err()
+            && !nodes.is_empty()
+            && !nodes.contains_key(&self.state.settings.name)
     }
 
     fn announce(&self, roster: Roster) -> Option<Step> {
@@ -173,67 +190,11 @@ impl View<'_> {
         plan
     }
 
-    fn knows(&self, key: &Fingerprint) -> bool {
+    pub(super) fn knows(&self, key: &Fingerprint) -> bool {
         self.roster.lists(key)
             || self.roster.leaked.contains(key)
             || self.roster.nodes.values().any(|node| node.retiring.contains(key))
             || self.state.installed.as_ref().is_some_and(|setup| setup.accepts(key))
-    }
-
-    fn faults(&self) -> Vec<Problem> {
-        let (state, issuer) = (self.state, &self.state.settings.issuer);
-        let outside = match &self.observed.outside {
-            Ok(outside) => outside,
-            Err(problem) => return vec![problem.clone()],
-        };
-        let mut faults = Vec::from_iter(outside.refusal.clone());
-        for key in outside.published.iter().flatten() {
-            let revoke = format!("`keywell keys revoke {issuer} {key}`");
-            if state.leaked.contains(key) {
-                let hint = format!("it goes once every node has run; at once, with {revoke}");
-                faults.push(waiting(format!("the leaked key {key} to be revoked")).with_hint(hint));
-            } else if !self.knows(key) {
-                faults.push(Problem::new(
-                    Reason::Foreign,
-                    format!("{issuer} publishes the key {key}, which no node of this cluster made"),
-                    format!("run {revoke}, and find out who wrote it: a control plane disk may be stolen"),
-                ));
-            }
-        }
-        let is_revoked =
-            |key: &&Fingerprint| outside.revoked.contains(key) && !state.leaked.contains(key);
-        if let Some(key) = state.signer().map(|pair| pair.fingerprint()).filter(is_revoked) {
-            faults.push(Problem::new(
-                Reason::InvalidKeys,
-                format!("this node signs with {key}, which is revoked, so its tokens are refused outside"),
-                "if it has leaked, run `keywell node rotate --now`; otherwise the next key takes over soon",
-            ));
-        }
-        faults
-    }
-
-    /// What is not as it will be in the end, and that this node can do nothing about.
-    fn loose_ends(&self) -> Vec<Problem> {
-        let mut ends = Vec::new();
-        let exposed = self.observed.running_peers().filter(|(_, _, server)| {
-            server.as_ref().is_ok_and(|it| self.roster.leaked.iter().any(|key| it.accepts(key)))
-        });
-        let exposed = join(exposed.map(|(name, ..)| name));
-        if !exposed.is_empty() {
-            let hint =
-                "the timer sees to it within minutes; at once, run `keywell node rotate` there";
-            ends.push(waiting(format!("{exposed} to drop a leaked key")).with_hint(hint));
-        }
-        if self.state.way_back.is_some() {
-            let hint = "run `keywell node leave` on every node; `keywell node init` calls it off";
-            let what =
-                "every node to go back to the original key, and their own keys' tokens to expire";
-            ends.extend(self.open_way_back().is_none().then(|| waiting(what).with_hint(hint)));
-        } else if let Some(keeper) = self.roster.keeper_of_original() {
-            let message = format!("the original key is still accepted, since {keeper}");
-            ends.push(Problem::new(Reason::Pending, message, keeper.hint()));
-        }
-        ends
     }
 }
 

@@ -106,8 +106,7 @@ async fn see_through(
             Err(problem) => {
                 let message =
                     format!("the API server has not come back with its old keys either: {problem}");
-                let hint =
-                    "read its log; each run tries again, and no other node restarts meanwhile";
+                let hint = "read its log, or raise --restart-timeout; each run tries again, and no other node restarts meanwhile";
                 return Err(Problem::new(Reason::Refused, message, hint));
             }
         }

@@ -35,8 +35,12 @@ pub(super) struct State {
     pub originals: BTreeSet<Fingerprint>,
     /// Let go of, or there before the first node, and perhaps still published.
     pub retiring: BTreeSet<Fingerprint>,
+    /// Its own that it has let go of, while anyone may still take them. A backup has their halves.
+    pub spent: BTreeSet<Fingerprint>,
     /// Declared leaked on this node. Only these are revoked: the roster cannot order that.
     pub revoking: BTreeSet<Fingerprint>,
+    /// Those of them that have not been seen unpublished yet.
+    pub unrevoked: BTreeSet<Fingerprint>,
     /// Copies of the roster's, so that a restored etcd brings no key back.
     pub leaked: BTreeSet<Fingerprint>,
     pub dropped: BTreeSet<Fingerprint>,
@@ -81,6 +85,8 @@ pub(super) struct Former {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Quiet {
     pub length: Duration,
+    /// Whether any has ever counted one.
+    pub was_broken: bool,
     pub at: Age,
     pub processes: BTreeMap<String, Process>,
 }
@@ -99,7 +105,9 @@ impl State {
             former: Vec::new(),
             originals: BTreeSet::new(),
             retiring: BTreeSet::new(),
+            spent: BTreeSet::new(),
             revoking: BTreeSet::new(),
+            unrevoked: BTreeSet::new(),
             leaked: BTreeSet::new(),
             dropped: BTreeSet::new(),
             quiet: Quiet::default(),
@@ -174,7 +182,11 @@ impl State {
     /// Looks after the keys of an entry that no node's state stands behind. None is ever published.
     pub(super) fn inherit(&mut self, member: &Member) {
         for key in member.keys() {
-            if self.holds(key.fingerprint()) || self.leaked.contains(key.fingerprint()) {
+            let fingerprint = key.fingerprint();
+            let is_accepted = self.installed.as_ref().is_some_and(|it| it.accepts(fingerprint));
+            let is_gone = self.spent.contains(fingerprint)
+                || (self.dropped.contains(fingerprint) && !is_accepted);
+            if is_gone || self.holds(fingerprint) || self.leaked.contains(fingerprint) {
                 continue;
             }
             self.keep(key, self.clock.after(member.token_life));

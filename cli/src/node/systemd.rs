@@ -27,7 +27,8 @@ RandomizedDelaySec=30s
 WantedBy=timers.target
 ";
 
-/// A run that only waits exits with 4. With `User`, a named AWS profile finds its files.
+/// A run that only waits exits with 4. With `User`, a named AWS profile finds its files, and
+/// with `KillMode`, a server that `--restart` has started outlives the run.
 fn service_unit(program: &Path) -> String {
     format!(
         "\
@@ -39,6 +40,7 @@ After=network-online.target
 [Service]
 Type=oneshot
 User=root
+KillMode=process
 ExecStart={} node rotate
 SuccessExitStatus=4
 ",

@@ -4,16 +4,19 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use keywell_model::Period;
+use keywell_model::keys::PublicKey;
 use keywell_model::text::join;
 
 use super::keys::Setup;
 use super::observed::Observed;
 use super::settings::DAY;
-use super::state::{Former, Quiet, State};
+use super::state::{Former, State};
 use crate::base::{Keeper, Roster};
 
 /// Pods renew their tokens hourly, so a client that does not shows well within this.
 const QUIET: Period = Period::from_secs(2 * DAY.as_secs());
+/// Once a client has, since it may call only now and then.
+const LONG_QUIET: Period = Period::from_secs(32 * DAY.as_secs());
 /// A pod's own token lasts this long, whatever the cap.
 const POD_TOKEN_LIFE: Period = Period::from_secs(366 * DAY.as_secs());
 const NAMED_SECRETS: usize = 5;
@@ -25,7 +28,12 @@ impl State {
         self.dropped.extend(roster.dropped.iter().cloned());
         if let Some(entry) = roster.nodes.get(&self.settings.name) {
             // This disk is a new or a restored one, and a backup's key is not to sign for long.
-            if entry.signing.as_ref().is_some_and(|key| !self.holds(key.fingerprint())) {
+            let is_next = |key: &PublicKey| self.next_key().is_some_and(|next| next.public == *key);
+            if entry
+                .signing
+                .as_ref()
+                .is_some_and(|key| is_next(key) || !self.holds(key.fingerprint()))
+            {
                 self.hurry();
             }
             self.inherit(entry);
@@ -78,16 +86,15 @@ impl State {
         let processes =
             servers.map(|(name, it)| Some((name.clone(), it.as_ref().ok()?.process.clone())));
         let Some(processes) = processes.collect::<Option<BTreeMap<_, _>>>() else { return };
-        let Quiet { length, at, processes: before } = &self.quiet;
-        let mut changed = processes.iter().filter(|&(name, now)| before.get(name) != Some(now));
-        let length = if processes == *before {
-            length.saturating_add(self.clock.now.saturating_sub(*at))
+        let quiet = &mut self.quiet;
+        let mut changed =
+            processes.iter().filter(|&(name, now)| quiet.processes.get(name) != Some(now));
+        if processes == quiet.processes {
+            quiet.length = quiet.length.saturating_add(self.clock.now.saturating_sub(quiet.at));
         } else if changed.any(|(_, process)| process.stale_tokens > 0) {
-            Duration::ZERO
-        } else {
-            *length
-        };
-        self.quiet = Quiet { length, at: self.clock.now, processes };
+            (quiet.length, quiet.was_broken) = (Duration::ZERO, true);
+        }
+        (quiet.at, quiet.processes) = (self.clock.now, processes);
     }
 
     fn release_keys(&mut self, observed: &Observed) {
@@ -100,12 +107,17 @@ impl State {
                 self.former.push(former);
                 continue;
             }
-            self.dropped.extend(former.kept.is_original.then(|| key.clone()));
+            if former.kept.is_original { &mut self.dropped } else { &mut self.spent }
+                .insert(key.clone());
             self.retiring.insert(key);
         }
-        if let Ok(published) = observed.published() {
-            self.retiring.retain(|key| published.contains(key));
-        }
+        let Ok(published) = observed.published() else { return };
+        self.retiring.retain(|key| published.contains(key));
+        self.unrevoked.retain(|key| published.contains(key));
+        let servers = || observed.peers.values().chain([&observed.own]);
+        let may_be_accepted =
+            |key: &_| servers().any(|it| it.as_ref().ok().is_none_or(|it| it.accepts(key)));
+        self.spent.retain(|key| published.contains(key) || may_be_accepted(key));
     }
 
     fn keeper(&self, former: &mut Former, roster: &Roster, observed: &Observed) -> Option<Keeper> {
@@ -121,8 +133,8 @@ impl State {
         }
         let has_live_tokens = clock.now < former.tokens_end;
         let lasts = |period: Period| clock.left(former.signed_until, period).is_some();
-        let is_restless = self.quiet.length < Duration::from(QUIET) && lasts(POD_TOKEN_LIFE);
-        let has_stale_tokens = self.quiet.processes.values().any(|it| it.stale_tokens > 0);
+        let quiet = if self.quiet.was_broken { LONG_QUIET } else { QUIET };
+        let is_restless = self.quiet.length < Duration::from(quiet) && lasts(POD_TOKEN_LIFE);
         let secrets = &observed.token_secrets;
         match settings.old_tokens_last {
             _ if self.dropped.contains(key) => has_live_tokens.then_some(Keeper::LiveTokens),
@@ -131,7 +143,7 @@ impl State {
                 let named = secrets.iter().take(NAMED_SECRETS).map(String::as_str).chain(more);
                 Some(Keeper::SecretTokens(join(named)))
             }
-            _ if is_restless && has_stale_tokens => Some(Keeper::StaleTokens),
+            _ if is_restless && self.quiet.was_broken => Some(Keeper::StaleTokens),
             None if is_original => Some(Keeper::UncappedTokens),
             Some(period) if is_original && lasts(period) => Some(Keeper::LiveTokens),
             _ => (has_live_tokens || lasts(QUIET) || is_restless).then_some(Keeper::LiveTokens),

@@ -69,7 +69,7 @@ impl SourceArgs {
     /// `None` if no flag says from where.
     pub(crate) async fn read(&self, ui: &Ui) -> Result<Option<Source>> {
         let keys = match (&self.context, &self.keys) {
-            (Some(context), _) => Cluster::open(context).await?.keys().await?,
+            (Some(context), _) => Cluster::open(context).await?.keys_to_push().await?,
             (None, Some(path)) => files::read_keys(ui, path)?,
             (None, None) => return Ok(None),
         };

@@ -91,13 +91,7 @@ pub(crate) async fn run(context: &Context, Args { command, dry_run }: &Args) -> 
     if !effects.is_empty() {
         ui.confirm("Go ahead?")?;
     }
-    let report = node.run(pace).await.map_err(|problem| match command {
-        Command::Rotate { now: true, .. } => {
-            problem.about("each run goes on with this, and `keywell keys revoke` needs no node")
-        }
-        _ => problem,
-    })?;
-    show(ui, &report, "Done")
+    show(ui, &node.run(pace).await?, "Done")
 }
 
 fn explain(ui: &Ui, effects: &[String]) {

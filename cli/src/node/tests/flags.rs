@@ -40,3 +40,27 @@ fn an_ipv6_address_gets_its_brackets() {
         "spec: {containers: [{command: ['--advertise-address=fd00::1', --secure-port=6443]}]}";
     assert_eq!(advertised_server(pod).unwrap(), "https://[fd00::1]:6443");
 }
+
+/// Kubernetes and k0s read YAML 1.1.
+#[test]
+fn the_rest_of_a_file_keeps_its_meaning() {
+    let flags = Flags::new(&settings("one"), true);
+    for (before, after) in [
+        ("0644", "420"),
+        ("'0644'", "\"0644\""),
+        ("yes", "true"),
+        ("'on'", "\"on\""),
+        ("'1e3'", "\"1e3\""),
+        ("'1_000'", "\"1_000\""),
+        ("'1.30'", "\"1.30\""),
+        ("''", "\"\""),
+        ("${PORT}", "${PORT}"),
+        ("10.0.0.0/8", "10.0.0.0/8"),
+        ("|\n  one\n  two", "\"one\\ntwo\\n\""),
+        ("{<<: &b {c: 1}}", "\n  c: 1"),
+    ] {
+        let edited = flags.in_k0s_config(Some(&format!("a: {before}\n"))).unwrap();
+        let value = edited.strip_prefix("a:").unwrap().split("\nspec:").next().unwrap();
+        assert_eq!(value.trim(), after.trim(), "{before}");
+    }
+}

@@ -5,8 +5,11 @@ use keywell_model::keys::Fingerprint;
 
 use super::machine::Cluster;
 use super::promises::NODES;
-use super::world::{DAY, Disk, HOUR, Host, PERIOD, World};
+use super::world::{DAY, Disk, HOUR, Host, PERIOD, World, new_key};
+use crate::base::ApiServer;
 use crate::node::state::State;
+
+const WEEK: u64 = 7 * DAY;
 
 impl Cluster {
     fn original(&self) -> Fingerprint {
@@ -117,12 +120,12 @@ fn the_original_stays_for_secrets_stale_tokens_and_uncapped_ones() {
 fn a_key_stays_while_a_client_uses_stale_tokens() {
     let cluster = Cluster::moved_in(0);
     let old = cluster.signer("one");
-    for _ in 0..(2 * PERIOD / DAY) {
+    for _ in 0..(2 * PERIOD / WEEK) {
         cluster.world().host("two").server.as_mut().unwrap().stale_tokens += 1;
-        cluster.live(DAY / 2);
+        cluster.live(WEEK);
     }
     assert!(cluster.rotations()[0] >= 3 && cluster.accepting(&old) == 3);
-    cluster.live(PERIOD + 5 * DAY);
+    cluster.live(PERIOD + 35 * DAY);
     assert_eq!(cluster.accepting(&old), 0);
 }
 
@@ -167,9 +170,11 @@ fn a_leak_waits_for_no_window_peer_or_aws() {
     let leaked = Vec::from_iter(entry.active_keys().map(|key| key.fingerprint().clone()));
     cluster.edit("two", |state| state.settings.window = "02:00-03:00".parse().unwrap());
     cluster.world().power_off("three");
+    cluster.world().roster.turn = Some("three".into());
     cluster.world().stack.is_down = true;
 
     cluster.declare_leak("one");
+    assert!(cluster.awaited("one").contains("may still be published"));
     assert!(cluster.awaited("one").contains("two to drop a leaked key"));
     cluster.tick();
     assert!(leaked.iter().all(|key| cluster.accepting(key) == 0));
@@ -253,6 +258,7 @@ fn a_lost_or_restored_roster_and_a_lost_state_refuse_no_token() {
         let before = cluster.rotations();
         cluster.world().pass(PERIOD);
         slip();
+        assert!(NODES.iter().all(|name| !cluster.rotate(name).unwrap().has_fault()));
         cluster.live(5 * DAY);
         assert!(cluster.rotations().iter().zip(before).all(|(&now, before)| now > before));
         assert_eq!(cluster.awaited("two"), "");
@@ -275,4 +281,76 @@ fn a_restored_disk_and_lost_flags_are_repaired_at_once() {
     cluster.live(3 * DAY);
     assert_ne!(&cluster.signer("one"), backup.signing.unwrap().fingerprint());
     assert!(cluster.rotate("two").unwrap().problems.iter().all(|it| it.reason != Reason::Foreign));
+}
+
+#[test]
+fn a_restored_roster_brings_no_dropped_key_back() {
+    let cluster = Cluster::enrolled(0, &NODES);
+    let before_the_switch = cluster.world().roster.clone();
+    cluster.live(5 * DAY);
+    let after_it = cluster.world().roster.clone();
+    cluster.live(PERIOD + 5 * DAY);
+    for backup in [before_the_switch, after_it] {
+        cluster.world().roster = backup;
+        for name in NODES.iter().cycle().take(12) {
+            cluster.rotate(name).unwrap();
+            assert_eq!(cluster.accepting(&cluster.original()), 0);
+        }
+    }
+}
+
+#[test]
+fn the_key_of_a_backup_that_is_one_rotation_old_is_soon_replaced() {
+    let cluster = Cluster::moved_in(0);
+    let old = cluster.signer("one");
+    let backup = cluster.world().host("one").disk.clone();
+    cluster.live(PERIOD - 20 * DAY);
+    cluster.world().excuses_refusals = true;
+    cluster.world().host("one").disk = backup;
+    cluster.world().reboot("one");
+    cluster.live(5 * DAY);
+    assert_ne!(cluster.signer("one"), old);
+}
+
+#[test]
+fn a_leak_takes_a_key_that_is_no_longer_listed_but_still_accepted() {
+    let cluster = Cluster::moved_in(0);
+    let old = cluster.signer("one");
+    cluster.live(PERIOD);
+    assert!(!cluster.world().roster.lists(&old));
+    assert_eq!(cluster.accepting(&old), 3);
+    cluster.declare_leak("one");
+    cluster.tick();
+    assert_eq!(cluster.accepting(&old), 0);
+}
+
+#[test]
+fn a_removed_nodes_timer_changes_nothing_and_it_joins_like_a_new_one() {
+    let cluster = Cluster::moved_in(0);
+    cluster.world().host("two").server = None;
+    cluster.order("one", |state, observed| state.forget("two", observed)).unwrap();
+    cluster.live(5 * DAY);
+    assert_eq!(cluster.awaited("one"), "");
+    assert!(cluster.awaited("two").contains("no longer list it"));
+
+    cluster.init("two").unwrap();
+    assert!(!cluster.rotate("two").unwrap().has_joined());
+    cluster.live(3 * DAY);
+    cluster.world().start_server("two");
+    cluster.tick();
+    assert_eq!(cluster.awaited("two"), "");
+}
+
+#[test]
+fn init_mends_an_old_signing_file_and_a_spell_without_the_cap() {
+    let cluster = Cluster::moved_in(0);
+    cluster.edit("one", |state| state.tokens_end = state.clock.after(ApiServer::UNCAPPED));
+    cluster.edit("one", State::hurry);
+    cluster.live(5 * DAY);
+    assert!(cluster.awaited("one").contains("without the cap"));
+    let (old, other) = (cluster.signer("one"), new_key());
+    cluster.world().host("one").disk.signing = Some(other);
+    cluster.init("one").unwrap();
+    cluster.live(35 * DAY);
+    assert_ne!(cluster.signer("one"), old);
 }

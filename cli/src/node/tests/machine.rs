@@ -45,6 +45,7 @@ impl Cluster {
         let observed = node.look();
         let state = enrol::begin(settings(name), found, &observed, clock, observed.own.is_err())?;
         self.world().host(name).has_timer = true;
+        state.installed.iter().try_for_each(|setup| node.write_key_files(setup))?;
         node.save(&state)?;
         self.rotate(name).map(drop)
     }
@@ -61,7 +62,7 @@ impl Cluster {
         let steps = order(&mut state, &node.look())?;
         node.save(&state)?;
         steps.iter().try_for_each(|step| node.apply(step).now_or_never().unwrap())?;
-        self.rotate(name)
+        self.run(name, None, Pace::AnyTime)
     }
 
     pub(super) fn rotate(&self, name: &str) -> Result<Report> {
@@ -70,10 +71,13 @@ impl Cluster {
 
     /// The run is killed in place of its write of that number.
     pub(super) fn rotate_until(&self, name: &str, writes: Option<usize>) -> Result<Report> {
+        self.run(name, writes, Pace::Routine)
+    }
+
+    fn run(&self, name: &str, writes: Option<usize>, pace: Pace) -> Result<Report> {
         let mut state = self.world().host(name).disk.state.clone().unwrap();
         self.world().host(name).is_running_keywell = true;
-        let report =
-            run(&self.node(name, writes), &mut state, Pace::Routine).now_or_never().unwrap();
+        let report = run(&self.node(name, writes), &mut state, pace).now_or_never().unwrap();
         self.world().host(name).is_running_keywell = false;
         report
     }
@@ -252,7 +256,7 @@ impl Machine for Node<'_> {
                 Step::HandBack(key) => {
                     drop(world.stack.others.insert(USUAL_SOURCE.to_owned(), key))
                 }
-                Step::ForgetHost(name) => drop(world.hosts.remove(&name)),
+                Step::ForgetHost(name) => world.host(&name).signers.clear(),
                 Step::Unenrol => {
                     let host = world.host(self.name);
                     (host.disk, host.has_timer) =

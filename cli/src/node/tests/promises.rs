@@ -135,6 +135,8 @@ fn rotation_waits_for_aws_a_peer_and_a_timer_and_the_due_date_passes() {
 fn at_the_switch(seed: u64) -> Cluster {
     let cluster = Cluster::moved_in(seed);
     cluster.world().pass(PERIOD);
+    // A reboot before its next run would lose that time.
+    cluster.world().host("one").disk.state.as_mut().unwrap().hurry();
     cluster
 }
 
