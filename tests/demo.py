@@ -26,8 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stay", action="store_true", help="keep running until Ctrl-C")
     stay = parser.parse_args().stay
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, leave)
+    unwind_on_signals()
 
     step("1. Deploy template.yaml into an AWS emulator on loopback, with IAM enforced")
     with (
@@ -132,6 +131,11 @@ def keywell(stack: Stack, shown: str, *more: str, stdin: str = "", quiet: bool =
 
 def step(title: str) -> None:
     print(f"\n{title}", flush=True)
+
+
+def unwind_on_signals() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, leave)
 
 
 def leave(number: int, _: object) -> None:

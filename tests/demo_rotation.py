@@ -1,12 +1,11 @@
 """Three real API servers move off sa.key and rotate, while workloads use their tokens."""
 
-import signal
 import sys
 import tempfile
 import textwrap
 from pathlib import Path
 
-from demo import leave, step
+from demo import step, unwind_on_signals
 from harness.cloud import Cloud
 from harness.control_plane import DAY, PERIOD, ControlPlane
 from harness.distributions import PKI
@@ -16,8 +15,7 @@ from harness.tools import MissingToolError
 
 
 def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, leave)
+    unwind_on_signals()
     step("1. Start an AWS emulator with the stack, Vault, and three API servers on one etcd")
     with (
         tempfile.TemporaryDirectory(prefix="keywell-demo-") as scratch,

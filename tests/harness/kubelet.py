@@ -16,7 +16,7 @@ import yaml
 from harness.cloud import Cloud
 from harness.containerd import SOCKET, Containerd
 from harness.kubeadm import API_VERSION
-from harness.servers import Server
+from harness.servers import KubernetesApi
 from harness.tools import MissingToolError, environment, find, run
 from harness.waiting import until
 
@@ -30,7 +30,7 @@ FOLDERS = (
 )
 
 
-class KubeletNode(Server):
+class KubeletNode(KubernetesApi):
     """A control plane node at kubeadm's real paths, one at a time, under `tests/isolated.sh`.
 
     etcd is a plain process: the packaged one is too old for kubeadm's manifest.
@@ -49,21 +49,6 @@ class KubeletNode(Server):
         self.env = {"KUBECONFIG": str(self.kubeconfig)}
         # A kept connection could lead to a server that is stopping.
         self._http.headers["Connection"] = "close"
-
-    def request(self, method: str, path: str, **options: Any) -> requests.Response:
-        """Call the API as an administrator."""
-        return self._http.request(method, self.url + path, timeout=60, **options)
-
-    def token(self, service_account: str, *audiences: str) -> str:
-        """A token of `namespace/name`, which is created if need be."""
-        namespace, name = service_account.split("/")
-        accounts = f"/api/v1/namespaces/{namespace}/serviceaccounts"
-        self.request("POST", "/api/v1/namespaces", json={"metadata": {"name": namespace}})
-        self.request("POST", accounts, json={"metadata": {"name": name}})
-        spec = {"audiences": audiences, "expirationSeconds": 3600}
-        reply = self.request("POST", f"{accounts}/{name}/token", json={"spec": spec})
-        reply.raise_for_status()
-        return str(reply.json()["status"]["token"])
 
     def accepts(self, token: str) -> bool:
         """Ask by a TokenReview: with `request`, the client certificate would win over a token."""

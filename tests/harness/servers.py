@@ -67,7 +67,26 @@ class Server:
         return url
 
 
-class Cluster(Server):
+class KubernetesApi(Server):
+    url: str
+
+    def request(self, method: str, path: str, **options: Any) -> requests.Response:
+        """Call the API as an administrator."""
+        return self._http.request(method, self.url + path, timeout=60, **options)
+
+    def token(self, service_account: str, *audiences: str) -> str:
+        """A token of `namespace/name`, which is created if need be."""
+        namespace, name = service_account.split("/")
+        accounts = f"/api/v1/namespaces/{namespace}/serviceaccounts"
+        self.request("POST", "/api/v1/namespaces", json={"metadata": {"name": namespace}})
+        self.request("POST", accounts, json={"metadata": {"name": name}})
+        spec = {"audiences": audiences, "expirationSeconds": 3600}
+        reply = self.request("POST", f"{accounts}/{name}/token", json={"spec": spec})
+        reply.raise_for_status()
+        return str(reply.json()["status"]["token"])
+
+
+class Cluster(KubernetesApi):
     """kube-apiserver and etcd. `kubeconfig` has one context, named `context`.
 
     `flags` are added to the API server's own. Any issuer flags among them replace `issuer`'s.
@@ -100,10 +119,6 @@ class Cluster(Server):
         self.flags = self.flags if flags is None else flags
         self._start_api(accept)
 
-    def request(self, method: str, path: str, **options: Any) -> requests.Response:
-        """Call the API as an administrator."""
-        return self._http.request(method, self.url + path, timeout=60, **options)
-
     def kubectl(
         self, *arguments: str | Path, input: str = "", code: int | None = 0
     ) -> subprocess.CompletedProcess[str]:
@@ -113,17 +128,6 @@ class Cluster(Server):
 
     def jwks(self) -> bytes:
         return self.request("GET", "/openid/v1/jwks").content
-
-    def token(self, service_account: str, *audiences: str) -> str:
-        """A token of `namespace/name`, which is created if need be."""
-        namespace, name = service_account.split("/")
-        accounts = f"/api/v1/namespaces/{namespace}/serviceaccounts"
-        self.request("POST", "/api/v1/namespaces", json={"metadata": {"name": namespace}})
-        self.request("POST", accounts, json={"metadata": {"name": name}})
-        spec = {"audiences": audiences, "expirationSeconds": 3600}
-        reply = self.request("POST", f"{accounts}/{name}/token", json={"spec": spec})
-        reply.raise_for_status()
-        return str(reply.json()["status"]["token"])
 
     def key_source(self) -> dict[str, str]:
         """The connection for `keys.source: url`, as a service account with no role of its own."""
