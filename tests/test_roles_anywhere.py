@@ -147,7 +147,9 @@ def test_a_node_keeps_its_own_source_and_no_more(cloud, stack, sign_in, key):
 
     for arn in others(stack):
         where = dict(zip(("Bucket", "Key"), arn.split("/", 1), strict=True))
-        for call in (aws.s3.put_object, aws.s3.get_object, aws.s3.delete_object):
+        # Anyone may read the public bucket, once the stack has an issuer.
+        reads = [aws.s3.get_object] if where["Bucket"] == bucket else []
+        for call in (aws.s3.put_object, aws.s3.delete_object, *reads):
             assert error_code(call, **where) == "AccessDenied", (call, arn)
     assert error_code(aws.s3.put_object, Bucket=bucket, Key=status) == "AccessDenied"
     assert error_code(aws.cloudformation.describe_stacks, StackName="other") == "AccessDenied"
