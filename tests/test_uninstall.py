@@ -71,6 +71,7 @@ def secrets_key(stack):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1200)
 def test_uninstall_removes_everything_in_spite_of_interruptions(
     cloud, script, tailscale, issuer, key
 ):
