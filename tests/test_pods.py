@@ -21,10 +21,26 @@ FLAGS = [
 ROLE, AUDIENCE, SKIP = (
     f"eks.amazonaws.com/{name}" for name in ("role-arn", "audience", "skip-containers")
 )
+CLIENT, TENANT, AZURE_SKIP = (
+    f"azure.workload.identity/{name}" for name in ("client-id", "tenant-id", "skip-containers")
+)
+GOOGLE, SKIP_ALL = "keywell/google-credential-file", "keywell/skip-containers"
 ARN, FILE, SESSION = "AWS_ROLE_ARN", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_ROLE_SESSION_NAME"
 VOLUME, FOLDER = "aws-iam-token", "/var/run/secrets/eks.amazonaws.com/serviceaccount"
 TOKEN = f"{FOLDER}/token"
 MOUNT = {"name": VOLUME, "mountPath": FOLDER, "readOnly": True}
+AZURE_FILE, GOOGLE_FILE = "AZURE_FEDERATED_TOKEN_FILE", "GOOGLE_APPLICATION_CREDENTIALS"
+AZURE_VOLUME, AZURE_FOLDER = "azure-identity-token", "/var/run/secrets/azure/tokens"
+GOOGLE_VOLUME, GOOGLE_FOLDER = "keywell-google", "/var/run/secrets/keywell/google"
+PROVIDER = "//iam.googleapis.com/projects/1/locations/global/workloadIdentityPools/p/providers/x"
+CREDENTIALS = json.dumps({"audience": PROVIDER, "note": "$(HOME) ~/"}, separators=(",", ":"))
+# By cloud: the variables' prefix, the one that names the file, and the volume.
+CLOUDS = {
+    "aws": ("AWS_", FILE, VOLUME),
+    "entra": ("AZURE_", AZURE_FILE, AZURE_VOLUME),
+    "google": ("GOOGLE_", GOOGLE_FILE, GOOGLE_VOLUME),
+}
+ALL = set(CLOUDS)
 PODS = "/api/v1/namespaces/default/pods"
 ACCOUNTS = "/api/v1/namespaces/default/serviceaccounts"
 
@@ -79,6 +95,11 @@ def home(server, roles, snippet):
         "blank": {ROLE: " "},
         "default": {ROLE: "default's", AUDIENCE: ""},
         "awkward": {ROLE: 'role/$(HOME)"$', AUDIENCE: '$(HOME)"'},
+        "all": {ROLE: "role", CLIENT: "client", TENANT: "tenant", GOOGLE: CREDENTIALS},
+        "entra": {CLIENT: " $(HOME) ", TENANT: "tenant", "keywell/entra-audience": "api://china"},
+        "google": {GOOGLE: json.dumps(json.loads(CREDENTIALS), indent=2)},
+        "halves": {ROLE: "role", CLIENT: "client", GOOGLE: CREDENTIALS.replace("iam.", "")},
+        "no-client": {CLIENT: " ", TENANT: "tenant", GOOGLE: CREDENTIALS},
         "web": {ROLE: roles["web"]},
     }
     for name, annotations in accounts.items():
@@ -118,10 +139,19 @@ def variables(pod, index=0, kind="containers"):
     }
 
 
-def projection(pod):
-    [volume] = [volume for volume in pod["spec"]["volumes"] if volume["name"] == VOLUME]
-    [source] = volume["projected"]["sources"]
-    return source["serviceAccountToken"]
+def projection(pod, name=VOLUME):
+    [volume] = [volume for volume in pod["spec"]["volumes"] if volume["name"] == name]
+    sources = volume["projected"]["sources"]
+    [token] = [source["serviceAccountToken"] for source in sources if "downwardAPI" not in source]
+    return token
+
+
+def clouds(pod, index=0, kind="containers"):
+    """Those that a container has both the variable and the mount of."""
+    env = variables(pod, index, kind)
+    mounts = {mount["name"] for mount in pod["spec"][kind][index].get("volumeMounts", [])}
+    assert all((file in env) == (volume in mounts) for _, file, volume in CLOUDS.values())
+    return {cloud for cloud, (_, file, _) in CLOUDS.items() if file in env}
 
 
 def is_served(server, account):
@@ -218,10 +248,10 @@ def test_a_large_and_untidy_pod_is_served(home):
     secret = {"name": "S", "valueFrom": {"secretKeyRef": {"name": "s", "key": "k"}}}
     env = [secret, *({"name": f"V{number // 2}", "value": str(number)} for number in range(100))]
     untidy = {"env": env, "ports": [{"containerPort": 80}] * 2}
-    pod = admit(home, *(container(f"c{number}") | untidy for number in range(50)))
-    for served in pod["spec"]["containers"]:
+    pod = admit(home, *(container(f"c{number}") | untidy for number in range(50)), account="all")
+    for index, served in enumerate(pod["spec"]["containers"]):
         assert served["env"][: len(env)] == env
-        assert served["volumeMounts"] == [MOUNT]
+        assert clouds(pod, index) == ALL
 
 
 @pytest.mark.parametrize(
@@ -273,15 +303,117 @@ def test_a_pod_that_the_webhook_handled_is_not_doubled(home):
     assert [each["volumeMounts"] for each in pod["spec"]["containers"]] == [[MOUNT], [MOUNT]]
 
 
+def test_entra_and_google_get_their_tokens_and_variables(home):
+    pod = admit(home, account="entra")
+    assert variables(pod) == {
+        "AZURE_CLIENT_ID": "$$(HOME)",
+        "AZURE_TENANT_ID": "tenant",
+        AZURE_FILE: f"{AZURE_FOLDER}/azure-identity-token",
+        "AZURE_AUTHORITY_HOST": "https://login.microsoftonline.com/",
+    }
+    assert projection(pod, AZURE_VOLUME)["audience"] == "api://china"
+    assert "annotations" not in pod["metadata"]
+
+    pod = admit(home, account="google")
+    assert variables(pod) == {GOOGLE_FILE: f"{GOOGLE_FOLDER}/credentials.json"}
+    assert projection(pod, GOOGLE_VOLUME)["audience"] == f"https:{PROVIDER}"
+
+    own = {"AZURE_AUTHORITY_HOST": "mine", "AZURE_CLIENT_ID": "mine"}
+    metadata = {"name": "pod", "annotations": {GOOGLE: "stale", "other": "kept"}}
+    pod = admit(home, container(env=own), account="all", metadata=metadata)
+    assert clouds(pod) == ALL
+    assert own.items() <= variables(pod).items()
+    assert len(pod["spec"]["containers"][0]["env"]) == len(variables(pod))
+    assert pod["metadata"]["annotations"] == {GOOGLE: CREDENTIALS, "other": "kept"}
+    assert projection(pod, AZURE_VOLUME)["audience"] == "api://AzureADTokenExchange"
+
+
+def test_each_cloud_has_its_own_skips(home):
+    skips = {SKIP: "a,both", AZURE_SKIP: "b ; both;a,c", SKIP_ALL: "none , setup"}
+    pod = admit(
+        home,
+        *map(container, ("a", "b", "c", "both", "none")),
+        initContainers=[container("setup"), container("wait")],
+        account="all",
+        metadata={"name": "pod", "annotations": skips},
+    )
+    served = [ALL - {"aws"}, ALL - {"entra"}, ALL, {"google"}, set()]
+    assert [clouds(pod, index) for index in range(5)] == served
+    assert [clouds(pod, index, "initContainers") for index in range(2)] == [set(), ALL]
+
+
+def test_an_account_that_says_too_little_loses_only_that_cloud(home):
+    assert clouds(admit(home, account="halves")) == {"aws"}
+    assert clouds(admit(home, account="no-client")) == {"google"}
+
+
+@pytest.mark.parametrize(
+    ("lost", "own", "volume"),
+    [
+        ("aws", container(env={FILE: "/mine"}), None),
+        ("aws", container(), {"name": VOLUME}),
+        ("entra", container(env={AZURE_FILE: "/mine"}), None),
+        ("entra", container() | {"env": [{"name": "AZURE_TENANT_ID"}]}, None),
+        ("entra", container(volumeMounts=[{"name": "data", "mountPath": AZURE_FOLDER}]), None),
+        ("entra", container(), {"name": AZURE_VOLUME}),
+        ("google", container(env={GOOGLE_FILE: "/mine"}), None),
+        ("google", container(volumeMounts=[{"name": "data", "mountPath": GOOGLE_FOLDER}]), None),
+        (
+            "google",
+            container(),
+            {
+                "name": GOOGLE_VOLUME,
+                "projected": {"sources": [{"serviceAccountToken": {"path": "token"}}]},
+            },
+        ),
+    ],
+)
+def test_what_is_in_one_clouds_way_leaves_the_others(home, lost, own, volume):
+    volumes = [volume or {"name": "data"}]
+    pod = admit(home, own, volumes=volumes, account="all")
+    [app], prefix = pod["spec"]["containers"], CLOUDS[lost][0]
+    assert [item for item in app["env"] if item["name"].startswith(prefix)] == own.get("env", [])
+    others = [CLOUDS[cloud] for cloud in sorted(ALL - {lost})]
+    assert all(file in variables(pod) for _, file, _ in others)
+    names = [name for _, _, name in others]
+    assert [each["name"] for each in pod["spec"]["volumes"][1:]] == names
+    assert [each["name"] for each in app["volumeMounts"] if each["name"] != "data"] == names
+    assert ("annotations" in pod["metadata"]) == (lost != "google")
+
+
+def test_a_pod_with_no_room_for_googles_annotation_still_starts(home):
+    room = 256 * 1024 - len(f"big{GOOGLE}{CREDENTIALS}")
+    for size, served in ((room, ALL), (room + 1, ALL - {"google"})):
+        # The limit is in bytes.
+        metadata = {"name": "pod", "annotations": {"big": "é" * 100 + "x" * (size - 200)}}
+        assert clouds(admit(home, account="all", metadata=metadata)) == served
+
+
+def test_a_pod_that_azures_webhook_handled_is_not_doubled(home):
+    token = {"audience": "theirs", "expirationSeconds": 7200, "path": "azure-identity-token"}
+    volumes = [{"name": AZURE_VOLUME, "projected": {"sources": [{"serviceAccountToken": token}]}}]
+    mount = {"name": AZURE_VOLUME, "mountPath": AZURE_FOLDER, "readOnly": True}
+    env = {"AZURE_CLIENT_ID": "theirs", "AZURE_TENANT_ID": "theirs"}
+    env[AZURE_FILE] = f"{AZURE_FOLDER}/{token['path']}"
+    handled = container(env=env, volumeMounts=[mount])
+    pod = admit(home, handled, container("late"), volumes=volumes, account="entra")
+    assert (projection(pod, AZURE_VOLUME), variables(pod)) == (token, env)
+    assert [each["volumeMounts"] for each in pod["spec"]["containers"]] == [[mount], [mount]]
+
+
 def test_twice_is_the_same_as_once(home, snippet):
     text = snippet().stdout
     assert next(yaml.safe_load_all(text))["spec"]["failurePolicy"] == "Ignore"
     home.kubectl("diff", "-f", "-", input=text)
-    once = admit(home)["spec"]
-    assert admit(home, **once)["spec"] == once
+    first = admit(home, account="all")
+    once, annotations = first["spec"], first["metadata"]["annotations"]
+    # A copy of a pod may come with its annotations or without.
+    for kept in (annotations, None):
+        again = admit(home, metadata={"name": "pod", "annotations": kept}, **once)
+        assert (again["spec"], again["metadata"]["annotations"]) == (once, annotations)
 
     def with_sidecar():
-        pod = admit(home, metadata={"name": "pod", "labels": {"sidecar": "wanted"}})
+        pod = admit(home, account="all", metadata={"name": "pod", "labels": {"sidecar": "wanted"}})
         return pod["spec"] if len(pod["spec"]["containers"]) == 2 else None
 
     home.kubectl("apply", "-f", "-", input=SIDECAR)
