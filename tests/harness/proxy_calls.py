@@ -28,11 +28,29 @@ _ISSUER = re.compile(
     r"/([a-z0-9-]+)(?:/|\.json)"
 )
 _IDS = [
+    (re.compile(r"^/(api/v2|api|v1)(?=/)"), ""),
     (re.compile(r"/keys/[^/]+"), "/keys/{id}"),
     (re.compile(r"/\d+(?=/|$)"), "/{id}"),
     (re.compile(r"/auth/(?!token/)[^/]+"), "/auth/{mount}"),
     (re.compile(r"/role/[^/]+"), "/role/{name}"),
 ]
+_CLOUD_IDS = {
+    "google": [
+        (re.compile(r"^.*?/v1(/projects/[^/]+(/locations/global)?)?(?=/)"), ""),
+        (re.compile(r"/(workloadIdentityPools|providers|serviceAccounts)/[^/:]+"), r"/\1/{id}"),
+        (re.compile(r"/operations/[^/]+"), "/operations/{id}"),
+    ],
+    "entra": [
+        (re.compile(r"^.*?(/v1\.0(?=/)|(?=/oauth2/))"), ""),
+        (re.compile(r"^.*/userAssignedIdentities/[^/]+", re.IGNORECASE), "/identities/{id}"),
+        (re.compile(r"(/federatedIdentityCredentials)/[^/]+", re.IGNORECASE), r"\1/{name}"),
+        (re.compile(r"\(appId='[^']*'\)"), "/{id}"),
+        (re.compile(r"\(name='[^']*'\)"), "/{name}"),
+    ],
+}
+_HARMLESS = re.compile(
+    r"^/oauth2?/|/login$|/validate$|-self$|^/token$|:(getIamPolicy|generateAccessToken)$"
+)
 _BUCKET_RESOURCES = {
     "policy": "BucketPolicy",
     "policyStatus": "BucketPolicyStatus",
@@ -89,12 +107,11 @@ def aws_call(request: Request) -> Call:
 
 def party_call(service: str, request: Request) -> Call:
     """Describes a request to a relying party. Logging in changes nothing, so it is a read."""
-    route = re.sub(r"^/(api/v2|api|v1)(?=/)", "", request.path)
-    for pattern, placeholder in _IDS:
+    route = request.path
+    for pattern, placeholder in _CLOUD_IDS.get(service, _IDS):
         route = pattern.sub(placeholder, route)
     method = "LIST" if request.query.get("list") == "true" else request.method
-    harmless = re.search(r"^/oauth/|/login$|/validate$|-self$", route)
-    write = method not in ("GET", "HEAD", "LIST") and not harmless
+    write = method not in ("GET", "HEAD", "LIST") and not _HARMLESS.search(route)
     return Call(service, f"{method} {route}", request.path, write, request)
 
 

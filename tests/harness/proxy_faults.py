@@ -20,6 +20,15 @@ Effect = Callable[[Call, Send], Response | None]
 
 _HOLD_LIMIT = 300
 _CODES = {400: "ValidationError", 403: "AccessDenied", 500: "InternalError"}
+_GOOGLE_CODES = {
+    400: "INVALID_ARGUMENT",
+    401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    409: "ABORTED",
+    429: "RESOURCE_EXHAUSTED",
+    500: "INTERNAL",
+}
 
 
 class Match(TypedDict, total=False):
@@ -85,6 +94,8 @@ class Fault:
 
 def error(call: Call, status: int, code: str | None = None, message: str = "injected") -> Response:
     """An error in the form that the call's service uses."""
+    if call.service in ("google", "entra"):
+        return Response.of(_cloud_error(call, status, code, message), status)
     code = code or _CODES.get(status, "ServiceUnavailable")
     details = f"<Code>{code}</Code><Message>{message}</Message>"
     match call.service:
@@ -104,6 +115,16 @@ def error(call: Call, status: int, code: str | None = None, message: str = "inje
     code = "AccessDeniedException" if code == "AccessDenied" else code
     body = json.dumps({"__type": code, "message": message}).encode()
     return Response(status, body, {"content-type": "application/x-amz-json-1.1"})
+
+
+def _cloud_error(call: Call, status: int, code: str | None, message: str) -> dict[str, Any]:
+    if call.operation.endswith("/token"):
+        usual = "temporarily_unavailable" if status == 429 or status >= 500 else "invalid_request"
+        return {"error": code or usual, "error_description": message}
+    if call.service == "google":
+        code = code or _GOOGLE_CODES.get(status, "UNAVAILABLE")
+        return {"error": {"code": status, "message": message, "status": code}}
+    return {"error": {"code": code or _CODES.get(status, "ServiceUnavailable"), "message": message}}
 
 
 def throttled(call: Call, retry_after: int | None) -> Response:
