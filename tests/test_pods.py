@@ -11,13 +11,9 @@ import yaml
 from harness.aws import ACCOUNT, REGION
 from harness.servers import Cluster
 from harness.waiting import until
-from harness.workload import whoami
+from harness.workload import POLICY_FLAGS, whoami
 
 ISSUER = "pods"
-FLAGS = [
-    "--feature-gates=MutatingAdmissionPolicy=true",
-    "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
-]
 ROLE, AUDIENCE, SKIP = (
     f"eks.amazonaws.com/{name}" for name in ("role-arn", "audience", "skip-containers")
 )
@@ -68,7 +64,7 @@ spec: {policyName: sidecar}
 
 @pytest.fixture(scope="module")
 def server(cloud, stack):
-    with Cluster(cloud, stack.url(ISSUER), flags=FLAGS) as server:
+    with Cluster(cloud, stack.url(ISSUER), flags=POLICY_FLAGS) as server:
         yield server
 
 
@@ -434,11 +430,11 @@ def test_a_selector_picks_accounts_by_label(home, snippet):
 def test_the_version_is_one_that_the_cluster_serves(snippet, server, cluster):
     text = snippet("--context", server.context, env=server.env).stdout
     assert text == snippet().stdout
-    assert all(flag in text for flag in FLAGS)
+    assert all(flag in text for flag in POLICY_FLAGS)
 
     refusal = snippet("--context", cluster.context, env=cluster.env, code=None)
     assert (bool(refusal.returncode), refusal.stdout) == (True, "")
-    assert all(flag in refusal.stderr for flag in FLAGS)
+    assert all(flag in refusal.stderr for flag in POLICY_FLAGS)
 
     forced = yaml.safe_load_all(snippet("--api-version", "v1").stdout)
     assert [each["apiVersion"] for each in forced] == ["admissionregistration.k8s.io/v1"] * 2

@@ -20,6 +20,12 @@ from harness.stack import Stack
 from harness.tokens import Key
 from harness.tools import run
 
+# What an API server needs to run the pods' admission policy.
+POLICY_FLAGS = [
+    "--feature-gates=MutatingAdmissionPolicy=true",
+    "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
+]
+
 _WHOAMI = """
 import os, boto3, botocore.session
 session = botocore.session.Session()
@@ -27,6 +33,28 @@ for file in ("config_file", "credentials_file"):  # A pod has no ~/.aws.
     session.set_config_variable(file, os.devnull)
 print(boto3.Session(botocore_session=session).client("sts").get_caller_identity()["Arn"])
 """
+# These SDKs have public hosts built in, which a slip in a container's variables would lead to.
+_LOOPBACK_ONLY = """
+import os, sys
+def check(event, arguments):
+    if event == "socket.getaddrinfo" and arguments[0] != "127.0.0.1":
+        raise SystemExit(f"{arguments[0]} is not loopback")
+sys.addaudithook(check)
+"""
+_ACCESS_TOKENS = {
+    "google": """
+from google.auth import identity_pool
+from google.auth.transport.requests import Request
+file = os.environ["GOOGLE_APPLICATION_CREDENTIALS"]
+credentials = identity_pool.Credentials.from_file(file, scopes=sys.argv[1:])
+credentials.refresh(Request())
+print(credentials.token)
+""",
+    "entra": """
+from azure.identity import WorkloadIdentityCredential
+print(WorkloadIdentityCredential().get_token(*sys.argv[1:]).token)
+""",
+}
 
 
 @dataclass
@@ -76,12 +104,15 @@ class Workload:
 
 
 class Pod:
-    """A pod that a real API server took, as a kubelet would set it up. Volumes are folders."""
+    """A pod that a real API server took, as a kubelet would set it up. Volumes are folders.
 
-    def __init__(self, cluster: Cluster, text: str, directory: Path) -> None:
-        create = ("create", "--dry-run=server", "--output=json", "--filename=-")
-        pod = json.loads(cluster.kubectl(*create, input=text).stdout)
-        self.spec, self._directory = pod["spec"], directory
+    The API server stores it only with `keep`.
+    """
+
+    def __init__(self, cluster: Cluster, text: str, directory: Path, keep: bool = False) -> None:
+        create = ("create", f"--dry-run={'none' if keep else 'server'}", "--output=json")
+        pod = json.loads(cluster.kubectl(*create, "--filename=-", input=text).stdout)
+        self.spec, self._metadata, self._directory = pod["spec"], pod["metadata"], directory
         account = f"{pod['metadata']['namespace']}/{self.spec['serviceAccountName']}"
         for volume in self.spec["volumes"]:
             (folder := directory / volume["name"]).mkdir()
@@ -89,6 +120,11 @@ class Pod:
                 if "audience" in (wanted := source.get("serviceAccountToken", {})):
                     token = cluster.token(account, wanted["audience"])
                     (folder / wanted["path"]).write_text(token)
+                for item in source.get("downwardAPI", {}).get("items", []):
+                    content = self._field(item)
+                    for container in self.spec["containers"]:
+                        content = self._relocate(container, content)
+                    (folder / item["path"]).write_text(content)
 
     def words(self, container: Mapping[str, Any]) -> list[str]:
         """The container's `command` and `args`."""
@@ -96,13 +132,24 @@ class Pod:
         return [self._resolve(container, word) for word in words]
 
     def env(self, container: Mapping[str, Any]) -> dict[str, str]:
-        listed = container.get("env", [])
-        return {item["name"]: self._resolve(container, item["value"]) for item in listed}
+        return {
+            item["name"]: self._field(item["valueFrom"])
+            if "valueFrom" in item
+            else self._resolve(container, item["value"])
+            for item in container.get("env", [])
+        }
+
+    def _field(self, source: Mapping[str, Any]) -> str:
+        path = source["fieldRef"]["fieldPath"].removeprefix("metadata.")
+        field, _, key = path.removesuffix("']").partition("['")
+        return str(self._metadata[field][key] if key else self._metadata[field])
 
     def _resolve(self, container: Mapping[str, Any], text: str) -> str:
         """A reference to a variable comes out empty, so that one left unescaped shows."""
-        text = re.sub(r"\$(\$)|\$\(\w+\)", r"\1", text)
-        for mount in container["volumeMounts"]:
+        return self._relocate(container, re.sub(r"\$(\$)|\$\(\w+\)", r"\1", text))
+
+    def _relocate(self, container: Mapping[str, Any], text: str) -> str:
+        for mount in container.get("volumeMounts", []):
             text = text.replace(f"{mount['mountPath']}/", f"{self._directory / mount['name']}/")
         return text
 
@@ -112,6 +159,13 @@ def whoami(cloud: Cloud, env: Mapping[str, str]) -> str:
     local = ("AWS_ENDPOINT_URL", "AWS_CA_BUNDLE", "AWS_EC2_METADATA_DISABLED")
     env = {**env, **{name: cloud.env[name] for name in local}}
     return run([sys.executable, "-c", _WHOAMI], env, "", 0, timeout=120).stdout.strip()
+
+
+def access_token(cloud: Cloud, party: str, env: Mapping[str, str], scope: str) -> str:
+    """What google-auth or azure-identity gets, with a container's variables and the test's CA."""
+    command = [sys.executable, "-c", _LOOPBACK_ONLY + _ACCESS_TOKENS[party], scope]
+    env = {**env, "REQUESTS_CA_BUNDLE": str(cloud.authority.path)}
+    return run(command, env, "", 0, timeout=120).stdout.strip()
 
 
 def reads_s3(session: Clients | None) -> bool:

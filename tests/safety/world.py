@@ -1,14 +1,18 @@
-"""A stack with all four parties, and a view of everything that an issuer has at them."""
+"""A stack with its parties, and a view of everything that an issuer has at them."""
 
 from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
+from unittest.mock import patch
 
+from fakes.entra import Entra
+from fakes.google import Google
 from fakes.grafana import Grafana
 from fakes.tailscale import Tailscale
 from harness.aws import ACCOUNT, REGION, Clients, error_code
@@ -22,6 +26,8 @@ Json = dict[str, Any]
 Deploy = Callable[..., "World"]
 
 PARTIES = ("tailscale", "aws", "vault", "grafana")
+# These run only within `clouds`.
+CLOUDS = ("google", "entra")
 READ_S3 = "arn:aws:iam::aws:policy/AmazonS3ReadOnlyAccess"
 READ_SSM = "arn:aws:iam::aws:policy/AmazonSSMReadOnlyAccess"
 BLOCK_FLAGS = ("BlockPublicAcls", "IgnorePublicAcls", "BlockPublicPolicy", "RestrictPublicBuckets")
@@ -58,6 +64,23 @@ def parties(cloud: Cloud) -> Iterator[Deploy]:
         yield deploy
 
 
+@contextmanager
+def clouds(stack: Stack) -> Iterator[tuple[Google, Entra]]:
+    """Starts Google and Entra, and connects the stack. Its account federates meanwhile."""
+    proxy, authority = stack.cloud.proxy, stack.cloud.authority
+    register = proxy.federation.issuer, stack.outputs["RegisterRoleArn"]
+    with (
+        Google(authority) as google,
+        Entra(authority) as entra,
+        patch.object(proxy.federation, "enabled", True),
+    ):
+        proxy.watch(google)
+        proxy.watch(entra)
+        stack.connect("google", google.connection(*register))
+        stack.connect("entra", entra.connection(*register))
+        yield google, entra
+
+
 def identity(*parties: str, account: str = "apps/web", **settings: Json) -> Json:
     """An identity with a plain block for each party, extended by `settings`."""
     plain: dict[str, Json] = {
@@ -65,6 +88,8 @@ def identity(*parties: str, account: str = "apps/web", **settings: Json) -> Json
         "aws": {"policies": [READ_S3]},
         "vault": {"policies": ["read"]},
         "grafana": {"role": "Viewer"},
+        "google": {},
+        "entra": {},
     }
     blocks = {party: plain[party] | settings.get(party, {}) for party in (*parties, *settings)}
     return {"serviceAccount": account, **blocks}
@@ -313,6 +338,37 @@ class World:
             for key in ids
             if mine in kms.list_resource_tags(KeyId=key)["Tags"]
         }
+
+
+@dataclass(kw_only=True)
+class CloudWorld(World):
+    """With Google and Entra too."""
+
+    google: Google
+    entra: Entra
+
+    def trust(self, issuer: str) -> Json:
+        url = self.stack.url(issuer)
+        held = {"google": self.google.trust(url), "entra": self.entra.trust(url)}
+        return super().trust(issuer) | {party: found for party, found in held.items() if found}
+
+    def admitted_as(self, issuer: str, key: Key, name: str, account: str) -> dict[str, str]:
+        """Who a workload becomes at each cloud that lets it in, going by the parameters in SSM."""
+        url, outputs = self.stack.url(issuer), self.stack.parameters(f"{issuer}/identities/{name}")
+        admitted = {}
+        file, client = outputs.get("google/credential-file"), outputs.get("entra/client-id")
+        if file and self.google.admits(file, key.token(url, account, outputs["google/audience"])):
+            impersonated = re.search(r"/serviceAccounts/([^@]+)", file)
+            admitted["google"] = impersonated[1] if impersonated else "itself"
+        if client and self.entra.admits(client, key.token(url, account, outputs["entra/audience"])):
+            admitted["entra"] = self.entra.parent(client).name
+        return admitted
+
+    def skip_propagation(self, issuer: str) -> None:
+        """Stands in for the five minutes that an old object waits for its successor."""
+        key = f"state/registered/{issuer}.json"
+        record = (self.stack.read(key) or b"").decode()
+        self.put(key, re.sub(r'("worksFrom":\s*)"[^"]*"', r'\1"2020-01-01T00:00:00Z"', record))
 
 
 # Keeps a manifest from removing all of its objects, which would be held.
