@@ -19,6 +19,8 @@ VIEWER = "roles/iam.serviceAccountViewer"
 USER = "roles/iam.workloadIdentityUser"
 TOKEN_CREATOR = "roles/iam.serviceAccountTokenCreator"
 MODIFIED = "iam.googleapis.com/modifiedGrantsByRole"
+# What a custom role may include.
+GRANTABLE = [f"iam.serviceAccounts.{verb}" for verb in ("get", "getIamPolicy", "setIamPolicy")]
 
 # The permissions of each role, as a pattern.
 _ROLES = {
@@ -168,6 +170,8 @@ class Access:
 
     def create_role(self, project: Project, role_id: str, role: Json) -> Json:
         require(re.fullmatch(r"[\w.]{3,64}", role_id), f"The role ID '{role_id}' is not valid.")
+        for permission in role.get("includedPermissions", []):
+            require(permission in GRANTABLE, f"Permission {permission} is not valid.")
         name = f"projects/{project.id}/roles/{role_id}"
         if name in self.custom_roles:
             raise ApiError("ALREADY_EXISTS", f"A role named {role_id} already exists.")

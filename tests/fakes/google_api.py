@@ -102,6 +102,9 @@ def _body(service: str, method: Json, request: Request) -> Json:
             body = json.loads(request.body or "{}")
         except ValueError:
             raise ApiError("INVALID_ARGUMENT", "Invalid JSON payload received.") from None
+    if method["id"].endswith(".workloadIdentityPools.create"):
+        # Google's own gcloud sends this, though the document lacks it.
+        body.pop("enableMeshCaCompatibility", None)
     _check(service, method["request"], body, "body")
     return body
 

@@ -10,7 +10,7 @@ import time
 from datetime import UTC, datetime
 
 from fakes import google_sts as sts
-from fakes.google_access import Access, Caller
+from fakes.google_access import GRANTABLE, Access, Caller
 from fakes.google_api import ApiError, Call, Json, require
 from fakes.google_pools import Pools, pool_of
 
@@ -157,6 +157,8 @@ class Methods:
             case "cloudresourcemanager.projects.setIamPolicy", [parent]:
                 policy = access.project(caller, permission, parent).policy
                 return access.set_policy(policy, call.body)
+            case "iam.permissions.queryTestablePermissions", []:
+                return {"permissions": [{"name": name, "stage": "GA"} for name in GRANTABLE]}
             case "iam.projects.roles.create", [parent]:
                 project = access.project(caller, permission, parent)
                 return access.create_role(project, call.body["roleId"], call.body["role"])
