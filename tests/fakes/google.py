@@ -160,7 +160,7 @@ class Google(Server):
             stored, is_live = self.pools.stored, self.pools.is_live
             providers = [n for n in stored if stored[n].get("oidc", {}).get("issuerUri") == issuer]
             # A pool that has no provider yet is known only by its name.
-            named = rf".*/workloadIdentityPools/{re.escape(short)}-[^-/]+"
+            named = rf".*/workloadIdentityPools/kw-{re.escape(short)}-[^-/]+"
             pools = {*map(pool_of, providers), *(n for n in stored if re.fullmatch(named, n))}
             members = [
                 f"{email} {role} {member}"

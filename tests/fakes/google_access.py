@@ -155,7 +155,8 @@ class Access:
         require(request.get("policy") is not None, "A policy is required.")
         new = request["policy"]
         version, wanted = new.get("version") or 1, Policy(_grants(new))
-        if new.get("etag") and new["etag"] != policy.etag:
+        # An etag is bytes, which JSON may have in either alphabet of Base64.
+        if new.get("etag") and new["etag"].replace("-", "+").replace("_", "/") != policy.etag:
             message = "There were concurrent policy changes. Please retry the whole"
             raise ApiError("ABORTED", f"{message} read-modify-write with exponential backoff.")
         needed = max(wanted.version, policy.version if new.get("etag") else 1)
