@@ -19,11 +19,12 @@ from harness.evaluator import (
     tagged,
     use_key,
 )
-from harness.examples import EXAMPLES
+from harness.examples import EXAMPLES, clouds_example
 from harness.spoke import Spoke
 from harness.stack import Stack, condition
 from harness.tokens import Key
 from harness.tools import DEBUG, ROOT, TOOLS, environment, find, run
+from safety.world import clouds
 
 GITHUB = "https://token.actions.githubusercontent.com"
 
@@ -40,6 +41,12 @@ def lab(cloud, tailscale, grafana):
     stack.connect("grafana", grafana.connection())
     stack.apply({"name": "elsewhere"}, Key.rsa().jwks)
     return stack
+
+
+@pytest.fixture
+def other_clouds(lab):
+    with clouds(lab) as fakes:
+        yield fakes
 
 
 def serve_by_hand(stack, path, key):
@@ -65,6 +72,8 @@ def test_example_applies(request, cloud, lab, key, tmp_path, example):
     options = []
     if example == "vault":
         lab.connect("vault", request.getfixturevalue("vault").connection())
+    if example == "clouds":
+        path.write_text(clouds_example(*request.getfixturevalue("other_clouds")))
     if example == "accounts":
         Spoke(lab).deploy().connect("prod")
     if manifest.get("adopt"):

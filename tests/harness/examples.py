@@ -6,6 +6,8 @@ from typing import Any
 
 import yaml
 
+from fakes.entra import Entra
+from fakes.google import Google
 from fakes.issuer import Issuer
 from harness.aws import ACCOUNT, Clients
 from harness.stack import Stack
@@ -25,6 +27,14 @@ MAIN = "repo:example/infra:ref:refs/heads/main"
 def reference(issuer: str) -> dict[str, Any]:
     """examples/home.yaml under another name."""
     return {**yaml.safe_load((EXAMPLES / "home.yaml").read_text()), "name": issuer}
+
+
+def clouds_example(google: Google, entra: Entra) -> str:
+    """examples/clouds.yaml, once what it names exists. Entra chooses the client ID."""
+    text = (EXAMPLES / "clouds.yaml").read_text()
+    google.add_service_account("backup")
+    named = yaml.safe_load(text)["identities"]["backup"]["entra"]["application"]
+    return text.replace(named, entra.add_application("backup"))
 
 
 def git_checkout(stack: Stack, github: Issuer, directory: Path) -> Path:
