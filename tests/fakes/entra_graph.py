@@ -59,6 +59,10 @@ class Graph:
         match self._request.method, rest:
             case "GET", []:
                 return Response.of(self._selected(self._application(parent)))
+            case "PATCH", []:
+                self._require_owner(parent)
+                parent.name = body_of(self._request).get("displayName", parent.name)
+                return Response(204)
             case "GET", ["owners"]:
                 return self._list([{"id": owner} for owner in sorted(parent.owners)])
             case "POST", ["owners", "$ref"]:
