@@ -23,9 +23,10 @@ from fakes.server import Response
 from harness.proxy import Call, Match
 from harness.proxy_faults import Send
 from harness.stack import STAGES, FunctionError
+from harness.tokens import Key
 from harness.waiting import until
 from harness.workload import reads_s3
-from safety.world import DISCOVERY, KEY_SET, Json, World, complaints, key_states
+from safety.world import CLOUDS, DISCOVERY, KEY_SET, CloudWorld, Json, World, complaints, key_states
 
 # `fail` and `lose-all` last for the rest of the invocation, so they outlast its retries. With
 # `lose` the retry goes through, and meets the effect of its own first attempt.
@@ -35,6 +36,7 @@ _ROUNDS = 8
 _PARTIES = ("iam", "tailscale", "vault")
 _ALWAYS_ADDS = re.compile(r"Create|AddClientID|AttachRolePolicy|POST /tailnet/-/keys")
 _CLOSED = "keywell-suspended-"
+_NO_SUBJECT = 'assertion.sub.matches("^()$")'
 # A closed subject, a marker, and the cut-off of a role's sessions unless it denies them all.
 _OF_ONE_LIFE = re.compile(rf"(?<={_CLOSED})\w+|keywell-[0-9a-f]{{12}}|2\d\d\d-[\d-]+T[\d:.]+Z")
 
@@ -114,7 +116,11 @@ class Life:
         parameters = world.stack.parameters(issuer) | world.stack.parameters(renamed)
         states = key_states(status)
         assert world.served(issuer) == {k for k, state in states.items() if state != "revoked"}
-        client_ids = {value for name, value in parameters.items() if name.endswith("client-id")}
+        client_ids = {
+            value
+            for name, value in parameters.items()
+            if re.search(r"(?<!/entra/)client-id$", name)
+        }
         assert client_ids == {found["id"] for found in world.identities(issuer)}
         for name, value in parameters.items():
             is_token = name.endswith("/token") and "suspensions" not in status
@@ -135,8 +141,11 @@ class Life:
             outcome["stolen"] = [reads_s3(session), world.vault.is_live(token)]
         if status["lifecycle"] == "destroyed":
             outcome["claims"] = sum(world.stack.read(key) is not None for key in self._claims)
+        return self._general(outcome)
+
+    def _general(self, outcome: Json) -> Json:
         text = _OF_ONE_LIFE.sub("*", json.dumps(outcome))
-        return dict(json.loads(text.replace(issuer, "{issuer}")))
+        return dict(json.loads(text.replace(self.issuer, "{issuer}")))
 
     def _invoke(self, stage: str) -> list[FunctionError]:
         first, errors = len(self.calls), []
@@ -201,6 +210,49 @@ class Life:
         return f"{call.function} {call.service} {call.operation} {target}".strip()
 
 
+@dataclass
+class CloudLife(Life):
+    """One at Google and Entra. `workloads` has each identity's present service account."""
+
+    world: CloudWorld
+    key: Key = field(default_factory=Key.rsa)
+    workloads: dict[str, str] = field(default_factory=dict)
+    parents: dict[str, str] = field(default_factory=dict)
+
+    def parent(self, name: str, add: Callable[[str], str]) -> str:
+        """A managed identity or an application that no other life writes to."""
+        if name not in self.parents:
+            self.parents[name] = add(f"{self.issuer}-{name}")
+        return self.parents[name]
+
+    def outcome(self) -> Json:
+        world = self.world
+        admitted = {
+            name: found
+            for name, account in self.workloads.items()
+            if (found := world.admitted_as(self.issuer, self.key, name, account))
+        }
+        parents = self.parents.items()
+        holding = [name for name, it in parents for _ in world.entra.parent(it).credentials]
+        outcome = super().outcome() | {"admitted": admitted, "parents": sorted(holding)}
+        # Without their hashes, an identity's two attributes have one name, and either may show.
+        # The members tell their service accounts apart.
+        text = re.sub(r'(?<=,\\")ISSUER-\w+@', "*@", json.dumps(outcome))
+        return self._general(json.loads(text))
+
+    def _note(self, call: Call, send: Send) -> Response | None:
+        response = super()._note(call, send)
+        if response and response.status == 200 and call.operation == "GET /workloadIdentityPools":
+            # As with KMS keys: each of the other lives' pools would add to the pages.
+            own = re.compile(rf".*/workloadIdentityPools/kw-{self.issuer}-\w+")
+            stored = self.world.google.pools.stored.copy()
+            pools = [pool for name, pool in stored.items() if own.fullmatch(name)]
+            if call.request.query.get("showDeleted") != "true":
+                pools = [pool for pool in pools if pool["state"] == "ACTIVE"]
+            response.body = json.dumps({"workloadIdentityPools": pools}).encode()
+        return response
+
+
 def check_trust_follows_a_fetch(calls: Sequence[Call]) -> None:
     """Within one invocation, each call that adds trust comes after both documents were served."""
     for call in adding_trust(calls):
@@ -220,9 +272,16 @@ def adding_trust(calls: Sequence[Call]) -> Iterator[Call]:
     An update that only narrows is the same operation, and rightly waits for no fetch.
     """
     known: dict[str, set[str]] = {}
+    seen: set[str] = set()
     for call in calls:
         if call.service in _PARTIES and _ALWAYS_ADDS.match(call.operation):
             yield call
+        elif call.service in CLOUDS:
+            granted = _cloud_grants(call)
+            if call.write and (granted - seen or _opens_at_google(call)):
+                yield call
+            if call.status in (200, 201, 204):
+                seen |= granted
         elif (grants := _grants(call)) is not None:
             name = f"{call.target} {call.request.form.get('PolicyName', '')}"
             before = known.get(name, set())
@@ -254,6 +313,35 @@ def _grants(call: Call) -> set[str] | None:
             document = re.split(r"</?\w*PolicyDocument>", reply)[1]
             return _allowed(unquote(html.unescape(document)))
     return None
+
+
+def _opens_at_google(call: Call) -> bool:
+    """Whether a write makes a pool or a provider, brings it back or enables it."""
+    if "/workloadIdentityPools" not in call.operation:
+        return False
+    enables = "disabled" in call.request.query.get("updateMask", "")
+    return call.operation.startswith("POST") or (
+        enables and not call.request.json().get("disabled")
+    )
+
+
+def _cloud_grants(call: Call) -> set[str]:
+    """The attributes, members and credentials that a call reads or writes."""
+    reply = call.response.body if call.response and call.status == 200 else b""
+    body = json.loads((call.request.body if call.write else reply) or "{}")
+    place = re.split(
+        r":\w+IamPolicy|/federatedidentitycredentials", call.target.lower(), flags=re.I
+    )[0]
+    grants = set()
+    for each in body.get("workloadIdentityPoolProviders") or body.get("value") or [body]:
+        each = each.get("properties") or each.get("policy") or each
+        mapping = each.get("attributeMapping", {})
+        grants |= {f"{name} {test}" for name, test in mapping.items() if _NO_SUBJECT not in test}
+        for binding in each.get("bindings", []):
+            grants |= {f"{place} {binding['role']} {member}" for member in binding["members"]}
+        if not each.get("subject", _CLOSED).startswith(_CLOSED):
+            grants.add(f"{place} {each['subject']} {each.get('issuer')} {each.get('audiences')}")
+    return grants
 
 
 def _members(settings: Json) -> set[str]:

@@ -23,8 +23,27 @@ from harness.cloud import Cloud
 from harness.stack import condition
 from harness.tokens import Key, jwks
 from harness.workload import Workload
-from safety.matrix import MODES, Case, Life, Phase, adding_trust, check_trust_follows_a_fetch
-from safety.world import PARTIES, QUICK_KMS, READ_SSM, identity, key_states, manifest, parties
+from safety.matrix import (
+    MODES,
+    Case,
+    CloudLife,
+    Life,
+    Phase,
+    adding_trust,
+    check_trust_follows_a_fetch,
+)
+from safety.world import (
+    CLOUDS,
+    PARTIES,
+    QUICK_KMS,
+    READ_SSM,
+    CloudWorld,
+    clouds,
+    identity,
+    key_states,
+    manifest,
+    parties,
+)
 
 EVERYTHING = os.getenv("KEYWELL_FAULTS") == "all"
 ONLY = re.compile(os.getenv("KEYWELL_FAULTS_ONLY", ""))
@@ -129,8 +148,44 @@ def close_the_bucket(life):
     apply(life, {"web": identity("tailscale")})
 
 
+def at_clouds(life, namespace="apps", parent="old"):
+    """Between them, the two identities have each kind of object."""
+    google, entra = life.world.google, life.world.entra
+    life.workloads = {name: f"{namespace}/{name}" for name in ("web", "mail")}
+    web = identity(
+        account=life.workloads["web"],
+        google={"serviceAccount": google.add_service_account(f"{life.issuer}-{parent}")},
+        entra={"managedIdentity": life.parent(f"{parent}-identity", entra.add_managed_identity)},
+    )
+    application = {"application": life.parent(f"{parent}-app", entra.add_application)}
+    mail = identity("google", account=life.workloads["mail"], entra=application)
+    apply(life, {"web": web, "mail": mail})
+
+
+def join_clouds(life):
+    life.upload("keys/cluster", life.key.jwks)
+    at_clouds(life)
+
+
+def propagating(status):
+    return condition(status, "Registered")["message"].count("propagates at") == len(CLOUDS)
+
+
+def of_clouds(point):
+    """The calls to Google and Entra, and the writes of the record of what they hold."""
+    return point.shape.split()[1] in CLOUDS or (point.write and "/registered/" in point.shape)
+
+
 CREATE = Phase("create", create, pause=1.05)
 DESTROY = Phase("destroy", destroy, lambda status: status["lifecycle"] == "destroyed")
+JOIN = Phase("join", join_clouds)
+CHANGE = Phase("change", lambda life: at_clouds(life, "other"))
+MOVE = Phase("move", lambda life: at_clouds(life, "other", "new"), propagating)
+PROPAGATE = Phase("propagate", lambda life: life.world.skip_propagation(life.issuer))
+SUSPEND = Phase("suspend", lambda life: life.upload("suspend/drill", "a drill"), suspended)
+RESUME = Phase("resume", lambda life: life.upload("resume/drill"))
+LEAVE = Phase("leave", lambda life: life.upload("confirm", apply(life)))
+RETURN = Phase("return", at_clouds)
 
 
 @pytest.fixture(scope="module")
@@ -143,8 +198,14 @@ def world(tmp_path_factory):
             yield world
 
 
+@pytest.fixture(scope="module")
+def cloud_world(world):
+    with clouds(world.stack) as (google, entra):
+        yield CloudWorld(**vars(world), google=google, entra=entra)
+
+
 def new_life(world):
-    return Life(world, f"m{next(numbers):04}")
+    return (CloudLife if isinstance(world, CloudWorld) else Life)(world, f"m{next(numbers):04}")
 
 
 def record(world, phases, wanted=lambda point: True):
@@ -285,8 +346,7 @@ def test_expiring_the_last_key_source(world):
 
 @pytest.mark.slow
 def test_suspending_and_resuming_at_every_party(world):
-    resume = Phase("resume", lambda life: life.upload("resume/drill"))
-    phases = [Phase("serve", serve), Phase("suspend", suspend, suspended), resume]
+    phases = [Phase("serve", serve), Phase("suspend", suspend, suspended), RESUME]
     outcomes, cases = record(world, phases)
 
     _, stopped, resumed = outcomes
@@ -323,3 +383,59 @@ def test_opening_the_bucket(world):
     outcomes, cases = record(world, phases, lambda p: re.search("Policy|AccessBlock", p.shape))
     assert sum(case.point.write for case in cases[0]) >= 2 * 3 or ONLY.pattern
     replay(world, phases, outcomes, cases, at_once=1)
+
+
+def test_a_life_at_google_and_entra_and_which_of_its_writes_add_trust(cloud_world):
+    """With no fault: this is what the replays below are held to."""
+    life = new_life(cloud_world)
+    for phase, parent, holding, adds in [
+        (JOIN, "old", ["old"], True),
+        (CHANGE, "old", ["old"], True),
+        (MOVE, "new", ["new", "old"], True),
+        (PROPAGATE, "new", ["new"], False),
+        (SUSPEND, None, ["new"], False),
+        (RESUME, "new", ["new"], True),
+        (LEAVE, None, [], False),
+        (RETURN, "old", ["old"], True),
+        (DESTROY, None, [], False),
+    ]:
+        life.run(phase)
+        written = [call for call in life.calls if call.write and call.service in CLOUDS]
+        assert {call.service for call in written} == set(CLOUDS), phase.name
+        assert list(adding_trust(life.calls)) == (written if adds else []), phase.name
+
+        outcome, name = life.outcome(), f"{{issuer}}-{parent}"
+        web = {"google": name, "entra": f"{name}-identity"}
+        mail = {"google": "itself", "entra": f"{name}-app"}
+        assert outcome["admitted"] == ({"web": web, "mail": mail} if parent else {}), phase.name
+        assert outcome["parents"] == [f"{it}-{of}" for it in holding for of in ("app", "identity")]
+        assert ("google" in outcome) == bool(holding), phase.name
+
+
+@pytest.mark.slow
+def test_every_phase_at_google_and_entra(cloud_world):
+    phases = [JOIN, CHANGE, MOVE, PROPAGATE, SUSPEND, RESUME, LEAVE, RETURN, DESTROY]
+    outcomes, cases = record(cloud_world, phases, of_clouds)
+    replay(cloud_world, phases, outcomes, cases, to_the_end=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("phases", [[JOIN], [JOIN, MOVE]], ids=["join", "move"])
+def test_what_is_cut_short_at_google_and_entra_and_then_destroyed_leaves_nothing(
+    cloud_world, phases
+):
+    """No later run finishes the phase, so teardown must find what it left on each parent."""
+    outcomes, cases = record(cloud_world, [*phases, DESTROY], lambda point: point.write)
+    cases = [it for it in cases[-2] if it.mode == "kill" and it.point.shape.split()[1] in CLOUDS]
+
+    def live(case):
+        life = new_life(cloud_world)
+        for phase in phases[:-1]:
+            life.run(phase)
+        life.run(phases[-1], [case], converge=False)
+        wrong = differences(life, DESTROY, [], outcomes[-1])
+        return wrong and f"{life.issuer}: {wrong}, after {phases[-1].name}: {case}"
+
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        assert_none(pool.map(live, cases))
+    assert_struck(cases)
