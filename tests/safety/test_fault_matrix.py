@@ -168,7 +168,8 @@ def join_clouds(life):
 
 
 def propagating(status):
-    return condition(status, "Registered")["message"].count("propagates at") == len(CLOUDS)
+    message = condition(status, "Registered")["message"]
+    return all(f"propagates at {cloud}" in message for cloud in CLOUDS)
 
 
 def of_clouds(point):
