@@ -132,6 +132,7 @@ def minted(stack, issuer, token):
     return stack.cli("token", issuer, "--token", "-", stdin=token).stdout.strip()
 
 
+@pytest.mark.slow
 def test_the_mint_rule_that_is_advised_for_a_wildcard(azure, issuer, key):
     stack, parent = azure.stack, azure.entra.add_application(issuer)
     stack.apply(manifest(issuer), key.jwks)

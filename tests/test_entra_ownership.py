@@ -23,6 +23,7 @@ def other(azure, issuer):
     return {"other": on(azure.entra.add_application(f"{issuer}-other"), "apps/other")}
 
 
+@pytest.mark.slow
 def test_a_foreign_credential_is_left_alone_until_it_is_adopted(azure, issuer, key, other):
     stack, parents = azure.stack, azure.parents(issuer)
     for parent in map(azure.entra.parent, parents):
