@@ -337,6 +337,7 @@ def test_suspending_an_identity_and_the_issuer(lab):
     assert lab.reads(lab.sign_in(jobs, "apps/jobs"))
 
 
+@pytest.mark.slow
 def test_a_service_account_that_is_missing_withheld_or_deleted(lab):
     google, email, withheld = lab.google, lab.account(), lab.account("withheld", given=False)
     absent = f"absent@{PROJECT}.iam.gserviceaccount.com"
@@ -352,3 +353,30 @@ def test_a_service_account_that_is_missing_withheld_or_deleted(lab):
     google.delete_service_account(email)
     lab.stack.cli("destroy", lab.issuer, "--yes", "--timeout", "30s")
     assert lab.trust() == {}
+
+
+@pytest.mark.slow
+def test_a_suspension_closes_the_exchange_while_policies_are_out_of_reach(lab):
+    lab.start(web=identity(email=lab.account()))
+    web = lab.outputs()
+    with lab.stack.cloud.proxy.fail(403, target="IamPolicy"):
+        suspend = ("suspend", lab.issuer, "--identity", "web", "--yes")
+        assert "Not known to be closed: google" in lab.stack.cli(*suspend, code=1).stdout
+        lab.stack.settle()
+    assert lab.google.exchange(web["audience"], lab.token(web)).status == 400
+
+
+@pytest.mark.slow
+def test_fifty_identities_with_long_names_fit_googles_limits(lab):
+    names = [f"{'n' * 37}-{number:02}" for number in range(51)]
+    identities = {name: identity(f"apps/{name}") for name in names}
+    assert "room for 50" in lab.stack.cli("validate", lab.file(**identities), code=1).stderr
+
+    lab.start(**{name: identities[name] for name in names[:50]})
+    # A run creates before it deletes, so a swap at the limit takes two.
+    lab.apply(**{name: identities[name] for name in names[1:]}, ready=False)
+    lab.sweep()
+    last = lab.outputs(names[50])
+    lab.grant(last["principal"])
+    assert lab.reads(lab.sign_in(last, f"apps/{names[50]}"))
+    assert not lab.sign_in(last, f"apps/{names[0]}")

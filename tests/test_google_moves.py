@@ -21,6 +21,10 @@ def lab(project, issuer, tmp_path):
     return Lab(*project, issuer, tmp_path)
 
 
+def lose_records(lab):
+    World(lab.stack, None, None, None).erase(lab.issuer, "state/", "status/", "recovery/")
+
+
 def let_propagate(lab):
     """Stands in for the five minutes that an old object waits for its successor."""
     key = f"state/registered/{lab.issuer}.json"
@@ -61,6 +65,7 @@ def test_grants_outlast_a_rename_and_a_new_subject_but_not_a_new_account(lab):
     lab.assert_idle()
 
 
+@pytest.mark.slow
 def test_what_is_retained_works_on_and_can_be_adopted(lab):
     stack, email = lab.stack, lab.account()
     jobs = identity("apps/jobs")
@@ -85,6 +90,7 @@ def test_what_is_retained_works_on_and_can_be_adopted(lab):
     lab.assert_idle()
 
 
+@pytest.mark.slow
 def test_moving_into_an_existing_pool(lab):
     google, name = lab.google, f"{lab.issuer[:4]}-theirs"
     pool = google.create_pool(name, description="made by hand")
@@ -118,7 +124,7 @@ def test_the_pool_outlasts_lost_records_and_its_last_identity(lab):
     lab.grant(jobs["principal"])
 
     before, sound, pool = len(google.writes), lab.trust(), pool_of(lab.provider())
-    World(stack, None, None, None).erase(lab.issuer, "state/", "status/", "recovery/")
+    lose_records(lab)
     assert stack.wait(lab.issuer, timeout=30)["outputs"] == outputs
     assert lab.trust() == sound
     assert google.writes[before:] == [f"PATCH /iam/v1/{pool}"], "its marker gets the new uid"
@@ -131,7 +137,9 @@ def test_the_pool_outlasts_lost_records_and_its_last_identity(lab):
     assert lab.trust() == {}
 
 
-@pytest.mark.parametrize("abandoned", [False, True], ids=["destroyed", "abandoned"])
+@pytest.mark.parametrize(
+    "abandoned", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["destroyed", "abandoned"]
+)
 def test_a_new_issuer_of_the_same_name_inherits_no_grant(lab, abandoned):
     stack = lab.stack
     lab.start(web=identity())
@@ -170,3 +178,36 @@ def test_a_connection_to_another_project_rewrites_nothing(lab):
     assert lab.sweep()["outputs"] == outputs
     assert google.writes[before:] == []
     assert lab.sign_in(outputs["web"][name])
+
+
+@pytest.mark.slow
+def test_a_member_goes_although_its_attribute_or_its_pool_went_first(lab):
+    google, email = lab.google, lab.account()
+    jobs = identity("apps/jobs", email)
+    lab.start(web=identity(email=email), jobs=jobs)
+    google.edit(lab.provider(), attributeMapping={"google.subject": "assertion.sub"})
+    lab.apply(jobs=jobs)
+    assert google.members(email) == [lab.outputs("jobs")["principal"]]
+
+    google.delete(pool_of(lab.provider("jobs")))
+    lab.stack.destroy(lab.issuer)
+    assert (lab.trust(), google.members(email)) == ({}, [])
+
+
+@pytest.mark.slow
+def test_records_lost_in_a_suspension_keep_a_rename_and_what_was_retained(lab):
+    stack, email = lab.stack, lab.account()
+    web = identity(email=email)
+    lab.start(web=web, kept=identity("apps/kept", email, deletionPolicy="retain"))
+    outputs, kept = lab.outputs(), lab.outputs("kept")
+    lab.apply(site=web | {"renamedFrom": "web"})
+    lab.apply(site=web)
+    stack.cli("suspend", lab.issuer, "--yes")
+
+    lose_records(lab)
+    stack.sweep(lab.issuer)
+    assert not lab.sign_in(outputs)
+    stack.cli("resume", lab.issuer, "--yes")
+    assert lab.outputs("site") == outputs
+    assert lab.sign_in(outputs)
+    assert lab.sign_in(kept, "apps/kept")
