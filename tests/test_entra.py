@@ -7,10 +7,10 @@ from unittest.mock import patch
 import pytest
 
 from fakes.entra_tenant import AUDIENCE, guid
-from fakes.entra_world import WEB, connected, is_write, on, written
+from fakes.entra_world import WEB, connected, on, written
 from harness.tokens import Key
 from harness.waiting import until
-from safety.world import complaints, manifest
+from safety.world import complaints, manifest, writes
 
 
 @pytest.fixture(scope="module")
@@ -30,11 +30,6 @@ def fill(azure, parent, count):
         fields = {"issuer": "https://ci.example", "subject": f"job-{n}"}
         azure.tenant.put(azure.entra.parent(parent), f"theirs-{n}", **fields)
     return copy.deepcopy(azure.credentials(parent))
-
-
-def changes(calls):
-    """Every write, to AWS too."""
-    return [str(call) for call in calls if is_write(call)]
 
 
 def test_the_main_job(azure, issuer, key):
@@ -73,7 +68,7 @@ def test_the_main_job(azure, issuer, key):
 
     with azure.proxy.record() as calls:
         stack.sweep(issuer)
-    assert changes(calls) == []
+    assert writes(calls) == []
     stack.cli("plan", path)
 
     identity, application = map(azure.entra.parent, parents)
@@ -104,7 +99,7 @@ def test_two_issuers_write_to_one_parent_at_once(azure, issuer):
     with (
         patch.object(azure.tenant, "write_takes", 0.5),
         azure.proxy.record() as calls,
-        azure.proxy.hold(service="entra", where=is_write, times=2) as held,
+        azure.proxy.hold(service="entra", write=True, times=2) as held,
     ):
         for name, key in keys.items():
             stack.upload(name, "keys/cluster", key.jwks)
@@ -222,7 +217,7 @@ def test_a_suspension_hides_its_subject(azure, issuer, key):
     assert len({WEB, *subjects}) == 3
     with azure.proxy.record() as calls:
         stack.sweep(issuer)
-    assert changes(calls) == []
+    assert writes(calls) == []
 
     [reopened] = azure.credentials(parents[0])
     azure.tenant.put(azure.entra.parent(parents[0]), reopened.name, subject=WEB)

@@ -50,7 +50,7 @@ def test_audit_shows_every_credential_that_it_can_read(azure, issuer, key):
     assert (report["unread"], written(calls)) == ([], [])
     assert azure.credentials(parents[1])[0].subject not in printed
 
-    with azure.proxy.fail(401, service="entra", target="/v1.0/"):
+    with azure.proxy.fail(403, service="entra", target="/v1.0/"):
         assert json.loads(stack.cli("audit", issuer, "--json", code=4).stdout)["unread"]
 
 

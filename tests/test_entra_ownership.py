@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from fakes.entra_world import WEB, adopting, connected, is_write, on, written
+from fakes.entra_world import WEB, adopting, connected, on, written
 from harness.stack import FunctionError, condition
 from safety.world import complaints, manifest
 
@@ -130,7 +130,7 @@ def test_a_crash_after_the_create_leaves_no_orphan(azure, issuer, key, other, ki
         azure.world.upload_manifest(manifest(issuer, {"web": on(parent)} | other))
         for stage in ("rotate", "publish"):
             stack.invoke(stage, {"issuer": issuer})
-        with azure.proxy.kill(service="entra", where=is_write), pytest.raises(FunctionError):
+        with azure.proxy.kill(service="entra", write=True), pytest.raises(FunctionError):
             stack.invoke("register", {"issuer": issuer})
         assert (len(azure.credentials(parent)), azure.outputs(issuer)) == (1, {})
         azure.world.upload_manifest(manifest(issuer, other))

@@ -50,13 +50,9 @@ def adopting(reference: str, account: str = "apps/web") -> Json:
     return {"serviceAccount": account, "entra": {"adopt": reference}}
 
 
-def is_write(call: Call) -> bool:
-    return call.write and "/oauth2/" not in call.target
-
-
 def written(calls: Iterable[Call]) -> list[Call]:
     """The writes to ARM and Graph."""
-    return [call for call in calls if call.service == "entra" and is_write(call)]
+    return [call for call in calls if call.service == "entra" and call.write]
 
 
 class Azure:
@@ -152,7 +148,7 @@ class Azure:
                 gaps.append(str(call))
             return response
 
-        with self.proxy.inject("", check, service="entra", where=is_write):
+        with self.proxy.inject("", check, service="entra", write=True):
             yield
         assert gaps == []
         assert all(self.entra.admits(client, token) for client in clients)
