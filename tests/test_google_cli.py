@@ -7,9 +7,11 @@ import pytest
 from fakes.google import NUMBER, PROJECT, Google
 from fakes.google_access import USER
 from fakes.google_pools import pool_of
+from fakes.issuer import Issuer
 from harness.gcloud import Gcloud
 from harness.sts import verifying_sts
 from harness.terminal import write
+from harness.tokens import Key
 from safety.world import complaints
 from test_audit import verdicts
 from test_cli_connect import stored
@@ -146,6 +148,23 @@ def test_audit_shows_keywells_trust_and_that_of_others(lab):
     ]
     assert (len(report["trusts"]), report["unread"]) == (3, [])
     assert google.writes[before:] == []
+
+
+def test_another_provider_in_keywells_pool_is_reported(lab):
+    stack, google = lab.stack, lab.google
+    lab.start(web=identity(email=lab.account()))
+    web, pool = lab.outputs(), pool_of(lab.provider())
+    attribute, value = web["principal"].split("/")[-2:]
+    with Issuer(google.authority, Key.ec()) as site:
+        second = google.create_provider(pool, "second", site.name)
+        lab.assert_idle()
+
+        google.edit(second, attributeMapping={"google.subject": "'x'", attribute: repr(value)})
+        file = json.loads(web["credential-file"]) | {"audience": f"//iam.googleapis.com/{second}"}
+        assert google.admits(file, site.token(file["audience"]))
+        assert "second" in complaints(lab.sweep(ready=False))
+        assert "/second" in stack.cli("audit", "--json", code=None).stdout
+        assert pool.rpartition("/")[2] in json.dumps(stack.destroy(lab.issuer)["leftBehind"])
 
 
 @pytest.mark.slow
