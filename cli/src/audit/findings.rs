@@ -154,11 +154,12 @@ fn unused(entry: &Entry, now: Timestamp) -> Option<Finding> {
 
 fn released(entry: &Entry, statuses: &[Status]) -> Option<Finding> {
     let trust = &entry.trust;
+    let may_be_free = !trust.managed || trust.marked_for_good;
     // An abandoned object is listed by its title or by the ID that ends it, and keeps its marker.
     let is_this =
         |Leftover { connection, object }: &Leftover| match object.split_once(", abandoned") {
             Some((id, _)) => trust.object == id || trust.object.ends_with(&format!(" {id}")),
-            None => *connection == entry.connection && *object == trust.object && !trust.managed,
+            None => *connection == entry.connection && *object == trust.object && may_be_free,
         };
     let is_issuer = |it: &&Status| it.last_url() == Some(&trust.issuer);
     let mut issuers = statuses.iter().filter(is_issuer);

@@ -5,6 +5,7 @@ mod kubernetes;
 mod progress;
 mod roster;
 mod sweeps;
+mod wiring;
 mod words;
 
 pub use self::error::{Error, ErrorKind, Result, is_in_place, unknown_parties};
@@ -14,4 +15,5 @@ pub use self::kubernetes::{
 pub use self::progress::{Progress, Waiting};
 pub use self::roster::{ApiServer, Keeper, Kept, Member, Process, Roster};
 pub use self::sweeps::{Schedule, Sweep, Sweeps};
+pub use self::wiring::{SKIP_CONTAINERS, Wiring};
 pub use self::words::{count, moment, relative, suggest};

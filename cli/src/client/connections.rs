@@ -146,7 +146,7 @@ impl Stack {
                 Reason::Denied,
                 "outbound identity federation is off in this AWS account, so keywell cannot prove \
                  itself without a secret",
-                "run `aws iam enable-outbound-web-identity-federation` once, or pass --with-secret",
+                "run `aws iam enable-outbound-web-identity-federation` once, or pass --with-secret if the party takes one",
             )),
         }
     }

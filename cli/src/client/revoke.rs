@@ -140,6 +140,10 @@ fn reaches<'a>(
     grants.filter_map(move |(identity, (connection, outputs))| {
         let reach = match Kind::of(status, connection)? {
             Kind::Aws => Reach::Ends("its role's sessions are denied"),
+            Kind::Entra => Reach::Misses(
+                "Entra access tokens last up to 24 hours for a managed identity, and 90 minutes for an application.",
+            ),
+            Kind::Google => Reach::Misses("Google access tokens last up to an hour, and may be traded for another."),
             Kind::Grafana => Reach::Ends("its token is replaced"),
             Kind::Tailscale => Reach::Misses(
                 "Tailscale API tokens last up to an hour; auth keys and devices made with them stay.",

@@ -9,6 +9,8 @@ use keywell::base::{Error, Progress, Result};
 use keywell::snippet::yaml;
 use keywell_model::iam::partition_of;
 use keywell_model::{Name, Reason};
+use keywell_shared::party::entra::Parent;
+use keywell_shared::party::google::Account;
 use keywell_shared::party::reader;
 use serde_json::json;
 
@@ -27,6 +29,7 @@ const SCHEMA_FILE: &str = "keywell.schema.json";
 Examples:
   keywell init home --tailscale-operator
   keywell init home --aws backup/velero --vault backup/velero
+  keywell init home --google backup/velero,backup@acme-prod.iam.gserviceaccount.com
   keywell init home --external-dns Z0123456789ABC --velero acme-backups/home
   keywell init ci --issuer https://gitlab.com --aws 'deploy=project_path:acme/site:*'")]
 pub(crate) struct Args {
@@ -50,6 +53,12 @@ pub(crate) struct Args {
     /// Give a workload an IAM role; may be repeated
     #[arg(long, value_name = "WORKLOAD", value_parser = parse_workload)]
     aws: Vec<Workload>,
+    /// Give a workload a principal at Google, and with EMAIL that service account; may be repeated
+    #[arg(long, value_name = "WORKLOAD[,EMAIL]", value_parser = parse_google)]
+    google: Vec<(Workload, String)>,
+    /// Let a workload sign in as a managed identity, by its resource ID, or as an application, by its client ID; may be repeated
+    #[arg(long, value_name = "WORKLOAD,ID", value_parser = parse_entra)]
+    entra: Vec<(Workload, String)>,
     /// Give a workload a Vault role; may be repeated
     #[arg(long, value_name = "WORKLOAD", value_parser = parse_workload)]
     vault: Vec<Workload>,
@@ -93,6 +102,27 @@ fn parse_workload(text: &str) -> Result<Workload, String> {
     Ok(Workload { identity, selector: format!("{field}: {}", yaml(who)) })
 }
 
+/// The workload, and its block.
+fn parse_google(text: &str) -> Result<(Workload, String), String> {
+    let Some((workload, account)) = text.rsplit_once(',') else {
+        return Ok((parse_workload(text)?, GOOGLE.to_owned()));
+    };
+    let account = yaml(&account.parse::<Account>()?.to_string());
+    Ok((parse_workload(workload)?, format!("    google:\n      serviceAccount: {account}\n")))
+}
+
+/// The workload, and its block.
+fn parse_entra(text: &str) -> Result<(Workload, String), String> {
+    let (workload, id) = text.rsplit_once(',').ok_or(
+        "after the workload, write a comma and a managed identity's resource ID or an application's client ID",
+    )?;
+    let field = match id.parse()? {
+        Parent::ManagedIdentity { .. } => "managedIdentity",
+        Parent::Application(_) => "application",
+    };
+    Ok((parse_workload(workload)?, format!("    entra:\n      {field}: {}\n", yaml(id))))
+}
+
 pub(crate) fn run(context: &Context, args: &Args) -> Result<()> {
     let text = render(args, context.globals.region.as_deref())?;
     let path = args.output.clone().unwrap_or_else(|| format!("{}.yaml", args.name).into());
@@ -121,14 +151,15 @@ fn next_commands(args: &Args, file: &str) -> Vec<String> {
     let from_cluster = args.issuer.is_none() && args.source == Source::Upload;
     let keys = if from_cluster { " --context CONTEXT" } else { "" };
     let mut commands = Vec::new();
-    if args.tailscale_operator {
-        commands.push(format!("connect tailscale -f {file}"));
-    }
-    for (party, workloads) in [("vault", &args.vault), ("grafana", &args.grafana)] {
-        if !workloads.is_empty() {
-            commands.push(format!("connect {party} -f {file} --url URL"));
-        }
-    }
+    let parties = [
+        ("tailscale", args.tailscale_operator, ""),
+        ("google", !args.google.is_empty(), " --project ID --project-number NUMBER"),
+        ("entra", !args.entra.is_empty(), " --tenant ID"),
+        ("vault", !args.vault.is_empty(), " --url URL"),
+        ("grafana", !args.grafana.is_empty(), " --url URL"),
+    ];
+    let used = parties.into_iter().filter(|&(_, is_used, _)| is_used);
+    commands.extend(used.map(|(party, _, flags)| format!("connect {party} -f {file}{flags}")));
     if args.source == Source::Url {
         commands.push(format!("connect key-source {} --url URL", args.name));
     }
@@ -162,7 +193,8 @@ fn identities(args: &Args, region: Option<&str>) -> Result<String> {
     const OPERATOR: &str = "tailscale-operator=tailscale/operator";
     let operator = if args.tailscale_operator { parse_workload(OPERATOR).ok() } else { None };
     let addons = args.addons.identities(partition_of(region.unwrap_or_default()));
-    let grants = (addons.iter().map(|(workload, block)| (workload, block.as_str())))
+    let grants = (addons.iter().chain(&args.google).chain(&args.entra))
+        .map(|(workload, block)| (workload, block.as_str()))
         .chain(operator.iter().map(|workload| (workload, TAILSCALE)))
         .chain(args.aws.iter().chain(&args.grafana).map(|workload| (workload, AWS)))
         .chain(args.vault.iter().map(|workload| (workload, VAULT)))
@@ -174,8 +206,8 @@ fn identities(args: &Args, region: Option<&str>) -> Result<String> {
             let message = format!("two workloads would both be the identity `{identity}`");
             return Err(Error::usage(message, "name one as IDENTITY=NAMESPACE/NAME"));
         }
-        // The first line names the party, and an add-on's role is the one that counts.
-        if !blocks.contains(block.lines().next().unwrap_or_default()) {
+        // An add-on's role is the one that counts. The reader refuses any other block that comes twice.
+        if !blocks.contains(block) && !(block == AWS && blocks.contains("    aws:\n")) {
             blocks.push_str(block);
         }
     }
@@ -219,7 +251,7 @@ const IDENTITIES: &str = "\
 identities:
 ";
 const NO_IDENTITIES: &str = "\
-# One entry a workload, with a block for each party: tailscale, aws, vault or grafana.
+# One entry a workload, with a block for each party: aws, google, entra, tailscale, vault or grafana.
 # identities:
 #   backup:
 #     serviceAccount: velero/velero
@@ -235,6 +267,9 @@ const TAILSCALE: &str = r#"    tailscale:
 "#;
 const AWS: &str = "    aws:
       policies: []  # ARNs of managed policies; or write an `inlinePolicy`
+";
+const GOOGLE: &str =
+    "    google: {}  # grant roles to its `principal` output, or set `serviceAccount`
 ";
 const VAULT: &str = "    vault:
       policies: [default]  # Vault policies that exist
@@ -265,6 +300,7 @@ mod tests {
             "home",
             "home --source url --tailscale-operator --aws apps/web-* --vault apps/web-* --grafana apps/web-*",
             "no --source kms",
+            "home --google a/web --google a/db,db@acme.iam.gserviceaccount.com --entra a/web,11111111-2222-3333-4444-555555555555",
             "home --external-dns Z1 --cert-manager /hostedzone/Z1 --external-secrets /prod/app --external-secrets db/ --velero s3://backups/home/",
             "ci --issuer https://token.actions.githubusercontent.com --aws deploy=repo:acme/site:*",
         ];
@@ -282,6 +318,7 @@ mod tests {
     fn options_that_make_no_manifest_are_refused() {
         for line in [
             "home --aws a/web --vault b/web",
+            "home --google a/web --google a/web,web@acme.iam.gserviceaccount.com",
             "ci --issuer https://token.actions.githubusercontent.com --aws all=repo:*",
         ] {
             assert_eq!(init(line).unwrap_err().kind, keywell::base::ErrorKind::Usage, "{line}");

@@ -18,6 +18,7 @@ Examples:
   keywell snippet home kubeadm-patch --context home --phase sign
   keywell snippet home talos --current-issuer https://10.0.0.5:6443
   keywell snippet home pod-identity --context home | kubectl --context home apply -f -
+  keywell snippet home service-account --identity backup | kubectl --context home apply -f -
   keywell snippet home tailscale-operator > values.yaml
   keywell snippet home aws-pod --identity backup
   keywell snippet home aws-trust --service-account velero/velero
@@ -78,8 +79,10 @@ enum Kind {
 enum Other {
     /// Helm values for the Tailscale operator
     TailscaleOperator,
-    /// An admission policy that gives a role to the pods of annotated service accounts
+    /// An admission policy that gives the pods of annotated service accounts their identity at each cloud
     PodIdentity,
+    /// A service account with those annotations
+    ServiceAccount,
     /// A pod with a projected token and the variables for AWS
     #[value(aliases = ["pod", "aws"])]
     AwsPod,
@@ -136,6 +139,7 @@ pub(crate) async fn run(context: &Context, args: &Args) -> Result<()> {
             snippet::pod_identity(status, version, region, args.selector.as_ref())?.into()
         }
         Kind::Other(Other::TailscaleOperator) => workload.tailscale_operator()?,
+        Kind::Other(Other::ServiceAccount) => workload.service_account()?.into(),
         Kind::Other(Other::AwsPod) => workload.aws_pod()?.into(),
         Kind::Other(Other::ExternalSecrets) => {
             workload.external_secrets(args.store.as_deref())?.into()

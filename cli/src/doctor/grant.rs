@@ -41,7 +41,7 @@ impl Grant {
             let party = Kind::of(status, connection)?;
             let role = match party {
                 Kind::Aws => AwsOutputs::deserialize(json!(outputs)).ok()?.role_arn.parse().ok(),
-                Kind::Tailscale | Kind::Vault => None,
+                Kind::Entra | Kind::Google | Kind::Tailscale | Kind::Vault => None,
                 // It takes no issuer's tokens.
                 Kind::Grafana => return None,
             };

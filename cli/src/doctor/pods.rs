@@ -1,19 +1,18 @@
-//! Whether the pods of a service account that is annotated with a role have got that role.
+//! Whether the pods of a service account that is annotated with an identity have got that identity.
 
 use std::collections::BTreeMap;
 
 use keywell_model::pattern;
-use keywell_shared::party::aws::DEFAULT_AUDIENCE;
 
 use super::check::Check;
 use super::difference::{aside, quote, quote_all};
 use super::grant::Grant;
-use crate::base::{Deployed, Pod, ServiceAccount, ServiceAccounts, count};
+use crate::base::{Deployed, Pod, SKIP_CONTAINERS, ServiceAccount, ServiceAccounts, Wiring, count};
 
 const NAME: &str = "pods";
-const ROLE: &str = "AWS_ROLE_ARN";
-const TOKEN_FILE: &str = "AWS_WEB_IDENTITY_TOKEN_FILE";
 const NAMED: usize = 5;
+
+type Map = BTreeMap<String, String>;
 
 /// Looks at `account` if one is named, or else at each that the grant trusts.
 pub(super) async fn examine(
@@ -22,7 +21,8 @@ pub(super) async fn examine(
     account: Option<&ServiceAccount>,
 ) -> Vec<Check> {
     let accounts = account.cloned().or(ServiceAccount::of_subject(&grant.subject));
-    let (Some(role), Some(ServiceAccount { namespace, name: wanted })) = (&grant.role, &accounts)
+    let (Some(wiring), Some(ServiceAccount { namespace, name: wanted })) =
+        (Wiring::of(grant.party), &accounts)
     else {
         return Vec::new();
     };
@@ -35,7 +35,7 @@ pub(super) async fn examine(
         let mut checks = Vec::new();
         for name in names.iter().filter(|name| pattern::matches(wanted, name)) {
             let deployed = cluster.deployed(&ServiceAccount::new(namespace, name)).await?;
-            checks.extend(judge(name, &deployed, role.as_str(), &grant.audience));
+            checks.extend(judge(name, &deployed, &wiring, &grant.outputs));
         }
         Ok(checks)
     };
@@ -43,36 +43,37 @@ pub(super) async fn examine(
 }
 
 /// `None` for an account with no annotation, whose pods get their variables some other way.
-fn judge(account: &str, deployed: &Deployed, role: &str, audience: &str) -> Option<Check> {
-    let Deployed { annotations, pods } = deployed;
-    let (account, annotated) = (quote(account), annotation(annotations, "role-arn")?);
-    if annotated != role {
-        let message = format!(
-            "{account} is annotated with another role, {}{}",
-            quote(annotated),
-            aside(annotated, role)
-        );
+fn judge(account: &str, deployed: &Deployed, wiring: &Wiring, outputs: &Map) -> Option<Check> {
+    let (Deployed { annotations, pods }, account) = (deployed, quote(account));
+    let (&(name, wanted), noun) = (wiring.annotate(outputs).first()?, wiring.noun);
+    let annotated = annotation(annotations, name)?;
+    if annotated != wanted {
+        let how = aside(annotated, wanted);
+        let message =
+            format!("{account} is annotated with another {noun}, {}{how}", quote(annotated));
         return Some(Check::warn(
             NAME,
             message,
-            format!("for this identity's, annotate it with {role}"),
+            format!("for this identity's, annotate it with {wanted}"),
         ));
     }
-    let asked = annotation(annotations, "audience").unwrap_or(DEFAULT_AUDIENCE);
-    if asked != audience {
-        let message = format!(
-            "pods of {account} get a token for {}, and the role takes {}",
-            quote(asked),
-            quote(audience)
-        );
+    if let Some((name, default)) = wiring.audience
+        && let (asked, audience) =
+            (annotation(annotations, name).unwrap_or(default), outputs.get("audience")?)
+        && asked != audience
+    {
+        let (asked, audience) = (quote(asked), quote(audience));
+        let message =
+            format!("pods of {account} get a token for {asked}, and the {noun} takes {audience}");
         return Some(Check::fail(
             NAME,
             message,
-            "annotate it with the role's as eks.amazonaws.com/audience",
+            format!("annotate it with the {noun}'s as {name}"),
         ));
     }
-    let having = |flaw: &dyn Fn(&BTreeMap<String, String>) -> bool| {
-        let flawed = pods.iter().filter(|pod| containers(pod).any(flaw)).map(|pod| &pod.name);
+    let having = |flaw: &dyn Fn(&Map) -> bool| {
+        let flawed =
+            pods.iter().filter(|pod| containers(pod, wiring).any(flaw)).map(|pod| &pod.name);
         let number = flawed.clone().count();
         (number > 0).then(|| {
             format!(
@@ -82,46 +83,54 @@ fn judge(account: &str, deployed: &Deployed, role: &str, audience: &str) -> Opti
             )
         })
     };
-    if let Some(pods) = having(&|it| !it.contains_key(ROLE) || !it.contains_key(TOKEN_FILE)) {
-        let hint = "apply `keywell snippet NAME pod-identity`, and make the pods again; if new ones lack them too, see that no container has a token file or a mount of its own in the way, or name it in the pod's eks.amazonaws.com/skip-containers";
-        return Some(Check::fail(
-            NAME,
-            format!("{ROLE} or {TOKEN_FILE} is missing in {pods}"),
-            hint,
-        ));
+    if let Some(pods) = having(&|it| !wiring.variables.iter().all(|&name| it.contains_key(name))) {
+        let hint = format!(
+            "apply `keywell snippet NAME pod-identity`, and make the pods again; if new ones lack them too, see that no container has a token file or a mount of its own in the way, or name it in the pod's {}",
+            wiring.skip
+        );
+        let message = format!("{} is missing in {pods}", wiring.variables.join(" or "));
+        return Some(Check::fail(NAME, message, hint));
     }
-    if let Some(pods) = having(&|it| it.get(ROLE).is_some_and(|own| !own.is_empty() && own != role))
+    if let Some(variable) = wiring.repeats
+        && let Some(pods) =
+            having(&|it| it.get(variable).is_some_and(|own| !own.is_empty() && own != wanted))
     {
         let hint = "if the annotation has changed, make the pods again";
-        return Some(Check::warn(NAME, format!("{ROLE} names another role in {pods}"), hint));
+        return Some(Check::warn(NAME, format!("{variable} names another {noun} in {pods}"), hint));
     }
     Some(match pods.len() {
         0 => Check::skip(NAME, format!("no pod of {account} is running"), ""),
         number => Check::pass(
             NAME,
-            format!("{} of {account}, with the role's variables", count(number, "running pod")),
+            format!("{} of {account}, with the {noun}'s variables", count(number, "running pod")),
         ),
     })
 }
 
-/// The variables of each container that is meant to have the role.
-fn containers(pod: &Pod) -> impl Iterator<Item = &BTreeMap<String, String>> {
-    let skipped = annotation(&pod.annotations, "skip-containers").unwrap_or_default();
-    let meant = pod
-        .containers
-        .iter()
-        .filter(move |(name, _)| skipped.split(',').all(|it| it.trim() != *name));
+/// The variables of each container that is meant to have the identity.
+fn containers<'a>(pod: &'a Pod, wiring: &Wiring) -> impl Iterator<Item = &'a Map> {
+    let lists = [SKIP_CONTAINERS, wiring.skip]
+        .into_iter()
+        .filter_map(|it| annotation(&pod.annotations, it));
+    let skipped = Vec::from_iter(lists.flat_map(|list| list.split([',', ';'])).map(str::trim));
+    let meant = pod.containers.iter().filter(move |(name, _)| !skipped.contains(&name.as_str()));
     meant.map(|(_, variables)| variables)
 }
 
-fn annotation<'a>(annotations: &'a BTreeMap<String, String>, name: &str) -> Option<&'a str> {
-    Some(annotations.get(&format!("eks.amazonaws.com/{name}"))?.trim()).filter(|it| !it.is_empty())
+fn annotation<'a>(annotations: &'a Map, name: &str) -> Option<&'a str> {
+    Some(annotations.get(name)?.trim()).filter(|it| !it.is_empty())
 }
 
 #[cfg(test)]
 mod tests {
+    use keywell_shared::party::Kind;
+    use keywell_shared::party::aws::DEFAULT_AUDIENCE;
+
     use super::super::fixtures::findings;
     use super::*;
+
+    const ROLE: &str = "AWS_ROLE_ARN";
+    const TOKEN_FILE: &str = "AWS_WEB_IDENTITY_TOKEN_FILE";
 
     fn map(pairs: &[(&str, &str)]) -> BTreeMap<String, String> {
         pairs.iter().map(|&(name, value)| (name.into(), value.into())).collect()
@@ -134,7 +143,9 @@ mod tests {
             containers: [("web".into(), map(variables)), ("proxy".into(), map(&[]))].into(),
         };
         let annotations = map(&[("eks.amazonaws.com/role-arn", annotated)]);
-        findings(judge("web", &Deployed { annotations, pods: vec![pod] }, "role/web", audience))
+        let outputs = map(&[("role-arn", "role/web"), ("audience", audience)]);
+        let deployed = Deployed { annotations, pods: vec![pod] };
+        findings(judge("web", &deployed, &Wiring::of(Kind::Aws).unwrap(), &outputs))
     }
 
     #[test]

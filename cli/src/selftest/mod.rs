@@ -42,6 +42,15 @@ pub struct Surroundings<'a> {
     pub progress: &'a dyn Progress,
     /// For each step.
     pub timeout: Period,
+    pub settings: &'a [Setting],
+}
+
+/// A field for the identity's block at one connection.
+#[derive(Debug, Clone)]
+pub struct Setting {
+    pub connection: Name,
+    pub field: String,
+    pub value: String,
 }
 
 pub struct Selftest<'a> {
@@ -169,7 +178,10 @@ impl<'a> Selftest<'a> {
     async fn propose(&self) -> Result<(Signers, Proposal)> {
         let old = Signer::generate()?;
         let bytes = format!("{:#}\n", self.manifest()?).into_bytes();
-        let (manifest, _) = reader().parse(&bytes)?;
+        let (manifest, _) = reader().parse(&bytes).map_err(|problem| {
+            let hint = format!("{}, as --setting CONNECTION.FIELD=VALUE", problem.hint);
+            problem.with_hint(hint)
+        })?;
         let desired = Desired { manifest, bytes, source: Some(old.source("first")) };
         let proposal = self.issuer().propose(&desired, Intent::Apply).await?;
         Problem::fail_on_any(proposal.plan.failure().cloned())?;
@@ -294,6 +306,11 @@ impl<'a> Selftest<'a> {
                         "this is a defect in keywell; please report it",
                     )
                 })?;
+            for setting in
+                self.surroundings.settings.iter().filter(|it| it.connection == *connection)
+            {
+                block[&setting.field] = json!(setting.value);
+            }
             block["connection"] = json!(connection);
             blocks.entry(party.into()).or_default().push(block);
         }

@@ -1,5 +1,7 @@
 //! Which identity a workload's snippet is for, and that identity's values.
 
+use std::collections::BTreeMap;
+
 use keywell_model::manifest::Manifest;
 use keywell_model::state::Status;
 use keywell_model::text::join;
@@ -9,10 +11,12 @@ use keywell_shared::party::aws::AwsOutputs;
 use keywell_shared::party::grafana::GrafanaSettings;
 use keywell_shared::party::tailscale::{TailscaleOutputs, TailscaleSettings};
 use serde::de::DeserializeOwned;
+use strum::VariantArray;
 
 use super::Snippet;
+use super::variables::has_all_outputs;
 use super::workload::{self, Operator, Role, Store};
-use crate::base::{Error, Result, ServiceAccount, is_in_place, suggest, unknown_parties};
+use crate::base::{Error, Result, ServiceAccount, Wiring, is_in_place, suggest, unknown_parties};
 
 /// What the Tailscale operator's chart calls its service account.
 const OPERATOR_ACCOUNT: &str = "operator";
@@ -64,6 +68,31 @@ impl Workload<'_> {
     pub fn aws_pod(&self) -> Result<String> {
         let (identity, (_, outputs)) = self.only_at(Kind::Aws, self.identity)?;
         Ok(workload::aws_pod(identity, &self.account(identity)?, &self.role_of(outputs)))
+    }
+
+    pub fn service_account(&self) -> Result<String> {
+        let clouds = || Kind::VARIANTS.iter().filter_map(|&kind| Some((kind, Wiring::of(kind)?)));
+        let has_one = |identity: &Name| {
+            let connections = self.status.parameters.get(identity)?.keys();
+            connections.filter_map(|it| Kind::of(self.status, it)).find_map(Wiring::of)
+        };
+        let (identity, _) = choose(self.status, self.identity, "a cloud", has_one)?;
+        // One that is left out would be taken off the account by `kubectl apply`.
+        if !has_all_outputs(self.status, identity) {
+            return Err(Error::pending(
+                &self.status.name,
+                format!("{identity} is not registered everywhere yet"),
+            ));
+        }
+        let mut annotations = BTreeMap::new();
+        for (kind, wiring) in clouds() {
+            if let Some((_, outputs)) = self.at(kind, identity)? {
+                annotations.extend(
+                    wiring.annotate(&outputs).into_iter().map(|(name, it)| (name, it.to_owned())),
+                );
+            }
+        }
+        Ok(workload::service_account(&self.account(identity)?, &annotations))
     }
 
     /// `store` names a ClusterSecretStore to use instead of the identity's own role.

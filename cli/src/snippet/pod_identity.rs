@@ -1,4 +1,4 @@
-//! The admission policy that gives annotated service accounts' pods their role.
+//! The admission policy that gives annotated service accounts' pods their identity.
 
 use clap::ValueEnum;
 

@@ -10,16 +10,18 @@ use crate::base::{Error, Result, is_in_place};
 
 pub struct Variables(BTreeMap<String, String>);
 
+/// Whether the identity has outputs at each of its connections.
+pub(super) fn has_all_outputs(status: &Status, identity: &Name) -> bool {
+    let mut wanted = status.parameters.get(identity).into_iter().flat_map(BTreeMap::keys);
+    wanted.all(|at| status.outputs.get(identity).is_some_and(|it| it.contains_key(at)))
+}
+
 impl Variables {
     /// All or none: whatever takes these would read a missing one as empty.
     pub fn of(status: &Status, identity: Option<&Name>, mint_url: Option<&str>) -> Result<Self> {
         let is_meant = |name: &Name| identity.is_none_or(|only| only == name);
         let lacks_one =
-            status.parameters.iter().filter(|(name, _)| is_meant(name)).any(|(name, wanted)| {
-                wanted
-                    .keys()
-                    .any(|at| status.outputs.get(name).is_none_or(|it| !it.contains_key(at)))
-            });
+            status.parameters.keys().any(|it| is_meant(it) && !has_all_outputs(status, it));
         if lacks_one || !is_in_place(status) {
             return Err(Error::pending(&status.name, "some outputs may be missing"));
         }

@@ -31,6 +31,26 @@ pub(super) struct Operator<'a> {
     pub proxy_tags: &'a [&'a str],
 }
 
+pub(super) fn service_account(
+    account: &ServiceAccount,
+    annotations: &BTreeMap<&str, String>,
+) -> String {
+    let (name, namespace) = (yaml(&account.name), yaml(&account.namespace));
+    let mut text = format!(
+        "\
+# With the pod-identity snippet in the cluster, each new pod of this account gets its identity.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: {name}
+  namespace: {namespace}
+  annotations:
+"
+    );
+    text.extend(annotations.iter().map(|(name, value)| format!("    {name}: {}\n", yaml(value))));
+    text
+}
+
 pub(super) fn tailscale_operator(operator: &Operator) -> String {
     let namespace = operator.namespace.unwrap_or("\"$NAMESPACE\"");
     let (client_id, audience) = (yaml(operator.client_id), yaml(operator.audience));

@@ -71,7 +71,7 @@ impl Remote {
             Kind::Aws => Self::of::<aws::memory::Iam>(kind),
             Kind::Tailscale => Self::of::<tailscale::memory::Keys>(kind),
             Kind::Vault => Self::of::<vault::memory::Storage>(kind),
-            Kind::Grafana => unreachable!("Grafana admits no caller by a token of the issuer's"),
+            Kind::Entra | Kind::Google | Kind::Grafana => unreachable!("{kind} is not in memory"),
         }
     }
 

@@ -70,6 +70,8 @@ macro_rules! parties {
 
 parties! {
     aws::Aws,
+    entra::Entra,
+    google::Google,
     grafana::Grafana,
     tailscale::Tailscale,
     vault::Vault,

@@ -161,9 +161,7 @@ fn check_secrets(name: &Name, identity: &Identity) -> Option<Flaw> {
 fn check_subjects(identity: &Identity) -> Option<Flaw> {
     let subjects = identity.subjects();
     let field = if identity.service_account.is_some() { "serviceAccount" } else { "subject" };
-    // Only through `serviceAccount` can a subject grow too long.
-    let lengths = subjects.iter().map(|subject| subject.replace('*', "").len());
-    let length = lengths.max().filter(|_| identity.service_account.is_some()).unwrap_or(0);
+    let length = subjects.iter().map(|subject| subject.replace('*', "").len()).max()?;
     identity.grants.iter().find_map(|Grant { party, .. }| {
         if subjects.len() > 1 && !info(party).lists_subjects {
             let message = format!("an identity at {party} has one subject");
@@ -172,7 +170,7 @@ fn check_subjects(identity: &Identity) -> Option<Flaw> {
         }
         let limit = info(party).max_subject.filter(|&limit| length > limit)?;
         let message = format!("its tokens' subject has {length} bytes, and {party} takes {limit}");
-        Some(Flaw::error(&[field], message, "give the service account a shorter name"))
+        Some(Flaw::error(&[field], message, "use a shorter name, or have a `mint` rule give it a shorter subject"))
     })
 }
 

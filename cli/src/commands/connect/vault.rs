@@ -3,15 +3,13 @@ use std::path::PathBuf;
 
 use keywell::base::{Error, Result};
 use keywell::client::OwnIdentity;
-use keywell_model::Reason;
 use keywell_shared::party::vault::{VaultConnection, VaultSettings};
 use keywell_shared::party::{self, Kind};
-use serde_json::json;
 
 use super::draft::{PartyArgs, parse_url, read_ca};
+use super::setup::{self, quote};
 use super::vault_env;
 use crate::commands::common::{Context, files, is_plain_word};
-use crate::ui::Text;
 
 /// Connect a Vault or OpenBao server
 ///
@@ -75,23 +73,14 @@ async fn connect(context: &Context, args: &Args) -> Result<()> {
     let adopted = Vec::from_iter(draft.uses.iter().filter_map(|grant| grant.adopt.as_deref()));
     let script = setup(&stack.name, &settings, own.as_ref(), &adopted);
     if args.print_setup {
-        return ui.show(&json!({"script": script}), script.lines().collect::<Text>());
+        return setup::print(context, &script);
     }
 
     if args.with_secret {
         settings.token = Some(files::read_secret(files::STDIN.as_ref(), "Vault token")?);
         party::check(context.http().await?, &draft.with(&settings)).await?;
-    } else if let Err(problem) = stack.try_out(&draft.with(&settings), ui).await? {
-        if !matches!(problem.reason, Reason::Denied | Reason::Refused | Reason::NotFound) {
-            return Err(problem.into());
-        }
-        ui.tell("Vault does not let keywell in yet. Once, have an administrator run:");
-        ui.tell([""].into_iter().chain(script.lines()).chain(["", ""]).collect::<Text>());
-        if ui.ask("Press Enter when that is done.").is_none() {
-            let hint = "run the commands above, and then this one again";
-            return Err(problem.with_hint(hint).into());
-        }
-        stack.try_out(&draft.with(&settings), ui).await??;
+    } else {
+        setup::try_out(context, &draft.with(&settings), "Vault", &script).await?;
     }
     draft.store(context, &settings).await
 }
@@ -150,11 +139,6 @@ path "sys/leases/revoke-prefix/auth/{stack}-*" {{ capabilities = ["update", "sud
 {login}
 "#
     )
-}
-
-/// Only a NUL cannot be quoted, and neither an argument nor a reply from AWS holds one.
-fn quote(text: &str) -> String {
-    shlex::try_quote(text).unwrap_or_default().into_owned()
 }
 
 fn parse_path(text: &str) -> Result<String, &'static str> {

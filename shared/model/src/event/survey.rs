@@ -41,6 +41,9 @@ pub struct Trust {
     pub rights: Vec<String>,
     /// Whether it has keywell's marker.
     pub managed: bool,
+    /// Whether the marker is in its name, and so stays after a release.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub marked_for_good: bool,
     /// Whether keywell has made it refuse every token.
     pub closed: bool,
     /// Whether the object itself shows that keywell has let go of it.

@@ -8,6 +8,7 @@ use crate::Name;
 
 /// Tailscale cuts a description to 50 characters, and the rest of the marker takes 23.
 const LABEL_LEN: usize = 27;
+const PREFIX_LEN: usize = 20;
 
 /// What becomes of an object when its identity goes. Of two opinions, the greater one is the safer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -47,8 +48,13 @@ impl Marker {
 
     /// Whether `text` is the marker of any issuer, in any stack.
     pub fn is_anyones(text: &str) -> bool {
-        let issuer = text.get(..20).filter(|issuer| issuer.starts_with("keywell-"));
+        let issuer = text.get(..PREFIX_LEN).filter(|issuer| Self::is_anyones_prefix(issuer));
         issuer.is_some_and(|issuer| Self::parse(issuer, text).is_some())
+    }
+
+    /// Whether `text` is how the markers of some issuer begin.
+    pub fn is_anyones_prefix(text: &str) -> bool {
+        text.len() == PREFIX_LEN && text.starts_with("keywell-")
     }
 
     /// How a marker names an identity.

@@ -75,6 +75,9 @@ pub struct Resources {
     pub settled: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub doubt: Option<Doubt>,
+    /// While there is a doubt: where creates were sent that no listing would lead to.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub sought: BTreeSet<String>,
     /// The last version of `abandon/<connection>` that was seen. It excuses no later change of server.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub abandonment: Option<String>,
@@ -176,6 +179,9 @@ pub struct Resource {
     /// For a party that caches keys for good: keys that had left by then have been seen to.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub keys_as_of: Option<Timestamp>,
+    /// For a party that is slow to honour a new object: its forerunner stays until then.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub works_from: Option<Timestamp>,
     /// When keywell last ended what the party had issued through the object.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ended_at: Option<Timestamp>,
@@ -213,6 +219,7 @@ impl Resource {
             restrictions: BTreeSet::new(),
             shortfall: None,
             keys_as_of: None,
+            works_from: None,
             ended_at: None,
             unended: None,
         }

@@ -55,7 +55,7 @@ impl Planner for Aws {
         settings::stated_role_name(&desired.grant).map(role::address)
     }
 
-    fn homes(scope: &Scope<'_>, desired: &Desired<Aws>) -> Vec<String> {
+    fn homes(scope: &Scope<'_>, _: &Self::Shared, desired: &Desired<Aws>) -> Vec<String> {
         settings::role_names(scope, desired).iter().map(|name| role::address(name)).collect()
     }
 

@@ -6,8 +6,9 @@ use jiff::Timestamp;
 use keywell_model::keys::Fingerprint;
 use keywell_model::manifest::{Grant, Manifest};
 use keywell_model::stack::Stack;
-use keywell_model::state::{Lineage, Resources, Revocation, Suspensions};
+use keywell_model::state::{Leftover, Lineage, Resources, Revocation, Suspensions};
 use keywell_model::{Name, Problem, Reason, Result};
+use serde::de::DeserializeOwned;
 
 use super::Rules;
 
@@ -15,6 +16,8 @@ use super::Rules;
 pub(crate) struct Scope<'a> {
     pub stack: &'a Stack,
     pub issuer: &'a Name,
+    /// Tells the issuer from an earlier one of its name. It is not to be made public.
+    pub uid: &'a str,
     pub url: &'a str,
     pub connection: &'a Name,
     /// How every marker here begins. It differs by connection, so that two connections to one
@@ -32,6 +35,7 @@ pub(crate) struct Scope<'a> {
     /// Whether keywell, rather than someone else, answers for the documents at `url`.
     pub owns_url: bool,
     pub recorded: &'a Resources,
+    pub left_behind: &'a BTreeSet<Leftover>,
     pub key_removal: Option<KeyRemoval>,
     pub revoked: &'a BTreeMap<Fingerprint, Revocation>,
     /// What was issued until then is to be ended, for a leaked key or a suspension of the issuer.
@@ -45,6 +49,24 @@ pub(crate) struct Scope<'a> {
 impl Scope<'_> {
     pub(crate) fn suspends(&self, identity: &Name) -> bool {
         self.suspensions.stop(Some(identity))
+    }
+
+    /// Whether the object with this title was let go of, here or at another connection.
+    pub(crate) fn has_released(&self, title: &str) -> bool {
+        self.left_behind.iter().any(|left| left.object == title)
+    }
+
+    /// Whether it was given up on while it could not be reached, and so still has its marker.
+    pub(crate) fn has_abandoned(&self, title: &str) -> bool {
+        let abandoned = format!("{title}, abandoned");
+        self.left_behind.iter().any(|left| left.object.starts_with(&abandoned))
+    }
+
+    /// The blocks for this connection: the manifest's, or in a teardown the last one's.
+    pub(crate) fn grants<S: DeserializeOwned>(&self) -> impl Iterator<Item = (&Name, Grant<S>)> {
+        let all = self.manifest.or(self.last_manifest).into_iter().flat_map(Manifest::grants);
+        all.filter(|(_, grant)| grant.connection() == self.connection)
+            .filter_map(|(identity, grant)| Some((identity, grant.parse().ok()?)))
     }
 }
 

@@ -32,7 +32,7 @@ pub(crate) use self::plan::{cutoff, plan};
 pub(crate) use self::server::{check_party, check_server};
 pub(crate) use self::services::{Cloud, Services};
 pub(crate) use self::steps::{Departure, Effect, ObjectPlan, Plan, Step};
-pub(crate) use self::suspension::{Issued, SUSPENDED};
+pub(crate) use self::suspension::{Issued, SUSPENDED, closed_subject, is_closed_subject};
 use crate::io::cache::Freshness;
 
 /// How many calls one issuer has under way at one service.
@@ -90,8 +90,13 @@ pub(crate) trait Planner: Rules {
     }
 
     /// Where a new object may go, best first. Empty where the party chooses IDs.
-    fn homes(_: &Scope<'_>, _: &Desired<Self>) -> Vec<String> {
+    fn homes(_: &Scope<'_>, _: &Self::Shared, _: &Desired<Self>) -> Vec<String> {
         Vec::new()
+    }
+
+    /// Whether the identity's object can be made to fit its block. If not, a new one succeeds it.
+    fn can_serve(_: &Desired<Self>, _: &Found<Self::Object>) -> bool {
+        true
     }
 
     /// Whether this shows that the server is the one that holds the recorded objects.

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use jiff::Timestamp;
 use keywell_model::state::{Marker, Ownership, Resource};
-use keywell_model::{Name, Problem, Reason, Result};
+use keywell_model::{Name, Period, Problem, Reason, Result};
 
 use super::owner::{Owner, asked_ownership};
 use super::{Custody, Desired, Observed, Planner, Scope};
@@ -70,6 +71,11 @@ impl<P: Planner> Pair<'_, P> {
         self.current.filter(|_| self.ownership == Ownership::Adopted)
     }
 
+    /// For [`Resource::works_from`], at a party that takes `lag` to honour a new object.
+    pub(crate) fn works_from(&self, lag: Period) -> Option<Timestamp> {
+        self.recorded.map_or(Some(lag.after(self.scope.now)), |recorded| recorded.works_from)
+    }
+
     pub(crate) fn custody(&self) -> Custody {
         self.scope.custody.get(&self.desired.name).cloned().unwrap_or_default()
     }
@@ -110,7 +116,7 @@ pub(crate) fn pair<'a, P: Planner>(
 ) -> Pairing<'a, P> {
     let owners = scope.owners();
     let objects = Vec::from_iter(found.iter().map(|it| (it, owners.of(&it.id, &it.marker))));
-    let mut addresses = place(scope, desired, &objects);
+    let mut addresses = place(scope, shared, desired, &objects);
     // Passing to another identity would reopen it.
     let mut awaited = BTreeSet::new();
     for (&name, address) in &mut addresses {
@@ -143,7 +149,7 @@ pub(crate) fn pair<'a, P: Planner>(
             }
         };
         let Some(Owner { identity, ownership, is_inherited }) = owner else { continue };
-        let chooses_ids = |pair: &Pair<'_, P>| P::homes(scope, pair.desired).is_empty();
+        let chooses_ids = |pair: &Pair<'_, P>| P::homes(scope, shared, pair.desired).is_empty();
         let has_twin = pairs
             .get(&identity)
             .into_iter()
@@ -171,6 +177,7 @@ pub(crate) fn pair<'a, P: Planner>(
 /// is free. An object passes to another identity only from one that has no use for any.
 fn place<'a, P: Planner>(
     scope: &Scope<'_>,
+    shared: &P::Shared,
     desired: &'a [Desired<P>],
     objects: &[Attributed<'_, P::Object>],
 ) -> BTreeMap<&'a Name, Result<String>> {
@@ -189,8 +196,9 @@ fn place<'a, P: Planner>(
         };
         addresses.insert(&desired.name, verdict);
     }
-    for Desired { name, .. } in desired {
+    for desired @ Desired { name, .. } in desired {
         let own = objects.iter().filter(|(found, _)| !taken.contains(&found.address));
+        let own = own.filter(|(found, _)| P::can_serve(desired, found));
         let own = own.filter_map(|(found, owner)| Some((found, owner.as_ref()?)));
         // Of several, the recorded one stays: its ID is what workloads are set up with.
         let recorded = scope.recorded.identities.get(name).map(|resource| &resource.id);
@@ -203,7 +211,7 @@ fn place<'a, P: Planner>(
     }
     for desired in desired {
         addresses.entry(&desired.name).or_insert_with(|| {
-            let homes = P::homes(scope, desired);
+            let homes = P::homes(scope, shared, desired);
             match (homes.iter().find(|&home| taken.insert(home.clone())), homes.first()) {
                 (Some(free), _) => Ok(free.clone()),
                 (None, Some(first)) => Err(in_use(first)),

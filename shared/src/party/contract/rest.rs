@@ -11,6 +11,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::sleep;
+use url::Url;
 
 use crate::io::http::{
     Http, Method, Repeat, Reply, RequestBuilder, StatusCode, check_private_channel,
@@ -24,6 +25,8 @@ pub(crate) struct Rest {
     header: Option<(&'static str, String)>,
     /// Whether a 412 says only that the server is behind its leader, and has done nothing.
     pub may_lag: bool,
+    /// The status which says that someone else wrote first.
+    pub collision: StatusCode,
     /// Everything secret that was sent, in case the server echoes it in an error.
     secrets: Vec<SecretString>,
 }
@@ -40,6 +43,7 @@ impl Rest {
             token: None,
             header: None,
             may_lag: false,
+            collision: StatusCode::PRECONDITION_FAILED,
             secrets: Vec::new(),
         })
     }
@@ -63,7 +67,21 @@ impl Rest {
 
     /// Any text of a user's in `path` must have passed [`is_path_safe`].
     pub(crate) fn request(&self, method: Method, path: &str) -> RequestBuilder {
-        let mut request = self.http.request(method, &format!("{}/{path}", self.base));
+        self.request_to(method, &format!("{}/{path}", self.base))
+    }
+
+    /// For a link in a reply, which must not lead the token to another server.
+    pub(crate) fn follow(&self, link: &str) -> Result<RequestBuilder> {
+        let origin = |url: &str| Url::parse(url).ok().map(|url| url.origin());
+        if origin(link) != origin(&self.base) {
+            let message = "a list goes on at another server";
+            return Err(Problem::new(Reason::Refused, message, "check the connection's URLs"));
+        }
+        Ok(self.request_to(Method::GET, link))
+    }
+
+    fn request_to(&self, method: Method, url: &str) -> RequestBuilder {
+        let mut request = self.http.request(method, url);
         if let Some(token) = &self.token {
             request = request.bearer_auth(token.expose_secret().trim());
         }
@@ -132,7 +150,8 @@ impl Rest {
         self.http.send(request, repeat).await.map_err(cannot)
     }
 
-    fn check(&self, reply: Reply, action: &str) -> Result<Reply> {
+    /// Any status but a success is a problem.
+    pub(crate) fn check(&self, reply: Reply, action: &str) -> Result<Reply> {
         let (reason, hint) = match reply.status {
             status if status.is_success() => return Ok(reply),
             _ if reply.is_passing_fault() => (Reason::Unavailable, "the next run tries again"),
@@ -140,7 +159,7 @@ impl Rest {
                 Reason::Denied,
                 "check the connection's URL, credential and permissions; `keywell connect` says what it needs",
             ),
-            StatusCode::PRECONDITION_FAILED => (Reason::Conflict, "the next run tries again"),
+            status if status == self.collision => (Reason::Conflict, "the next run tries again"),
             _ => {
                 (Reason::Refused, "correct what the party names in the manifest or the connection")
             }
@@ -153,7 +172,8 @@ impl Rest {
     fn explanation(&self, reply: &Reply) -> String {
         let text = match reply.json::<Value>() {
             Ok(json) => {
-                let errors = one_or_many(&json["errors"]).iter().chain([&json["message"]]);
+                let messages = [&json["message"], &json["error"]["message"]];
+                let errors = one_or_many(&json["errors"]).iter().chain(messages);
                 let details = one_or_many(&json["data"]).iter();
                 let details = details.flat_map(|each| one_or_many(&each["errors"]));
                 join(errors.chain(details).filter_map(Value::as_str))

@@ -45,7 +45,7 @@ impl Services {
             Problem::new(
                 Reason::Denied,
                 "outbound identity federation is off in this AWS account",
-                "run `aws iam enable-outbound-web-identity-federation`, or connect with a secret",
+                "run `aws iam enable-outbound-web-identity-federation`, or connect with a secret if the party takes one",
             )
         })
     }

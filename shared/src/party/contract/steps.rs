@@ -49,6 +49,8 @@ pub(crate) struct ObjectPlan<W> {
     pub resource: Option<Resource>,
     /// Taken before the first step.
     pub claims: Vec<Claim>,
+    /// [Recorded](Resources::sought) before the first step, if one creates the object.
+    pub sought: Option<String>,
     /// Counts as a failed step before the first.
     pub problem: Option<Problem>,
     /// Is reported, and holds up no step.
@@ -194,15 +196,16 @@ impl<W> ObjectPlan<W> {
     }
 
     fn map<V>(self, convert: &impl Fn(W) -> V) -> ObjectPlan<V> {
-        let Self { steps, resource, claims, problem, notice, leftovers } = self;
-        ObjectPlan { steps: map_all(steps, convert), resource, claims, problem, notice, leftovers }
+        let Self { steps, resource, claims, sought, problem, notice, leftovers } = self;
+        let steps = map_all(steps, convert);
+        ObjectPlan { steps, resource, claims, sought, problem, notice, leftovers }
     }
 }
 
 impl<W> Default for ObjectPlan<W> {
     fn default() -> Self {
-        let (steps, resource, claims, problem, notice, leftovers) = Default::default();
-        Self { steps, resource, claims, problem, notice, leftovers }
+        let (steps, resource, claims, sought, problem, notice, leftovers) = Default::default();
+        Self { steps, resource, claims, sought, problem, notice, leftovers }
     }
 }
 

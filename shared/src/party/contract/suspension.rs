@@ -1,6 +1,7 @@
 //! A suspended identity's object is closed, and otherwise left as it is: nothing that a manifest
 //! says can open it, and nothing that is wrong with one can keep it open. Its ordinary plan reopens it.
 
+use keywell_model::hash::random_id;
 use keywell_model::state::{Ownership, Resource, Unended};
 use keywell_model::{Name, Period};
 
@@ -11,6 +12,19 @@ use super::{Found, ObjectPlan, Pair, Pairing, Planner};
 pub(crate) const SUSPENDED: &str = "suspended";
 /// For the time between planning a write and its taking effect.
 const MARGIN: Period = Period::from_secs(300);
+
+const CLOSED: &str = "keywell-suspended-";
+
+/// For a party with no off switch. A leaked key can sign any subject that is known, so this has 128
+/// random bits, which must go no further than the call that carries them.
+pub(crate) fn closed_subject() -> String {
+    format!("{CLOSED}{}", random_id())
+}
+
+pub(crate) fn is_closed_subject(subject: &str) -> bool {
+    let is_random = |it: &str| it.len() == 32 && it.bytes().all(|byte| byte.is_ascii_hexdigit());
+    subject.strip_prefix(CLOSED).is_some_and(is_random)
+}
 
 /// What an object has issued, and that keywell cannot end.
 pub(crate) struct Issued {

@@ -7,7 +7,9 @@ use keywell_model::Name;
 use keywell_model::manifest::Manifest;
 use keywell_model::stack::Stack;
 use keywell_model::stack::layout::Input;
-use keywell_model::state::{Lineage, Marker, Ownership, Resource, Resources, Suspensions};
+use keywell_model::state::{
+    Leftover, Lineage, Marker, Ownership, Resource, Resources, Suspensions,
+};
 use serde_json::{Value, json};
 
 use super::{Desired, Effect, Found, KeyRemoval, Observed, Plan, Planner, Rules, Scope};
@@ -23,7 +25,9 @@ pub(crate) struct Scene {
     pub cutoff: Option<Timestamp>,
     pub suspensions: Suspensions,
     pub owns_url: bool,
+    pub uid: &'static str,
     pub recorded: Resources,
+    pub left_behind: BTreeSet<Leftover>,
     pub key_removal: Option<KeyRemoval>,
     pub now: Timestamp,
 }
@@ -41,7 +45,9 @@ impl Scene {
             is_teardown: false,
             suspensions: Suspensions::default(),
             owns_url: true,
+            uid: "uid",
             recorded: Resources::default(),
+            left_behind: BTreeSet::new(),
             key_removal: None,
             now: Timestamp::UNIX_EPOCH,
         }
@@ -71,6 +77,7 @@ impl Scene {
         Scope {
             stack: &self.stack,
             issuer: &self.manifest.name,
+            uid: self.uid,
             url: URL,
             connection: &self.connection,
             marker: self.stack.connection_marker(&self.manifest.name, &self.connection),
@@ -84,6 +91,7 @@ impl Scene {
             withholds: false,
             owns_url: self.owns_url,
             recorded: &self.recorded,
+            left_behind: &self.left_behind,
             key_removal: self.key_removal,
             revoked: const { &BTreeMap::new() },
             now: self.now,

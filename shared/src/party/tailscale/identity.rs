@@ -4,19 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use keywell_model::change::{Action, Change};
 use keywell_model::event::Trust;
-use keywell_model::hash::random_id;
 use keywell_model::state::{Marker, Resource};
 use keywell_model::text::join;
 use keywell_model::{Result, pattern};
 use serde::{Deserialize, Serialize};
 
 use super::settings::{TailscaleOutputs, needs_tags};
-use crate::party::contract::Found;
 use crate::party::contract::rest::nullable;
-
-/// Tailscale has no off switch, and a leaked key can sign any subject that is known. So a closed
-/// identity has this and 128 random bits, which go no further than the calls that carry them.
-const CLOSED: &str = "keywell-suspended-";
+use crate::party::contract::{Found, closed_subject, is_closed_subject};
 
 /// The writable fields of a federated identity. An update replaces them all.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,14 +56,12 @@ impl Federated {
 
     /// For an identity as Tailscale sent it.
     pub(super) fn concealed(self) -> Self {
-        let is_random =
-            |it: &str| it.len() == 32 && it.bytes().all(|byte| byte.is_ascii_hexdigit());
-        if self.subject.strip_prefix(CLOSED).is_some_and(is_random) { self.closed() } else { self }
+        if is_closed_subject(&self.subject) { self.closed() } else { self }
     }
 
     /// For an identity that is about to be sent.
     pub(super) fn subject_to_send(&self) -> String {
-        if self.is_closed { format!("{CLOSED}{}", random_id()) } else { self.subject.clone() }
+        if self.is_closed { closed_subject() } else { self.subject.clone() }
     }
 
     pub(super) fn into_trust(self, object: String) -> Trust {

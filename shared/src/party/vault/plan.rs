@@ -63,7 +63,7 @@ impl Planner for Vault {
     type Write = Write;
 
     /// A role that was deleted comes back under its name, which a rename did not change.
-    fn homes(scope: &Scope<'_>, desired: &Desired<Vault>) -> Vec<String> {
+    fn homes(scope: &Scope<'_>, _: &Mounts, desired: &Desired<Vault>) -> Vec<String> {
         let recorded = scope.recorded.identities.get(&desired.name);
         let recorded = recorded.filter(|recorded| recorded.ownership != Ownership::Adopted);
         let usual =

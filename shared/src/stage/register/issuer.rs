@@ -274,6 +274,7 @@ impl Issuer {
         Scope {
             stack,
             issuer: &keyring.name,
+            uid: &keyring.uid,
             url: keyring.url.as_deref().or(self.record.url.as_deref()).unwrap_or_default(),
             connection,
             marker: stack.connection_marker(&keyring.name, connection),
@@ -284,6 +285,7 @@ impl Issuer {
             custody: &self.custody,
             owns_url: keyring.site.as_ref().is_some_and(|site| !site.adopted),
             recorded: self.recorded(connection),
+            left_behind: &self.record.left_behind,
             key_removal: self.key_removal(now),
             revoked: &keyring.revoked,
             cutoff: self

@@ -277,7 +277,7 @@ fn unsupported(used: &BTreeSet<String>, accepted: &[&str]) -> Option<Problem> {
             Reason::UnsupportedAlgorithm,
             format!("the issuer signs with {refused}, which this party does not accept"),
             format!(
-                "give the issuer only keys for {}, or correct the connection's `algorithms`",
+                "give the issuer only keys for {}, trade its tokens through a `mint` rule, or correct the connection's `algorithms`",
                 join(accepted)
             ),
         )

@@ -46,7 +46,7 @@ impl Plan {
             (connection, plan)
         }));
 
-        let awaits_successor = succession::judge(stack, &issuer, &mut parties, &parameters);
+        let awaits_successor = succession::judge(stack, &issuer, &mut parties, &parameters, now);
 
         let mut expected = Progress::begin(stack, &issuer, &parties);
         expected.problems.clone_from(&notices);

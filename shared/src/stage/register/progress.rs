@@ -92,6 +92,11 @@ impl<'a> Progress<'a> {
         }
         self.troubled.insert(connection.clone(), troubled);
         resources.doubt = self.doubt(connection, succeeded, now);
+        if let Some(intended) =
+            self.record.connections.get(connection).filter(|_| resources.doubt.is_some())
+        {
+            resources.sought.clone_from(&intended.sought);
+        }
 
         let manifest = issuer.manifest();
         if manifest.is_none_or(|manifest| !manifest.uses(connection)) {
@@ -289,7 +294,8 @@ fn intend(resources: &mut Resources, plan: &Plan<Call>) {
         shared.intend(plan.shared.resource.as_ref());
     }
     plan.note_closings(resources);
-    if plan.steps().any(Step::creates) {
+    for object in plan.objects().filter(|object| object.steps.iter().any(Step::creates)) {
         resources.doubt = Some(Doubt::Open);
+        resources.sought.extend(object.sought.clone());
     }
 }

@@ -171,8 +171,7 @@ fn keys_ready(published: &Published, now: Timestamp) -> Result<String> {
     if let Some(problem) = &keyring.key_problem {
         return Err(problem.clone());
     }
-    Problem::fail_on_any(keyring.due.iter().filter(|&(_, &due)| due < now).map(overdue))?;
-    match (source, keyring.kms_key(Phase::Current)) {
+    let summary = match (source, keyring.kms_key(Phase::Current)) {
         (KeySource::External, _) => Ok("the issuer keeps its own keys".to_owned()),
         (KeySource::Kms, Some(key)) => Ok(format!("{} signs", key.public.kid())),
         (KeySource::Kms, None) => {
@@ -202,7 +201,9 @@ fn keys_ready(published: &Published, now: Timestamp) -> Result<String> {
             ..discovery::no_keys()
         }),
         _ => Err(discovery::no_keys()),
-    }
+    }?;
+    Problem::fail_on_any(keyring.due.iter().filter(|&(_, &due)| due < now).map(overdue))?;
+    Ok(summary)
 }
 
 fn overdue((node, due): (&String, &Timestamp)) -> Problem {

@@ -3,6 +3,7 @@
 use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
 use keywell_model::manifest::Grant;
 use keywell_model::stack::Stack;
 use keywell_model::{Name, Problem, Reason, Result};
@@ -21,6 +22,7 @@ struct Judge<'a> {
     issuer: &'a Issuer,
     plans: &'a PartyPlans,
     parameters: &'a Result<Parameters>,
+    now: Timestamp,
 }
 
 /// Judges every departure in `plans`. Returns whether one waits for a successor.
@@ -29,6 +31,7 @@ pub(super) fn judge(
     issuer: &Issuer,
     plans: &mut PartyPlans,
     parameters: &Result<Parameters>,
+    now: Timestamp,
 ) -> bool {
     if issuer.only_closes() {
         for plan in plans.values_mut().flatten() {
@@ -37,7 +40,7 @@ pub(super) fn judge(
         }
         return false;
     }
-    let judge = Judge { stack, outputs: OnceCell::new(), issuer, plans, parameters };
+    let judge = Judge { stack, outputs: OnceCell::new(), issuer, plans, parameters, now };
     let mut obstacles = BTreeMap::new();
     for (connection, plan) in plans.iter().filter_map(|(name, it)| Some((name, it.as_ref().ok()?)))
     {
@@ -107,6 +110,7 @@ impl Judge<'_> {
         {
             return None;
         }
+        let propagation = places.clone().find_map(|at| self.propagation(heir, at));
         places
             .find(|at| !self.is_in_service(heir, at) || self.is_yet_to_take_over(heir, at, id))
             .map(|at| {
@@ -119,6 +123,20 @@ impl Judge<'_> {
                 let hint = "mend what keeps that from working, or undo the change";
                 Problem::new(Reason::Pending, message, hint)
             })
+            .or(propagation)
+    }
+
+    /// Why a successor that is in place may not work yet.
+    fn propagation(&self, identity: &Name, connection: &Name) -> Option<Problem> {
+        let from = self.issuer.recorded(connection).identities.get(identity)?.works_from?;
+        (self.now < from && !self.issuer.is_preview()).then(|| {
+            let message = format!(
+                "the old object stays until {from:.0}, while the new one propagates at {connection}"
+            );
+            let hint =
+                "move the workload to the new outputs; the first sweep after that time goes on";
+            Problem::new(Reason::Pending, message, hint)
+        })
     }
 
     /// Why an object has to stay that may be newer than the record, and in service.

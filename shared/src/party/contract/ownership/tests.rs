@@ -28,7 +28,7 @@ impl Planner for Plain {
         grant.adopt.clone().or(grant.settings.get("at").cloned())
     }
 
-    fn homes(_: &Scope<'_>, desired: &Desired<Self>) -> Vec<String> {
+    fn homes(_: &Scope<'_>, _: &Self::Shared, desired: &Desired<Self>) -> Vec<String> {
         let is_named = ["at", "named"].iter().any(|it| desired.grant.settings.contains_key(*it));
         if is_named { names_for(&desired.name).into() } else { Vec::new() }
     }
