@@ -23,7 +23,7 @@ export PATH := $(CURDIR)/.tools/conda/bin:$(PATH)
 # Or every worker compiles boto3 and pytest anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo demo-rotation local check test test-slow test-kubelet test-rust test-stack test-install format lint bench dist build tools servers evaluator
+.PHONY: help demo demo-rotation local check test test-slow test-kubelet test-rust test-stack test-install format lint bench dist build tools servers evaluator vendors
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -42,7 +42,7 @@ check: lint test-rust ## The inner loop: lints and Rust tests
 
 test: check test-stack ## That, and the scenarios
 
-test-slow: dist test-install ## The release build, installs, and the longest tests
+test-slow: dist test-install vendors ## The release build, installs, and the longest tests
 	PROPTEST_CASES=16 cargo test --locked --workspace --lib years_of_sweeps
 	$(MAKE) test-stack MARK=slow
 
@@ -114,9 +114,12 @@ tools: $(patsubst %,.tools/%/installed,test emulator sam)
 # Without micromamba these are taken from PATH, and what needs a missing one is skipped.
 servers: $(if $(shell command -v micromamba),.tools/conda/installed)
 
-.tools/conda/installed: tests/requirements/conda.txt
-	rm -rf .tools/conda
-	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/conda --channel conda-forge --file $<
+# The clouds' own CLIs, which only slow tests run.
+vendors: .tools/az/installed $(if $(shell command -v micromamba),.tools/gcloud/installed)
+
+.tools/conda/installed .tools/gcloud/installed: .tools/%/installed: tests/requirements/%.txt
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge --file $<
 	@touch $@
 
 # The second IAM evaluator. Without npm, which may only come with `servers`, what needs it is skipped.

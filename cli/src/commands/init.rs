@@ -207,7 +207,8 @@ fn identities(args: &Args, region: Option<&str>) -> Result<String> {
             return Err(Error::usage(message, "name one as IDENTITY=NAMESPACE/NAME"));
         }
         // An add-on's role is the one that counts. The reader refuses any other block that comes twice.
-        if !blocks.contains(block) && !(block == AWS && blocks.contains("    aws:\n")) {
+        let has_it = blocks.contains(if block == AWS { "    aws:\n" } else { block });
+        if !has_it {
             blocks.push_str(block);
         }
     }
