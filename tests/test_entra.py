@@ -61,6 +61,7 @@ def test_the_main_job(azure, issuer, key):
     assert admitted() == list(identities)
     outputs = azure.outputs(issuer, "app-0", issuer)
     client_id = azure.entra.parent(parents[0]).client_id
+    assert outputs.pop("credential").endswith(f"_{issuer}")
     assert outputs == {"client-id": client_id, "tenant-id": azure.tenant.id, "audience": AUDIENCE}
     assert azure.outputs(issuer, "mail-1", issuer)["audience"] == "api://own"
     assert azure.refusal(outputs, azure.token(issuer, key, "apps/mail-0")) == 700213

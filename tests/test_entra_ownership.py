@@ -8,7 +8,7 @@ import pytest
 
 from fakes.entra_world import WEB, adopting, connected, on, written
 from harness.stack import FunctionError, condition
-from safety.world import complaints, manifest
+from safety.world import World, complaints, manifest
 
 
 @pytest.fixture(scope="module")
@@ -156,6 +156,22 @@ def test_lost_state_finds_the_same_credentials(azure, issuer, key):
     with azure.proxy.record() as calls:
         status = azure.lose_state(issuer)
     assert (status["outputs"], status["leftBehind"], written(calls)) == (outputs, [], [])
+    stack.destroy(issuer)
+    assert azure.credentials(*parents) == []
+
+
+def test_a_restore_keeps_a_credential_on_a_parent_that_only_ssm_knows(azure, issuer, key):
+    stack, parents = azure.stack, azure.parents(issuer)
+    world = World(stack, None, None, None)
+    stack.apply(manifest(issuer, {"web": on(parents[0])}), key.jwks)
+    backup = world.backup(issuer)
+    stack.apply(manifest(issuer, {"web": on(parents[0]), "mail": on(parents[1])}))
+    outputs = stack.parameters(issuer)
+
+    world.restore(issuer, backup)
+    assert "RemovalHeld" in complaints(stack.status(issuer))
+    assert stack.parameters(issuer) == outputs
+    assert azure.gets_in(issuer, key, "mail")
     stack.destroy(issuer)
     assert azure.credentials(*parents) == []
 

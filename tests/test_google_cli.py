@@ -50,7 +50,16 @@ def test_connect_stores_only_what_works(lab):
     assert stored(stack, lab.issuer) is None
 
     connection = google.connection(stack.cloud.proxy.federation.issuer, role)
-    stack.cli(*connect, "--provider", connection["provider"])
+    connect += ("--provider", connection["provider"])
+    withheld = lab.account("withheld", given=False)
+    later = lab.file(web=identity(email=withheld, connection=lab.issuer))
+    said = stack.cli(*connect_command(google, lab.issuer), *connect[-2:], "-f", later, code=1)
+    assert f"may not write the policy of {withheld}" in said.stderr
+    lab.file(web=identity(email=email, connection=lab.issuer))
+    google.add_project("acme-test", "999999999999")
+    mixed = ["acme-test" if word == PROJECT else word for word in connect]
+    stack.cli(*mixed, code=1)
+    stack.cli(*connect)
     assert stored(stack, lab.issuer) == connection
     stack.cli("connect", "remove", lab.issuer, "--yes")
 
@@ -76,6 +85,13 @@ def test_the_printed_setup_is_all_that_keywell_needs(cloud, project, issuer, tmp
         manifest = lab.file(**identities)
         stack.cli(*connect, "-f", manifest, code=1)
         assert set_up(manifest) == set_up(manifest)
+        mixed = ["555555555555" if word == NUMBER else word for word in connect]
+        said = gcloud.sh(stack.cli(*mixed, "--print-setup").stdout, code=1).stderr
+        assert f"is not the number of {PROJECT}" in said
+        login = f"{stack.name}-login --location global --project {PROJECT}"
+        gcloud.sh(f"gcloud iam workload-identity-pools delete {login} --quiet; sleep 3")
+        stack.cli(*connect, "-f", manifest, code=1)
+        set_up(manifest)
         stack.cli(*connect, "-f", manifest)
         stack.cli("apply", manifest, "--keys", write(tmp_path, lab.key.jwks), "--yes")
         for name in accounts:
@@ -148,6 +164,20 @@ def test_audit_shows_keywells_trust_and_that_of_others(lab):
     ]
     assert (len(report["trusts"]), report["unread"]) == (3, [])
     assert google.writes[before:] == []
+
+
+def test_audit_reads_a_default_service_account_too(lab):
+    google, email = lab.google, f"{NUMBER}-compute@developer.gserviceaccount.com"
+    lab.start(web=identity())
+    google.add_default_account(email)
+    pool = google.create_pool(f"{lab.issuer[:4]}-open")
+    google.create_provider(pool, "wide-open", lab.url)
+    google.grant(email, USER, f"principalSet://iam.googleapis.com/{pool}/*")
+
+    report = json.loads(lab.stack.cli("audit", lab.issuer, "--json", code=1).stdout)
+    assert [finding["check"] for finding in report["findings"]] == ["no-subject"]
+    assert [f"{USER} on {email}"] in [trust["rights"] for trust in report["trusts"]]
+    google.delete_service_account(email)
 
 
 def test_another_provider_in_keywells_pool_is_reported(lab):

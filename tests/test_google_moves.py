@@ -26,7 +26,7 @@ def lose_records(lab):
 
 
 def let_propagate(lab):
-    """Stands in for the five minutes that an old object waits for its successor."""
+    """Stands in for the minutes that an old object waits for its successor."""
     key = f"state/registered/{lab.issuer}.json"
 
     def aged(fields):
@@ -158,6 +158,10 @@ def test_a_new_issuer_of_the_same_name_inherits_no_grant(lab, abandoned):
     access_token = lab.sign_in(lab.outputs())
     assert access_token
     assert not lab.reads(access_token)
+    outputs = lab.outputs()
+    lose_records(lab)
+    stack.wait(lab.issuer)
+    assert lab.outputs() == outputs
     stack.destroy(lab.issuer)
     assert lab.google.get(pool) == left
 

@@ -95,6 +95,11 @@ class Google(Server):
                 self._give(email)
         return email
 
+    def add_default_account(self, email: str) -> None:
+        """One of Google's making, whose address does not name its project."""
+        with self._lock:
+            self._access.accounts[email] = Account(email, self._access.projects[PROJECT])
+
     def delete_service_account(self, email: str) -> None:
         with self._lock:
             del self._access.accounts[email]

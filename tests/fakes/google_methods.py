@@ -9,6 +9,8 @@ import threading
 import time
 from datetime import UTC, datetime
 
+import jwt
+
 from fakes import google_sts as sts
 from fakes.google_access import GRANTABLE, Access, Caller
 from fakes.google_api import ApiError, Call, Json, require
@@ -47,11 +49,12 @@ class Methods:
         # Outside the lock: it fetches from the issuer.
         members = sts.members(provider, call.body["subjectToken"], self._context)
         scopes = tuple(call.body["scope"].split())
+        expires = jwt.decode(call.body["subjectToken"], options={"verify_signature": False})["exp"]
         return {
-            "access_token": self.issue(Caller(members, scopes, time.time() + 3599, pool_of(name))),
+            "access_token": self.issue(Caller(members, scopes, expires, pool_of(name))),
             "issued_token_type": f"{sts.TOKEN_TYPE}access_token",
             "token_type": "Bearer",
-            "expires_in": 3599,
+            "expires_in": int(expires - time.time()),
         }
 
     def _caller(self, call: Call, authorization: str) -> Caller:
@@ -124,6 +127,13 @@ class Methods:
             case "getIamPolicy", [parent, email]:
                 policy = access.account(caller, permission, parent, email, set()).policy
                 return policy.view(int(call.query.get("options.requestedPolicyVersion", 0)))
+            case "testIamPermissions", [parent, email]:
+                held = [
+                    each
+                    for each in call.body["permissions"]
+                    if self._may(caller, each, parent, email)
+                ]
+                return {"permissions": held} if held else {}
             case "setIamPolicy", [parent, email]:
                 return access.set_account_policy(caller, parent, email, call.body)
             case "generateAccessToken", [parent, email]:
@@ -131,6 +141,15 @@ class Methods:
                 access.account(caller, "iam.serviceAccounts.getAccessToken", "-", email, set())
                 return self._impersonate(email, call.body)
         raise _unimplemented(call)
+
+    def _may(self, caller: Caller, permission: str, parent: str, email: str) -> bool:
+        try:
+            self.access.account(caller, permission, parent, email, set())
+        except ApiError as error:
+            if error.status != "PERMISSION_DENIED":
+                raise
+            return False
+        return True
 
     def _impersonate(self, email: str, request: Json) -> Json:
         require(request.get("scope"), "Scope required.")

@@ -4,12 +4,12 @@ import json
 import re
 import secrets
 import shlex
-import subprocess
 from pathlib import Path
 
 from fakes.entra import Entra
 from fakes.entra_tenant import APP_ROLES, Assignment
-from harness.tools import ROOT, TOOLS, MissingToolError, environment, run
+from harness.tools import ROOT, TOOLS, MissingToolError, environment
+from harness.vendor_cli import GUARD, VendorCli
 
 _SETTINGS = """\
 [cloud]
@@ -25,27 +25,16 @@ enable = false
 use_dynamic_install = no
 """
 
-# A later `az` may call home in a way that no setting above turns off. It gets no further than this.
-_LAUNCHER = """\
-import os, runpy, sys
-
-def stay(event, arguments):
-    if event in ("socket.getaddrinfo", "socket.gethostbyname", "socket.connect"):
-        host = arguments[1][0] if event == "socket.connect" else arguments[0]
-        if host != "127.0.0.1":
-            with open(os.environ["AZURE_CONFIG_DIR"] + "/strayed", "a") as log:
-                print(host, file=log)
-            raise OSError(f"{host} is not loopback")
-
-sys.addaudithook(stay)
+_LAUNCHER = f"""{GUARD}
+import runpy
 runpy.run_module("azure.cli", run_name="__main__", alter_sys=True)
 """
 
 
-class Az:
+class Az(VendorCli):
     def __init__(self, entra: Entra, home: Path) -> None:
         if not (TOOLS / "az/installed").exists():
-            raise MissingToolError("no az: run `make .tools/az/installed`")
+            raise MissingToolError("no az: run `make vendors`")
         self._home = home
         self._configure(entra)
         self._env = environment(
@@ -61,13 +50,6 @@ class Az:
         self.sh(
             f"az login --service-principal -t {tenant.id} -u {admin.client_id} -p {admin.secret}"
         )
-
-    def sh(self, script: str, code: int | None = 0) -> subprocess.CompletedProcess[str]:
-        """As `... | sh` runs it."""
-        done = run(["sh"], self._env, script, code, timeout=400, cwd=self._home)
-        strayed = self._home / "strayed"
-        assert not strayed.exists(), f"az tried to reach {strayed.read_text().split()}"
-        return done
 
     def _configure(self, entra: Entra) -> None:
         endpoints = {

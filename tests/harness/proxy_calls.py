@@ -49,7 +49,8 @@ _CLOUD_IDS = {
     ],
 }
 _HARMLESS = re.compile(
-    r"^/oauth2?/|/login$|/validate$|-self$|^/token$|:(getIamPolicy|generateAccessToken)$"
+    r"^/oauth2?/|/login$|/validate$|-self$|^/token$"
+    r"|:(getIamPolicy|testIamPermissions|generateAccessToken)$"
 )
 _BUCKET_RESOURCES = {
     "policy": "BucketPolicy",

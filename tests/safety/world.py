@@ -365,7 +365,7 @@ class CloudWorld(World):
         return admitted
 
     def skip_propagation(self, issuer: str) -> None:
-        """Stands in for the five minutes that an old object waits for its successor."""
+        """Stands in for the minutes that an old object waits for its successor."""
         key = f"state/registered/{issuer}.json"
         record = (self.stack.read(key) or b"").decode()
         self.put(key, re.sub(r'("worksFrom":\s*)"[^"]*"', r'\1"2020-01-01T00:00:00Z"', record))

@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use aws_sdk_ssm::types::{ParameterStringFilter, ParameterTier, ParameterType};
 use jiff::Timestamp;
 use keywell_model::event::{CheckReply, ReplaceReply, Replacement, Survey};
-use keywell_model::manifest::KeySource;
+use keywell_model::hash::short_hash;
+use keywell_model::manifest::{Grant, KeySource};
 use keywell_model::stack::StageName;
 use keywell_model::stack::layout::{self, Input};
 use keywell_model::text::join;
@@ -23,6 +24,13 @@ use crate::base::{Progress, Waiting};
 pub struct OwnIdentity {
     pub issuer: String,
     pub subject: String,
+}
+
+impl OwnIdentity {
+    /// For names at a party. It differs by stack, and cannot be guessed.
+    pub fn hash(&self) -> String {
+        short_hash(&format!("{} {}", self.issuer, self.subject), 12)
+    }
 }
 
 /// What to do with a parameter that exists.
@@ -156,14 +164,18 @@ impl Stack {
         self.invoke(StageName::Register, json!({"check": connection})).await
     }
 
-    /// Checks a connection that has no secret and is not stored.
+    /// Checks a connection that has no secret and is not stored, and that it reaches what `grants` name.
     pub async fn try_out(
         &self,
         connection: &impl Serialize,
+        grants: &[Grant<impl Serialize>],
         progress: &dyn Progress,
     ) -> Result<CheckReply> {
         let _waiting = Waiting::start(progress, "having the register function log in");
-        self.on_trial(connection, progress, async |trial| self.check(&trial).await).await
+        let ask = async |trial| {
+            self.invoke(StageName::Register, json!({"check": trial, "grants": grants})).await
+        };
+        self.on_trial(connection, progress, ask).await
     }
 
     /// The issuers that have objects at the connection `name` which `replacement` does not lead to.

@@ -143,7 +143,7 @@ fn reaches<'a>(
             Kind::Entra => Reach::Misses(
                 "Entra access tokens last up to 24 hours for a managed identity, and 90 minutes for an application.",
             ),
-            Kind::Google => Reach::Misses("Google access tokens last up to an hour, and may be traded for another."),
+            Kind::Google => Reach::Misses("Google's federated tokens last as long as the traded one, up to a day, unless `keywell suspend` disables the pool."),
             Kind::Grafana => Reach::Ends("its token is replaced"),
             Kind::Tailscale => Reach::Misses(
                 "Tailscale API tokens last up to an hour; auth keys and devices made with them stay.",

@@ -9,6 +9,7 @@ use backon::{ConstantBuilder, Retryable};
 use futures_util::future::LocalBoxFuture;
 use keywell_model::event::{Access, Survey};
 use keywell_model::keys::Algorithm;
+use keywell_model::manifest::Grant;
 use keywell_model::stack::layout;
 use keywell_model::state::Resource;
 use keywell_model::text::join;
@@ -41,14 +42,14 @@ pub struct Connection<C> {
 /// identity, so only that function can check it.
 pub async fn check(http: &Http, connection: &Connection<impl Serialize>) -> Result<Access> {
     let services = Services { http: http.clone(), cloud: None };
-    connect(&services, &json!(connection).to_string()).await?.check().await
+    connect(&services, &json!(connection).to_string()).await?.check(&[]).await
 }
 
 /// A party's write, ready to be sent.
 pub(crate) type Call = Box<dyn FnOnce() -> LocalBoxFuture<'static, Result<Option<Resource>>>>;
 
 pub(crate) trait Client {
-    fn check(&self) -> LocalBoxFuture<'_, Result<Access>>;
+    fn check<'a>(&'a self, grants: &'a [Grant]) -> LocalBoxFuture<'a, Result<Access>>;
 
     /// The signing algorithms that the party can verify, if it verifies any and not all.
     fn algorithms(&self) -> Option<Vec<&'static str>>;
@@ -154,8 +155,11 @@ struct LoggedIn<P> {
 }
 
 impl<P: Party> Client for LoggedIn<P> {
-    fn check(&self) -> LocalBoxFuture<'_, Result<Access>> {
-        Box::pin(async { self.party.check().await.map(|()| self.access.clone()) })
+    fn check<'a>(&'a self, grants: &'a [Grant]) -> LocalBoxFuture<'a, Result<Access>> {
+        Box::pin(async {
+            let grants = grants.iter().map(Grant::parse).collect::<Result<Vec<_>>>()?;
+            self.party.check(&grants).await.map(|()| self.access.clone())
+        })
     }
 
     fn algorithms(&self) -> Option<Vec<&'static str>> {

@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use futures_util::future::LocalBoxFuture;
 use keywell_model::event::{Access, Survey};
+use keywell_model::manifest::Grant;
 use keywell_model::state::Resource;
 use keywell_model::{Problem, Reason, Result};
 
@@ -95,7 +96,7 @@ struct Snapshot<S: Server> {
 }
 
 impl<S: Server> Client for Session<S> {
-    fn check(&self) -> LocalBoxFuture<'_, Result<Access>> {
+    fn check<'a>(&'a self, _: &'a [Grant]) -> LocalBoxFuture<'a, Result<Access>> {
         Box::pin(async { Ok(Access::default()) })
     }
 

@@ -118,6 +118,11 @@ pub(crate) fn reads_secrets(connection: &Name) -> bool {
     Kind::built_in(connection).is_some_and(|kind| kind.info().reads_secrets)
 }
 
+/// Whether some party's [lead output](Info::lead_output) has this name.
+pub(crate) fn is_lead(field: &str) -> bool {
+    Kind::VARIANTS.iter().any(|kind| kind.info().lead_output == Some(field))
+}
+
 /// How a user would find one of the objects that are recorded for a connection.
 pub(crate) fn title(all: &Resources, object: &Resource) -> String {
     let kind = all.party.as_ref().and_then(|name| name.as_str().parse::<Kind>().ok());

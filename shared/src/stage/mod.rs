@@ -20,6 +20,7 @@ use jiff::Timestamp;
 use keywell_model::event::{
     self, CheckReply, Event, Preview, PreviewRequest, ReplaceReply, Replacement, Survey, Teardown,
 };
+use keywell_model::manifest::Grant;
 use keywell_model::stack::{Stack, StageName};
 use keywell_model::{Name, Problem, Reason, Result};
 use serde_json::{Value, json};
@@ -96,7 +97,7 @@ pub(crate) trait Stage {
         Ok(BTreeSet::new())
     }
 
-    async fn check(&self, _connection: &Name) -> CheckReply {
+    async fn check(&self, _connection: &Name, _: &[Grant]) -> CheckReply {
         Err(event::misdirected("check"))
     }
 
@@ -199,7 +200,7 @@ pub(crate) async fn handle<S: Stage>(
         Event::Preview(request) => Ok(json!(preview(stage, request, Viewer::Operator).await?)),
         Event::Await(request) => Ok(json!(terraform::wait(&env.control, &request).await?)),
         Event::Survey(connection) => Ok(json!(Box::pin(stage.survey(&connection)).await)),
-        Event::Check(connection) => Ok(json!(stage.check(&connection).await)),
+        Event::Check(connection, grants) => Ok(json!(stage.check(&connection, &grants).await)),
         Event::Replace(replacement) => Ok(json!(stage.replace(&replacement).await)),
         Event::SecretsKey => Ok(json!(*stage.secrets_key().await?)),
     }

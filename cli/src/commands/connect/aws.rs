@@ -27,6 +27,6 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
     let draft = args.name.draft::<AwsSettings>(&context.ui, Kind::Aws)?;
     let settings =
         AwsConnection { role_arn: args.role_arn.clone(), external_id: args.external_id.clone() };
-    context.stack().await?.try_out(&draft.with(&settings), &context.ui).await??;
+    context.stack().await?.try_out(&draft.with(&settings), &draft.uses, &context.ui).await??;
     draft.store(context, &settings).await
 }

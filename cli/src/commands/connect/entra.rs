@@ -2,7 +2,6 @@ use std::collections::BTreeSet;
 
 use keywell::base::{Error, Result};
 use keywell::client::OwnIdentity;
-use keywell_model::hash::short_hash;
 use keywell_shared::party::Kind;
 use keywell_shared::party::entra::{
     DEFAULT_AUDIENCE, EntraConnection, EntraSettings, GRAPH, GRAPH_ID, Guid, Parent, parent_of,
@@ -84,14 +83,14 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
         audience: args.audience.clone(),
         ca_pem: draft.ca_pem.clone(),
     };
-    stack.try_out(&draft.with(&settings), ui).await??;
+    setup::try_out(context, &draft, &settings, "Entra", &script).await?;
     draft.store(context, &settings).await
 }
 
 fn script(stack: &str, args: &Args, own: &OwnIdentity, parents: &BTreeSet<Parent>) -> String {
     let (tenant, OwnIdentity { issuer, subject }) = (&args.tenant, own);
     // `az` takes an application that has the name already, so no one must be able to guess it.
-    let name = format!("{stack}-{}", short_hash(&format!("{issuer} {subject}"), 12));
+    let name = format!("{stack}-{}", own.hash());
     let client = args.client_id.as_ref().map_or(
         format!("$(az ad app create --display-name {name} --query appId --output tsv)"),
         Guid::to_string,

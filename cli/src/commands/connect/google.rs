@@ -4,7 +4,7 @@ use keywell::base::{Error, Result};
 use keywell::client::OwnIdentity;
 use keywell_shared::party::Kind;
 use keywell_shared::party::google::{
-    Account, GoogleConnection, GoogleSettings, IMPERSONATOR, Location,
+    Account, GoogleConnection, GoogleSettings, IMPERSONATOR, Location, SET_POLICY,
 };
 use serde_json::json;
 
@@ -28,7 +28,7 @@ pub(crate) struct Args {
     /// Its number, which `gcloud projects list` shows
     #[arg(long, value_name = "NUMBER")]
     project_number: String,
-    /// The provider that trusts the AWS account [default: NAME-login/aws-identity, with the stack's Name]
+    /// The provider that trusts the AWS account [default: one that is named after the stack]
     #[arg(long, value_name = "POOL/PROVIDER")]
     provider: Option<String>,
     /// Where the APIs are, for Private Service Connect [default: `https://{service}.googleapis.com`]
@@ -44,20 +44,23 @@ pub(crate) struct Args {
 pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
     let draft = args.party.draft::<GoogleSettings>(&context.ui, Kind::Google)?;
     let stack = context.stack().await?;
+    let own = stack.own_identity().await?;
+    // A stack in another AWS account may have the same Name.
+    let usual = format!("{}-login/aws-{}", stack.name, own.hash());
     let settings = GoogleConnection {
         project: args.project.clone(),
         project_number: args.project_number.clone(),
-        provider: args.provider.clone().unwrap_or(format!("{}-login/aws-identity", stack.name)),
+        provider: args.provider.clone().unwrap_or(usual),
         endpoint: args.endpoint.clone(),
         ca_pem: draft.ca_pem.clone(),
     };
     let login = settings.location().map_err(|it| Error::usage(it.message, it.hint))?;
     let accounts = draft.uses.iter().filter_map(|grant| grant.settings.account()).collect();
-    let script = script(&args.project, &login, &stack.own_identity().await?, &accounts);
+    let script = script(&args.project, &login, &own, &accounts);
     if args.print_setup {
         return setup::print(context, &script);
     }
-    setup::try_out(context, &draft.with(&settings), "Google", &script).await?;
+    setup::try_out(context, &draft, &settings, "Google", &script).await?;
     draft.store(context, &settings).await
 }
 
@@ -68,7 +71,7 @@ fn script(
     own: &OwnIdentity,
     accounts: &BTreeSet<Account>,
 ) -> String {
-    let Location { pool, provider, .. } = login;
+    let Location { project_number, pool, provider } = login;
     let member = quote(&format!(
         "principal://iam.googleapis.com/{}/subject/{}",
         login.pool_name(),
@@ -84,11 +87,21 @@ member={member}
 gcloud services enable iam.googleapis.com sts.googleapis.com iamcredentials.googleapis.com \
   cloudresourcemanager.googleapis.com --project {project}
 pools() {{ gcloud iam workload-identity-pools "$@" --location global --project {project}; }}
-pools describe {pool} >/dev/null 2>&1 || pools create {pool}
-pools providers describe {provider} --workload-identity-pool {pool} >/dev/null 2>&1 ||
-  patiently pools providers create-oidc {provider} --workload-identity-pool {pool} \
+state() {{ pools "$@" --format 'value(state)' 2>/dev/null || true; }}
+case $(state describe {pool}) in
+  '') pools create {pool} ;;
+  DELETED) pools undelete {pool} ;;
+esac
+case $(patiently pools describe {pool} --format 'value(name)') in
+  projects/{project_number}/*) ;;
+  *) echo '{project_number} is not the number of {project}' >&2; exit 1 ;;
+esac
+case $(state providers describe {provider} --workload-identity-pool {pool}) in
+  '') patiently pools providers create-oidc {provider} --workload-identity-pool {pool} \
     --issuer-uri {issuer} --attribute-mapping google.subject=assertion.sub \
-    --attribute-condition {condition}
+    --attribute-condition {condition} ;;
+  DELETED) pools providers undelete {provider} --workload-identity-pool {pool} ;;
+esac
 allow() {{ patiently gcloud projects add-iam-policy-binding "$1" --role "$2" --member "$member" --condition None >/dev/null; }}
 allow {project} roles/iam.workloadIdentityPoolAdmin
 "#
@@ -101,7 +114,7 @@ allow {project} roles/iam.workloadIdentityPoolAdmin
         script += &format!(
             "\
 gcloud iam roles describe keywellBinder --project {project} >/dev/null 2>&1 ||
-  gcloud iam roles create keywellBinder --project {project} --stage GA --permissions iam.serviceAccounts.setIamPolicy >/dev/null
+  gcloud iam roles create keywellBinder --project {project} --stage GA --permissions {SET_POLICY} >/dev/null
 "
         );
     }

@@ -5,6 +5,7 @@ use keywell_model::Reason;
 use serde::Serialize;
 use serde_json::json;
 
+use super::draft::Draft;
 use crate::commands::common::Context;
 use crate::ui::Text;
 
@@ -26,12 +27,14 @@ pub(super) fn tell(context: &Context, party: &str, script: &str) {
 /// Has `register` sign in. If the party refuses it, shows `script`, and tries again once that has run.
 pub(super) async fn try_out(
     context: &Context,
-    connection: &impl Serialize,
+    draft: &Draft<impl Serialize>,
+    settings: &impl Serialize,
     party: &str,
     script: &str,
 ) -> Result<()> {
     let (stack, ui) = (context.stack().await?, &context.ui);
-    let Err(problem) = stack.try_out(connection, ui).await? else { return Ok(()) };
+    let connection = &draft.with(settings);
+    let Err(problem) = stack.try_out(connection, &draft.uses, ui).await? else { return Ok(()) };
     if !matches!(problem.reason, Reason::Denied | Reason::Refused | Reason::NotFound) {
         return Err(problem.into());
     }
@@ -39,7 +42,7 @@ pub(super) async fn try_out(
     if ui.ask("Press Enter when that is done.").is_none() {
         return Err(problem.with_hint("run the commands above, and then this one again").into());
     }
-    stack.try_out(connection, ui).await??;
+    stack.try_out(connection, &draft.uses, ui).await??;
     Ok(())
 }
 

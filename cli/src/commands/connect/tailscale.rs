@@ -84,7 +84,7 @@ pub(super) async fn run(context: &Context, args: &Args) -> Result<()> {
         settings.client_secret = Some(files::read_secret(files::STDIN.as_ref(), "client secret")?);
         party::check(context.http().await?, &draft.with(&settings)).await?
     } else {
-        stack.try_out(&draft.with(&settings), ui).await?.map_err(|problem| match problem.reason {
+        stack.try_out(&draft.with(&settings), &draft.uses, ui).await?.map_err(|problem| match problem.reason {
             Reason::Denied | Reason::Refused => problem.with_hint(
                 "compare the credential with --print-setup; for an OAuth client, pass --with-secret",
             ),

@@ -80,7 +80,7 @@ async fn connect(context: &Context, args: &Args) -> Result<()> {
         settings.token = Some(files::read_secret(files::STDIN.as_ref(), "Vault token")?);
         party::check(context.http().await?, &draft.with(&settings)).await?;
     } else {
-        setup::try_out(context, &draft.with(&settings), "Vault", &script).await?;
+        setup::try_out(context, &draft, &settings, "Vault", &script).await?;
     }
     draft.store(context, &settings).await
 }

@@ -14,6 +14,7 @@ pub use self::preview::{
 };
 pub use self::survey::{Survey, Trust, concerns};
 pub use self::terraform::{Await, AwaitReply, TEARDOWN_ALIAS, Teardown};
+use crate::manifest::Grant;
 use crate::stack::layout::{self, decode_key};
 use crate::{Name, Problem, Reason, Result};
 
@@ -29,7 +30,8 @@ pub enum Event {
     Issuer(Name),
     Preview(PreviewRequest),
     Await(Await),
-    Check(Name),
+    /// With the blocks that are to work there, if the caller has any.
+    Check(Name, Vec<Grant>),
     Survey(Name),
     Replace(Replacement),
     SecretsKey,
@@ -56,7 +58,8 @@ impl Event {
         } else if let Some(request) = members.remove("await") {
             member(request).map(Self::Await)
         } else if let Some(connection) = members.remove("check") {
-            member(connection).map(Self::Check)
+            let grants = members.remove("grants").map(member).transpose()?;
+            Ok(Self::Check(member(connection)?, grants.unwrap_or_default()))
         } else if let Some(connection) = members.remove("survey") {
             member(connection).map(Self::Survey)
         } else if let Some(replacement) = members.remove("replace") {

@@ -28,6 +28,7 @@ use std::rc::Rc;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use keywell_model::event::{Access, Survey};
 use keywell_model::iam::Policy;
+use keywell_model::manifest::Grant;
 use keywell_model::state::{Keyring, Lifecycle, Published, Record, Resource};
 use keywell_model::{Name, Result};
 
@@ -80,7 +81,7 @@ impl Party for Aws {
         Ok((aws, Access::default()))
     }
 
-    async fn check(&self) -> Result<()> {
+    async fn check(&self, _: &[Grant<AwsSettings>]) -> Result<()> {
         self.account.check_boundary(self.document(&self.account.boundary).await.as_deref().ok())
     }
 

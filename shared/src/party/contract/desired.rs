@@ -35,6 +35,8 @@ pub(crate) struct Scope<'a> {
     /// Whether keywell, rather than someone else, answers for the documents at `url`.
     pub owns_url: bool,
     pub recorded: &'a Resources,
+    /// The [lead outputs](super::Info::lead_output) in SSM that the record lacks, as after a restore.
+    pub leads: &'a BTreeSet<String>,
     pub left_behind: &'a BTreeSet<Leftover>,
     pub key_removal: Option<KeyRemoval>,
     pub revoked: &'a BTreeMap<Fingerprint, Revocation>,

@@ -175,8 +175,9 @@ pub(crate) trait Party: Planner {
     /// Logs in, and so checks the credential.
     async fn connect(io: &Services, connection: Self::Connection) -> Result<(Self, Access)>;
 
-    /// Whether new objects could be made. No run asks, since it may yet close and remove old ones.
-    async fn check(&self) -> Result<()> {
+    /// Whether new objects could be made, for these blocks too. No run asks, since it may yet close
+    /// and remove old ones.
+    async fn check(&self, _: &[Grant<Self::Settings>]) -> Result<()> {
         Ok(())
     }
 
@@ -212,6 +213,8 @@ pub struct Info {
     pub outputs: &'static [&'static str],
     /// The one of those, if any, that the party stores itself and that no record may hold.
     pub secret_output: Option<&'static str>,
+    /// The one of those, if any, that says where an object is which no listing would lead to.
+    pub lead_output: Option<&'static str>,
     /// Whether an identity's object at the built-in connection can read its secret outputs.
     pub reads_secrets: bool,
     /// The fields that the issuer as a whole gets in SSM.
@@ -243,6 +246,7 @@ impl Info {
             description,
             outputs,
             secret_output,
+            lead_output: None,
             reads_secrets: false,
             shared_outputs,
             federates: true,

@@ -230,6 +230,6 @@ fn if_denied(problem: Problem) -> Problem {
         return problem;
     }
     problem.with_hint(
-        "check its ID; `keywell connect entra -f MANIFEST --print-setup` prints the commands that give it to keywell",
+        "check its ID; `keywell connect entra -f MANIFEST --print-setup` prints the commands that give it to keywell; if its resource group is deleted, give keywell Reader on the subscription, so that it can see that",
     )
 }

@@ -112,9 +112,10 @@ pub(super) fn marker(
     let is_asked_for = |Block { identity, parent, .. }| {
         Marker::label(identity) == marker.label && parent == address.parent
     };
+    let is_expected = scope.recorded.sought.contains(&id) || scope.leads.contains(&id);
     if let Some(block) = wanted_by {
         marker.label = Marker::label(block.identity);
-    } else if !scope.recorded.sought.contains(&id) && !all_blocks(scope).any(is_asked_for) {
+    } else if !is_expected && !all_blocks(scope).any(is_asked_for) {
         // It may have been released, and the record of that lost.
         marker.ownership = Ownership::Retained;
     }

@@ -10,10 +10,11 @@ mod settings;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use futures_util::{StreamExt, stream};
 use keywell_model::event::{Access, Survey};
+use keywell_model::manifest::Grant;
 use keywell_model::state::Resource;
 use keywell_model::{Problem, Reason, Result};
 
@@ -62,6 +63,11 @@ impl Party for Entra {
         Ok((Self { api: Api::new(arm, graph), tenant_id, client_id }, authority.access()))
     }
 
+    async fn check(&self, grants: &[Grant<EntraSettings>]) -> Result<()> {
+        let tenant = self.tenant(grants.iter().filter_map(parent_of).collect()).await;
+        Problem::fail_on_any(tenant.parents.keys().filter_map(|parent| tenant.holder(parent).err()))
+    }
+
     fn server(&self) -> Option<String> {
         Some(self.tenant_id.to_string())
     }
@@ -69,8 +75,7 @@ impl Party for Entra {
     async fn observe(&self, &Query { scope, .. }: &Query<'_, Self>) -> Result<Observed<Self>> {
         let stated = scope.grants().filter_map(|(_, grant)| parent_of(&grant));
         let known = plan::known_addresses(scope).map(|address| address.parent);
-        let parents = self.read_all(stated.chain(known).collect()).await;
-        let tenant = Tenant { id: self.tenant_id.clone(), own: self.client_id.clone(), parents };
+        let tenant = self.tenant(stated.chain(known).collect()).await;
         Ok(Observed { found: tenant.found(scope), shared: tenant })
     }
 
@@ -88,7 +93,7 @@ impl Party for Entra {
         let mut survey = Survey::default();
         let identities = identities.map_err(|it| survey.unread.push(it)).unwrap_or_default();
         let mut holders = applications.map_err(|it| survey.unread.push(it)).unwrap_or_default();
-        for holder in self.read_all(identities.into_iter().collect()).await.into_values() {
+        for holder in self.tenant(identities.into_iter().collect()).await.parents.into_values() {
             holders.extend(holder.map_err(|it| survey.unread.push(it)).unwrap_or_default());
         }
         for Holder { client_id, credentials, count } in holders {
@@ -117,12 +122,10 @@ impl Party for Entra {
 }
 
 impl Entra {
-    async fn read_all(
-        &self,
-        parents: BTreeSet<Parent>,
-    ) -> BTreeMap<Parent, Result<Option<Holder>>> {
+    async fn tenant(&self, parents: BTreeSet<Parent>) -> Tenant {
         let read = async |parent: Parent| (parent.clone(), self.api.read(&parent).await);
-        stream::iter(parents).map(read).buffered(OVERLAP).collect().await
+        let parents = stream::iter(parents).map(read).buffered(OVERLAP).collect().await;
+        Tenant { id: self.tenant_id.clone(), own: self.client_id.clone(), parents }
     }
 }
 

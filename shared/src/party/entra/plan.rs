@@ -63,23 +63,23 @@ impl Tenant {
         BTreeMap::from_iter(read.chain(unread)).into_iter().map(found).collect()
     }
 
-    fn holder(&self, parent: &Parent) -> Result<&Holder> {
+    pub(super) fn holder(&self, parent: &Parent) -> Result<&Holder> {
         match self.parents.get(parent) {
             Some(Ok(Some(holder))) => Ok(holder),
             Some(Err(problem)) => Err(problem.clone()),
             Some(Ok(None)) | None => Err(Problem::new(
                 Reason::NotFound,
                 format!("the {} does not exist", parent.title()),
-                "correct its ID, which for an application is the client ID, or create it: keywell makes none",
+                "give an application's client ID or a managed identity's resource ID, or create it: keywell makes none",
             )),
         }
     }
 }
 
-/// No list leads to a parent, so the record has to.
+/// No list leads to a parent, so the record and SSM have to.
 pub(super) fn known_addresses(scope: &Scope<'_>) -> impl Iterator<Item = Address> {
     let recorded = scope.recorded.objects().map(|(_, resource)| &resource.id);
-    recorded.chain(&scope.recorded.sought).filter_map(|id| Address::parse(id))
+    recorded.chain(&scope.recorded.sought).chain(scope.leads).filter_map(|id| Address::parse(id))
 }
 
 impl Planner for Entra {
@@ -136,6 +136,7 @@ impl Planner for Entra {
             client_id: holder.client_id.clone(),
             tenant_id: tenant.id.clone(),
             audience,
+            credential: id.clone(),
         };
         let works_from = pair.works_from(PROPAGATION);
         let resource = Resource { works_from, ..Resource::new(id, pair.ownership, outputs) };

@@ -53,6 +53,8 @@ pub struct EntraOutputs {
     pub client_id: Guid,
     pub tenant_id: Guid,
     pub audience: String,
+    /// Its address.
+    pub credential: String,
 }
 
 /// `None` only for a block that `validate` refuses.
@@ -85,10 +87,11 @@ impl Rules for Entra {
     const INFO: Info = Info {
         algorithms: &["RS256"],
         lists_subjects: false,
+        lead_output: Some("credential"),
         unchecked: "which roles the managed identities and the applications have",
         ..Info::federated(
             "A federated credential on a managed identity or an application in Microsoft Entra.",
-            &["client-id", "tenant-id", "audience"],
+            &["client-id", "tenant-id", "audience", "credential"],
         )
     };
 

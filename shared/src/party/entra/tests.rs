@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use keywell_model::Name;
 use keywell_model::state::{Leftover, Ownership};
 use serde_json::{Value, json};
@@ -53,12 +55,14 @@ fn theirs(name: &str, issuer: &str) -> (Address, Credential) {
 }
 
 #[test]
-fn an_unwanted_credential_is_deleted_only_on_the_records_word() {
+fn an_unwanted_credential_is_deleted_only_on_the_word_of_the_record_or_of_ssm() {
     let (all, id) = made();
     let mut scene = Scene::new("entra", json!({}));
     assert_eq!(writes(&scene, &all), [""; 0]);
     assert_eq!(plan(&scene, &all).identities["app"].leftovers.len(), 1);
-    scene.recorded.sought.insert(id.clone());
+    scene.leads.insert(id.clone());
+    assert_eq!(writes(&scene, &all), ["delete"]);
+    scene.recorded.sought = std::mem::take(&mut scene.leads);
     assert_eq!(writes(&scene, &all), ["delete"]);
     scene.record("app", &id, Ownership::Retained);
     assert_eq!(writes(&scene, &all), [""; 0]);

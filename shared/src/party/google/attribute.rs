@@ -90,17 +90,25 @@ pub(super) fn condition<'a>(
     format!("{GATE_START}{lacks_all}{GATE_END}{}", restriction.unwrap_or("true"))
 }
 
-/// What others have added to a condition, or put in its place.
-pub(super) fn restriction(condition: &str) -> Option<&str> {
+/// What others ask of a token: the condition without keywell's gate, wherever they have put that.
+pub(super) fn restriction(condition: &str) -> Option<String> {
     let is_own = |term: &str| {
         let key = term
             .strip_prefix("attribute.")
             .and_then(|it| it.strip_suffix(&format!(r#" == "{NO}""#)));
-        term == GATE_START || key.is_some_and(is_key)
+        key.is_some_and(is_key)
     };
-    let added = condition.split_once(GATE_END).filter(|(gate, _)| gate.split(" && ").all(is_own));
-    Some(added.map_or(condition, |(_, added)| added).trim())
-        .filter(|it| !matches!(*it, "" | "true"))
+    let ungated = condition.split_once(GATE_START).and_then(|(before, rest)| {
+        let (terms, after) = rest.split_once(GATE_END)?;
+        terms.split(" && ").skip(1).all(is_own).then(|| format!("{before}{after}"))
+    });
+    Some(ungated.as_deref().unwrap_or(condition).trim().to_owned())
+        .filter(|it| !matches!(it.as_str(), "" | "true"))
+}
+
+/// Whether a token must have one of the provider's attributes, whatever else the condition says.
+pub(super) fn is_gated(condition: &str) -> bool {
+    condition.starts_with(GATE_START) && restriction(condition).as_deref() != Some(condition)
 }
 
 /// A CEL string. Nothing of a subject that could mean something there, or in RE2, stays as it is.
@@ -177,7 +185,16 @@ mod tests {
     fn what_others_add_to_the_condition_is_told_from_keywells_own() {
         let own = condition(["id_a"].into_iter(), None);
         assert_eq!(restriction(&own), None);
-        assert_eq!(restriction(&format!("{own} && x")), Some("true && x"));
-        assert_eq!(restriction("x ? false : y"), Some("x ? false : y"));
+        for (edited, theirs) in [
+            (format!("{own} && x"), "true && x"),
+            (format!("({own}) && x"), "(true) && x"),
+            ("x ? false : y".to_owned(), "x ? false : y"),
+        ] {
+            assert_eq!(restriction(&edited).unwrap(), theirs);
+            assert_eq!(
+                restriction(&condition(["id_b"].into_iter(), Some(theirs))).unwrap(),
+                theirs
+            );
+        }
     }
 }

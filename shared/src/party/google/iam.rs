@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tokio::sync::Mutex;
 use tokio::time::sleep;
 
-use super::policy::{self, Policy};
+use super::policy::{self, Policy, SET_POLICY};
 use super::pool::{Location, Pool, State};
 use super::provider::{Edit, Provider};
 use super::settings::Account;
@@ -77,11 +77,13 @@ impl Iam {
         self.written.lock().await.remove(&at.provider_name());
     }
 
-    /// The default accounts, which no manifest can name, are left out.
     pub(super) async fn accounts(&self, project: &str) -> Result<Vec<Account>> {
         let path = format!("projects/{project}/serviceAccounts?pageSize=100");
         let all: Vec<Value> = self.list(&path, "accounts", "list the service accounts").await?;
-        Ok(all.iter().filter_map(|account| account["email"].as_str()?.parse().ok()).collect())
+        Ok(all
+            .iter()
+            .filter_map(|account| Account::listed(project, account["email"].as_str()?))
+            .collect())
     }
 
     /// `None` if the account does not exist.
@@ -89,8 +91,9 @@ impl Iam {
         let action = format!("read the policy of {account}");
         let request = self.on_account(account, "getIamPolicy");
         let request = request.query(&[("options.requestedPolicyVersion", policy::VERSION)]);
-        let reply =
-            self.api.send_unchecked(request.json(&json!({})), Repeat::Safe, &action).await?;
+        // It takes no body, and Google refuses a POST that does not say so.
+        let request = request.header("content-length", 0);
+        let reply = self.api.send_unchecked(request, Repeat::Safe, &action).await?;
         if reply.status != StatusCode::NOT_FOUND {
             return self.api.check(reply, &action).map_err(if_denied)?.json().map(Some);
         }
@@ -98,6 +101,26 @@ impl Iam {
             return Err(elusive(&account.to_string()));
         }
         Ok(None)
+    }
+
+    pub(super) async fn check_may_bind(&self, account: &Account) -> Result<()> {
+        let asked = json!({"permissions": [SET_POLICY]});
+        let (request, action) =
+            (self.on_account(account, "testIamPermissions"), format!("check {account}"));
+        let held: Value = self
+            .api
+            .send(request.json(&asked), Repeat::Safe, &action)
+            .await
+            .map_err(if_denied)?
+            .json()?;
+        if held["permissions"] == asked["permissions"] {
+            return Ok(());
+        }
+        Err(if_denied(Problem::new(
+            Reason::Denied,
+            format!("keywell may not write the policy of {account}"),
+            "",
+        )))
     }
 
     /// Reads and writes anew for as long as someone else writes in between. `false` if the account

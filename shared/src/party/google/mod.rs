@@ -15,17 +15,18 @@ mod survey;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::{StreamExt, stream};
 use keywell_model::event::{Access, Survey};
+use keywell_model::manifest::Grant;
 use keywell_model::state::Resource;
 use keywell_model::{Problem, Reason, Result};
 
 use self::iam::Iam;
 use self::observed::Site;
 use self::plan::Write;
-pub use self::policy::IMPERSONATOR;
+pub use self::policy::{IMPERSONATOR, SET_POLICY};
 pub use self::pool::Location;
 use self::pool::{Endpoint, Pool, State};
 pub use self::settings::{Account, GoogleConnection, GoogleOutputs, GoogleSettings, is_id};
@@ -82,8 +83,24 @@ impl Party for Google {
         Ok((Self { iam: Iam::new(api), endpoint, project, own, pools: Cache::default() }, access))
     }
 
-    async fn check(&self) -> Result<()> {
-        tokio::try_join!(self.iam.pools(&self.own), self.iam.accounts(&self.project)).map(drop)
+    async fn check(&self, grants: &[Grant<GoogleSettings>]) -> Result<()> {
+        let (iam, project) = (&self.iam, &self.project);
+        // Google answers with the number, whichever it is asked by.
+        let by_id = Location { project_number: project.clone(), ..self.own.clone() }.pool_name();
+        let (login, _) = tokio::try_join!(iam.pool(&by_id), iam.accounts(project))?;
+        if login.is_none_or(|pool| pool.name != self.own.pool_name()) {
+            let message =
+                format!("{} is not the number of the project {project}", self.own.project_number);
+            return Err(Problem::new(
+                Reason::InvalidConnection,
+                message,
+                "`gcloud projects list` shows both",
+            ));
+        }
+        let accounts = BTreeSet::from_iter(grants.iter().filter_map(|it| it.settings.account()));
+        let checks =
+            stream::iter(&accounts).map(|account| iam.check_may_bind(account)).buffered(OVERLAP);
+        Problem::fail_on_any(checks.collect::<Vec<_>>().await.into_iter().filter_map(Result::err))
     }
 
     fn server(&self) -> Option<String> {

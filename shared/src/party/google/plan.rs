@@ -21,7 +21,7 @@ use crate::party::contract::{
 };
 
 /// What IAM mostly stays under, to honour a new member.
-const PROPAGATION: Period = Period::from_secs(300);
+const PROPAGATION: Period = Period::from_secs(420);
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Write {
@@ -139,7 +139,8 @@ impl Planner for Google {
     }
 
     fn unended(_: &Pairing<'_, Self>, _: &str, _: &Principal) -> Option<Issued> {
-        Some(Issued { what: "Google access tokens", lifetime: Some(Period::from_secs(3600)) })
+        // A federated token lasts as long as the one that was traded for it.
+        Some(Issued { what: "Google access tokens", lifetime: Some(Period::from_secs(24 * 3600)) })
     }
 
     /// Google revokes none.

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 pub const IMPERSONATOR: &str = "roles/iam.workloadIdentityUser";
+pub const SET_POLICY: &str = "iam.serviceAccounts.setIamPolicy";
 /// A lower one would drop the conditions of others' bindings.
 pub(super) const VERSION: u8 = 3;
 

@@ -44,10 +44,9 @@ impl Pool {
         self.disabled && !self.description.ends_with(SUSPENDED)
     }
 
-    /// Whether another issuer or connection has made it, and so may delete it.
-    pub(super) fn is_anothers(&self, scope: &Scope<'_>) -> bool {
-        let marker = self.description.split(' ').next().unwrap_or_default();
-        marker != scope.marker && Marker::is_anyones_prefix(marker)
+    /// That of the issuer and the connection that have made it, and so may delete it.
+    pub(super) fn marker(&self) -> Option<&str> {
+        self.description.split(' ').next().filter(|it| Marker::is_anyones_prefix(it))
     }
 
     /// One of keywell's own, as it should be. If someone else has disabled it, it stays so.
@@ -75,11 +74,14 @@ pub(super) fn choose(scope: &Scope<'_>, pools: &[Pool]) -> (String, Ownership) {
     let stated = scope.grants::<GoogleSettings>().find_map(|(_, it)| it.settings.pool);
     // An issuer that has lost all its state gets a new `uid` too. A pool that an issuer had when it
     // was destroyed is deleted, released or abandoned.
+    let is_in_ssm =
+        |pool: &Pool| scope.leads.iter().any(|it| it.contains(&format!("/{}/", pool.name)));
     let is_own = |pool: &&Pool| match pool.state {
         State::Deleted => stated.is_none() && pool.description.starts_with(&mark(scope)),
         State::Active => {
             pool.description.starts_with(&mark(scope))
                 || (pool.description.starts_with(&mark_of_url(scope))
+                    && (scope.leads.is_empty() || is_in_ssm(pool))
                     && !scope.has_abandoned(&title(pool.id())))
         }
     };
@@ -88,7 +90,10 @@ pub(super) fn choose(scope: &Scope<'_>, pools: &[Pool]) -> (String, Ownership) {
     }
     // Google keeps the prefix `gcp-` to itself, and an issuer's name may have it.
     let own = format!("kw-{}-{}", shorten(scope.issuer.as_str(), 20), short_hash(&mark(scope), 8));
-    match stated.or(scope.recorded.sought.first().cloned()) {
+    let moved_into =
+        pools.iter().find(|it| it.state == State::Active && it.marker().is_none() && is_in_ssm(it));
+    let known = scope.recorded.sought.first().map(String::as_str).or(moved_into.map(Pool::id));
+    match stated.or(known.map(str::to_owned)) {
         Some(other) if other != own => (other, Ownership::Adopted),
         _ => (own, Ownership::Owned),
     }

@@ -101,7 +101,7 @@ impl Provider {
         }
         let restriction = attribute::restriction(&self.attribute_condition);
         new.attribute_condition =
-            attribute::condition(new.expressions().map(|(key, _)| key), restriction);
+            attribute::condition(new.expressions().map(|(key, _)| key), restriction.as_deref());
         new
     }
 

@@ -7,7 +7,6 @@ use keywell_model::manifest::{Flaw, Grant, Manifest};
 use keywell_model::state::Resource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_with::DeserializeFromStr;
 
 use super::Google;
 use super::attribute::{self, MAX_ATTRIBUTES};
@@ -34,14 +33,20 @@ impl GoogleSettings {
     }
 }
 
-/// A service account's e-mail address. It is safe as it stands in a URL.
-#[derive(
-    Debug, Clone, PartialEq, Eq, PartialOrd, Ord, derive_more::Display, DeserializeFromStr,
-)]
-#[display("{name}@{project}{ACCOUNT_DOMAIN}")]
+/// A service account. It is safe as it stands in a URL.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, derive_more::Display)]
+#[display("{email}")]
 pub struct Account {
-    name: String,
+    email: String,
     pub project: String,
+}
+
+impl Account {
+    /// For one that a project lists. The address of a default account does not name its project.
+    pub(super) fn listed(project: &str, email: &str) -> Option<Self> {
+        let is_plain = email.chars().all(|c| c.is_ascii_alphanumeric() || "-_.@".contains(c));
+        is_plain.then(|| Self { email: email.to_owned(), project: project.to_owned() })
+    }
 }
 
 impl FromStr for Account {
@@ -50,9 +55,11 @@ impl FromStr for Account {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         match text.strip_suffix(ACCOUNT_DOMAIN).and_then(|it| it.split_once('@')) {
             Some((name, project)) if is_id(name) && is_id(project) => {
-                Ok(Self { name: name.to_owned(), project: project.to_owned() })
+                Ok(Self { email: text.to_owned(), project: project.to_owned() })
             }
-            _ => Err("write it as NAME@PROJECT.iam.gserviceaccount.com, in lowercase"),
+            _ => Err(
+                "write it as NAME@PROJECT.iam.gserviceaccount.com, in lowercase; keywell takes no default account",
+            ),
         }
     }
 }
@@ -83,6 +90,7 @@ impl Rules for Google {
     const INFO: Info = Info {
         algorithms: &["RS256", "ES256"],
         max_subject: Some(127),
+        lead_output: Some("principal"),
         unchecked: "which roles the service accounts and the principals have",
         ..Info::federated(
             "A principal at Google Cloud, which may impersonate a service account.",

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::observed::Site;
 use super::plan::Write;
 use super::pool::{self, Pool, State};
-use super::provider::{Edit, Provider};
+use super::provider::{Edit, Provider, SUBJECT};
 use super::{Google, attribute};
 use crate::party::contract::{Effect, ObjectPlan, Pairing, Scope, Step};
 
@@ -57,7 +57,7 @@ pub(super) fn remove(pairing: &Pairing<'_, Google>) -> Option<ObjectPlan<Write>>
         let change = Change::new(Action::Delete, provider_title(site));
         plan.steps.push(Step::narrowing(change, Write::DeleteProvider(site.at.clone())));
     }
-    if is_own && pool.description.starts_with(&scope.marker) {
+    if is_own && pool.marker() == Some(&scope.marker) {
         let unmarked = Pool { description: String::new(), ..pool.clone() };
         plan.steps.push(Step::narrowing(
             Change::new(Action::Release, title),
@@ -141,23 +141,30 @@ fn resource(site: &Site) -> Resource {
     }
 }
 
-/// A provider can claim any of its pool's subjects, so a manifest gets none in a pool that its
-/// issuer could not enter anyway, such as the one that `register` signs in through.
+/// A provider can claim any of its pool's subjects. So a manifest gets one only where its issuer can
+/// claim them all anyway, which rules out the pool that `register` signs in through.
 fn check_adoptable(scope: &Scope<'_>, site: &Site) -> Result<()> {
-    let trusts_issuer = |it: &Provider| it.oidc.issuer_uri == scope.url && !it.disabled;
-    let is_keywells = site.pool.as_ref().is_some_and(|it| it.is_anothers(scope));
-    if site.provider.is_some() || (site.neighbours.iter().any(trusts_issuer) && !is_keywells) {
+    let trusts_issuer = |it: &Provider| {
+        let is_bare = it.attribute_mapping.get(SUBJECT.0).is_some_and(|it| it.trim() == SUBJECT.1);
+        it.oidc.issuer_uri == scope.url
+            && is_bare
+            && it.attribute_condition.is_empty()
+            && !it.disabled
+    };
+    let is_anothers =
+        site.pool.as_ref().and_then(Pool::marker).is_some_and(|it| it != scope.marker);
+    if site.provider.is_some() || (site.neighbours.iter().any(trusts_issuer) && !is_anothers) {
         return Ok(());
     }
     // The same answer whether there is such a pool or not, since a caller may only be planning.
     Err(Problem::new(
         Reason::Foreign,
         format!(
-            "there is no {} of yours with a provider for {}",
+            "there is no {} of yours with a provider that takes every subject of {} as it stands",
             pool::title(&site.at.pool),
             scope.url
         ),
-        "correct `pool`, or leave it out to have one made",
+        "correct `pool`; if its provider has a condition or changes the subject, leave `pool` out, and grant to the new principal too",
     ))
 }
 

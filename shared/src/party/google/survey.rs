@@ -94,26 +94,17 @@ fn add(
     }
 
     let restriction = attribute::restriction(&provider.attribute_condition);
-    let is_gated = !provider.attribute_condition.is_empty()
-        && restriction != Some(provider.attribute_condition.trim());
+    let mut required = restriction.as_ref().map(|it| required_by(it, provider)).unwrap_or_default();
+    if attribute::is_gated(&provider.attribute_condition) && !known_subjects.is_empty() {
+        required.insert("sub".to_owned(), known_subjects);
+    }
+    let prefix = format!("//iam.googleapis.com/{}/", pool.name);
     for (member, rights) in members {
-        let Some((_, selector)) =
-            member.split_once(&format!("//iam.googleapis.com/{}/", pool.name))
-        else {
-            continue;
-        };
-        let mut claims = restriction.map(|it| required_by(it, provider)).unwrap_or_default();
-        if is_gated && provider.attributes().next().is_some() {
-            claims.insert("sub".to_owned(), known_subjects.clone());
-        }
-        let mut is_understood = restriction.is_none();
+        let Some((_, selector)) = member.split_once(&prefix) else { continue };
+        let (mut claims, mut is_understood) = (required.clone(), restriction.is_none());
         if let Some((name, value)) = selector.split_once('/') {
-            // This provider gives no token that attribute, or that value.
-            let Some(claim) =
-                claim_behind(name, provider).filter(|_| !name.starts_with("attribute.id_"))
-            else {
-                continue;
-            };
+            let Some(expression) = mapping_of(name, provider) else { continue };
+            let claim = plain_claim(expression);
             is_understood &= claim.is_some();
             claims.extend(claim.map(|claim| (claim, vec![value.to_owned()])));
         }
@@ -136,14 +127,19 @@ fn audiences(at: &Location, provider: &Provider) -> Vec<String> {
     if allowed.is_empty() { vec![at.audience()] } else { allowed.clone() }
 }
 
-/// `None` if the provider does not map the name, and `Some(None)` if not to a claim as it stands.
-fn claim_behind(name: &str, provider: &Provider) -> Option<Option<String>> {
+/// The expression behind a name in a member. Identities' attributes are listed by themselves.
+fn mapping_of<'a>(name: &str, provider: &'a Provider) -> Option<&'a String> {
     let name = match name {
         "subject" => SUBJECT.0,
         "group" => "google.groups",
+        own if provider.is_keywells()
+            && own.strip_prefix(CUSTOM).is_some_and(attribute::is_key) =>
+        {
+            return None;
+        }
         custom => custom,
     };
-    provider.attribute_mapping.get(name).map(|expression| plain_claim(expression))
+    provider.attribute_mapping.get(name)
 }
 
 fn plain_claim(expression: &str) -> Option<String> {
@@ -163,12 +159,8 @@ fn required_by(condition: &str, provider: &Provider) -> Claims {
                 .map(|(name, text)| (name, text, "*"))?,
         };
         let text = text.trim().strip_prefix(['\'', '"'])?.strip_suffix(['\'', '"'])?;
-        let claim = match name.trim() {
-            mapped if mapped.starts_with(CUSTOM) || mapped == SUBJECT.0 => {
-                claim_behind(mapped, provider)?
-            }
-            other => plain_claim(other),
-        };
+        let claim =
+            plain_claim(provider.attribute_mapping.get(name.trim()).map_or(name, String::as_str));
         Some((claim?, vec![format!("{text}{wildcard}")])).filter(|_| !text.contains(['\'', '"']))
     };
     let is_conjunction = !["||", "?", "!("].iter().any(|it| condition.contains(it));

@@ -121,6 +121,9 @@ fn only_an_issuer_that_was_never_destroyed_gets_the_pool_of_another_uid() {
     scene.uid = "another";
     assert_eq!(chosen(&scene, &live), live.pool_id());
     assert_ne!(chosen(&scene, &deleted), live.pool_id());
+    scene.leads.insert("principalSet://iam.googleapis.com/projects/1/pools/its-own/a".into());
+    assert_ne!(chosen(&scene, &live), live.pool_id());
+    scene.leads.clear();
     let object = format!("{}, abandoned", pool::title(&live.pool_id()));
     scene.left_behind.insert(Leftover { connection: Name::literal("google"), object });
     assert_ne!(chosen(&scene, &live), live.pool_id());
@@ -178,17 +181,24 @@ fn a_provider_that_trusts_another_issuer_is_closed_while_it_cannot_be_mended() {
 fn a_pool_is_adopted_only_if_it_trusts_the_issuer_and_is_never_deleted() {
     let mut scene = scene(json!({"pool": "theirs"}));
     let pool = Some(Pool { name: "pools/theirs".into(), ..Pool::default() });
-    let with = |issuer: &str| {
-        let neighbours = vec![Provider::default().edited(&Edit::Trust(issuer.into()))];
+    let with = |issuer: &str, subject: &str, condition: &str| {
+        let provider = json!({"oidc": {"issuerUri": issuer}, "attributeMapping": {"google.subject": subject}, "attributeCondition": condition});
+        let neighbours = vec![serde_json::from_value(provider).unwrap()];
         Project { pool: pool.clone(), neighbours, ..Project::empty() }
     };
-    let refused = with("https://sts.example").plan(&scene);
-    assert_eq!(
-        (refused.steps().count(), refused.shared.problem.unwrap().reason),
-        (0, Reason::Foreign)
-    );
+    for project in [
+        with("https://sts.example", "assertion.sub", ""),
+        with(URL, "'dev:' + assertion.sub", ""),
+        with(URL, "assertion.sub", "assertion.sub == 'a'"),
+    ] {
+        let plan = project.plan(&scene);
+        assert_eq!(
+            (plan.steps().count(), plan.shared.problem.unwrap().reason),
+            (0, Reason::Foreign)
+        );
+    }
 
-    let mut project = with(URL);
+    let mut project = with(URL, "assertion.sub", "");
     assert_eq!(project.plan(&scene).shared.resource.unwrap().ownership, Ownership::Adopted);
     project.converge(&scene);
     scene.is_teardown = true;

@@ -31,6 +31,8 @@ pub(crate) struct Issuer {
     pub(super) custody: BTreeMap<Name, Custody>,
     /// Parameters that keywell has written for this issuer, and that the record knows nothing of.
     pub(super) unknown_outputs: BTreeMap<String, Purpose>,
+    /// By connection: [`Scope::leads`].
+    pub(super) leads: BTreeMap<Name, BTreeSet<String>>,
     /// Whether objects that the record knows nothing of may go. Otherwise it may be a restored one.
     pub(super) removes_unknown: bool,
     /// The keyring's, and those that it has lost and SSM has not.
@@ -78,7 +80,7 @@ impl Issuer {
         let removes_unknown = record.parameters.is_empty()
             || *lifecycle != Lifecycle::Active
             || (is_confirmed && revision.is_some());
-        let (custody, unknown_outputs, passes) = Default::default();
+        let (custody, unknown_outputs, leads, passes) = Default::default();
         let mut suspensions = published.keyring.suspensions.clone();
         if let Some(Stored { value: Some(status), .. }) = &stored_status {
             suspensions.merge(status.suspensions.clone());
@@ -93,6 +95,7 @@ impl Issuer {
             stored_status,
             custody,
             unknown_outputs,
+            leads,
             removes_unknown,
             passes,
         };
@@ -147,6 +150,22 @@ impl Issuer {
         recall::note_closings(&mut self.record, &unknown);
         self.suspensions.merge(noted);
         self.suspensions.follow(&self.published.keyring.lineage.renamed);
+    }
+
+    /// `values` are those of the issuer's parameters.
+    pub(super) fn recall_leads(&mut self, stack: &Stack, values: &BTreeMap<String, String>) {
+        let path = layout::issuer_parameters(&stack.name, self.name());
+        for (name, value) in values {
+            if let Some(field) = name.rsplit('/').next().filter(|field| party::is_lead(field))
+                && let Some((_, connection)) = layout::owner_of_output(&path, name)
+                && self
+                    .recorded(&connection)
+                    .objects()
+                    .all(|(_, it)| it.outputs.get(field) != Some(value))
+            {
+                self.leads.entry(connection).or_default().insert(value.clone());
+            }
+        }
     }
 
     /// Outputs in SSM say at which connections the issuer has something, whatever the record and the
@@ -285,6 +304,7 @@ impl Issuer {
             custody: &self.custody,
             owns_url: keyring.site.as_ref().is_some_and(|site| !site.adopted),
             recorded: self.recorded(connection),
+            leads: self.leads.get(connection).unwrap_or(const { &BTreeSet::new() }),
             left_behind: &self.record.left_behind,
             key_removal: self.key_removal(now),
             revoked: &keyring.revoked,

@@ -18,6 +18,7 @@ use std::rc::Rc;
 
 use jiff::Timestamp;
 use keywell_model::event::{self, CheckReply, PreviewRequest, ReplaceReply, Replacement, Survey};
+use keywell_model::manifest::Grant;
 use keywell_model::stack::{Stack, StageName, layout};
 use keywell_model::state::{Published, Record, Status};
 use keywell_model::{Name, Result};
@@ -118,8 +119,8 @@ impl Stage for Register {
         self.carry_out(plan).await
     }
 
-    async fn check(&self, connection: &Name) -> CheckReply {
-        self.clients.await_new(connection).await?.check().await
+    async fn check(&self, connection: &Name, grants: &[Grant]) -> CheckReply {
+        self.clients.await_new(connection).await?.check(grants).await
     }
 
     async fn survey(&self, connection: &Name) -> Result<Survey> {

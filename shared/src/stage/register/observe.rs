@@ -57,7 +57,9 @@ impl Register {
             let (mut parties, parameters) = (BTreeMap::new(), Ok(Parameters::default()));
             if !is_outdated && issuer.only_closes() {
                 let path = layout::issuer_parameters(&self.env.stack.name, issuer.name());
-                let names = self.parameters.values_under(&path).await?.into_keys();
+                let values = self.parameters.values_under(&path).await?;
+                issuer.recall_leads(&self.env.stack, &values);
+                let names = values.into_keys();
                 let mut connections = issuer.connections();
                 connections.extend(
                     names.filter_map(|name| Some(layout::owner_of_output(&path, &name)?.1)),
@@ -72,7 +74,12 @@ impl Register {
         let parties = self.observe_parties(&issuer, issuer.connections(), served, freshness);
         let (mut parties, values) = tokio::join!(parties, self.parameter_values(&issuer));
         match &values {
-            Ok(values) => issuer.recall_suspensions(&self.env.stack, values),
+            Ok(values) => {
+                issuer.recall_suspensions(&self.env.stack, values);
+                issuer.recall_leads(&self.env.stack, values);
+                // These are observed again below, now that there is more to go by.
+                parties.retain(|at, party| party.is_err() || !issuer.leads.contains_key(at));
+            }
             // After a restore only SSM knows of a suspension, so nothing that exists is opened further.
             Err(problem) => {
                 for (connection, party) in &mut parties {
