@@ -26,14 +26,7 @@ def lose_records(lab):
 
 
 def let_propagate(lab):
-    """Stands in for the minutes that an old object waits for its successor."""
-    key = f"state/registered/{lab.issuer}.json"
-
-    def aged(fields):
-        return fields | ({"worksFrom": "2020-01-01T00:00:00Z"} if "worksFrom" in fields else {})
-
-    record = json.dumps(json.loads(lab.stack.read(key), object_hook=aged))
-    lab.stack.aws.s3.put_object(Bucket=lab.stack.control_bucket, Key=key, Body=record)
+    World(lab.stack, None, None, None).skip_propagation(lab.issuer)
     return lab.sweep()
 
 

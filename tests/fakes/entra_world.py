@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import uuid
@@ -161,9 +160,6 @@ class Azure:
 
     def skip_the_wait(self, issuer: str) -> None:
         """Stands in for the five minutes that an old credential waits for its successor."""
-        key = f"state/registered/{issuer}.json"
-        record = json.dumps(json.loads(self.stack.read(key) or ""))
-        past = '"worksFrom": "2020-01-01T00:00:00Z"'
         with self.stack.events_paused():
-            self.world.put(key, re.sub(r'"worksFrom": "[^"]*"', past, record))
+            self.world.skip_propagation(issuer)
         self.tenant.propagate()

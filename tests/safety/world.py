@@ -216,6 +216,12 @@ class World:
             if lease := self.stack.read(key):
                 self.put(key, json.dumps(json.loads(lease) | {"expiresAt": "2020-01-01T00:00:00Z"}))
 
+    def skip_propagation(self, issuer: str) -> None:
+        """Stands in for the minutes that an old object waits for its successor."""
+        key = f"state/registered/{issuer}.json"
+        record = (self.stack.read(key) or b"").decode()
+        self.put(key, re.sub(r'("worksFrom":\s*)"[^"]*"', r'\1"2020-01-01T00:00:00Z"', record))
+
     def served(self, issuer: str) -> set[str]:
         """The key IDs that a verifier finds."""
         return {key["kid"] for key in self.stack.served_keys(issuer) or []}
@@ -363,12 +369,6 @@ class CloudWorld(World):
         if client and self.entra.admits(client, key.token(url, account, outputs["entra/audience"])):
             admitted["entra"] = self.entra.parent(client).name
         return admitted
-
-    def skip_propagation(self, issuer: str) -> None:
-        """Stands in for the minutes that an old object waits for its successor."""
-        key = f"state/registered/{issuer}.json"
-        record = (self.stack.read(key) or b"").decode()
-        self.put(key, re.sub(r'("worksFrom":\s*)"[^"]*"', r'\1"2020-01-01T00:00:00Z"', record))
 
 
 # Keeps a manifest from removing all of its objects, which would be held.

@@ -71,7 +71,6 @@ impl Workload<'_> {
     }
 
     pub fn service_account(&self) -> Result<String> {
-        let clouds = || Kind::VARIANTS.iter().filter_map(|&kind| Some((kind, Wiring::of(kind)?)));
         let has_one = |identity: &Name| {
             let connections = self.status.parameters.get(identity)?.keys();
             connections.filter_map(|it| Kind::of(self.status, it)).find_map(Wiring::of)
@@ -85,8 +84,10 @@ impl Workload<'_> {
             ));
         }
         let mut annotations = BTreeMap::new();
-        for (kind, wiring) in clouds() {
-            if let Some((_, outputs)) = self.at(kind, identity)? {
+        for &kind in Kind::VARIANTS {
+            if let Some(wiring) = Wiring::of(kind)
+                && let Some((_, outputs)) = self.at(kind, identity)?
+            {
                 annotations.extend(
                     wiring.annotate(&outputs).into_iter().map(|(name, it)| (name, it.to_owned())),
                 );

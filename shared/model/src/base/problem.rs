@@ -43,6 +43,12 @@ impl Problem {
         Self::new(self.reason, self.message, hint)
     }
 
+    /// The same for a caller that knows only which right is missing.
+    #[must_use]
+    pub fn if_denied(self, hint: impl AsRef<str>) -> Self {
+        if self.reason == Reason::Denied { self.with_hint(hint) } else { self }
+    }
+
     /// Fails with the [merger](Self::merge) of these problems, if there are any.
     pub fn fail_on_any(problems: impl IntoIterator<Item = Self>) -> Result<()> {
         match Self::merge(problems) {

@@ -17,6 +17,9 @@ use crate::io::http::{
     Http, Method, Repeat, Reply, RequestBuilder, StatusCode, check_private_channel,
 };
 
+/// So that a list that never ends is refused.
+pub(crate) const MAX_PAGES: usize = 200;
+
 pub(crate) struct Rest {
     http: Http,
     base: String,

@@ -17,12 +17,10 @@ use super::credential::Credential;
 use super::plan::Holder;
 use crate::io::http::{Method, Repeat, RequestBuilder, StatusCode};
 use crate::party::contract::elusive;
-use crate::party::contract::rest::Rest;
+use crate::party::contract::rest::{MAX_PAGES, Rest};
 
 const VERSION: &str = "api-version=2024-11-30";
 const LISTS_VERSION: &str = "api-version=2022-12-01";
-/// So that a list that never ends is refused.
-const MAX_PAGES: usize = 200;
 
 pub(super) struct Api {
     arm: Rest,
@@ -142,13 +140,8 @@ impl Api {
         let request = self
             .graph
             .request(Method::GET, &format!("applications?$select=appId&$expand={CREDENTIALS}"));
-        let listed =
-            list(&self.graph, request, action).await.map_err(|problem| match problem.reason {
-                Reason::Denied => problem.with_hint(
-                    "to have applications audited, grant keywell's own Application.Read.All",
-                ),
-                _ => problem,
-            });
+        let hint = "to have applications audited, grant keywell's own Application.Read.All";
+        let listed = list(&self.graph, request, action).await.map_err(|it| it.if_denied(hint));
         let all: Vec<Application> = listed?.ok_or(elusive("the tenant"))?;
         let read = |it: Application| {
             holder(
@@ -226,10 +219,7 @@ fn backoff() -> ExponentialBuilder {
 }
 
 fn if_denied(problem: Problem) -> Problem {
-    if problem.reason != Reason::Denied {
-        return problem;
-    }
-    problem.with_hint(
+    problem.if_denied(
         "check its ID; `keywell connect entra -f MANIFEST --print-setup` prints the commands that give it to keywell; if its resource group is deleted, give keywell Reader on the subscription, so that it can see that",
     )
 }

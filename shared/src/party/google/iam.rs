@@ -18,10 +18,7 @@ use super::provider::{Edit, Provider};
 use super::settings::Account;
 use crate::io::http::{Method, Repeat, RequestBuilder, StatusCode};
 use crate::party::contract::elusive;
-use crate::party::contract::rest::{Rest, is_path_safe};
-
-/// Far more than Google's quotas allow, so that a list that never ends is refused.
-const MAX_PAGES: usize = 200;
+use crate::party::contract::rest::{MAX_PAGES, Rest, is_path_safe};
 
 pub(super) struct Iam {
     api: Rest,
@@ -277,10 +274,7 @@ fn backoff() -> ExponentialBuilder {
 }
 
 fn if_denied(problem: Problem) -> Problem {
-    if problem.reason != Reason::Denied {
-        return problem;
-    }
-    problem.with_hint(
+    problem.if_denied(
         "check the address; `keywell connect google -f MANIFEST --print-setup` prints the commands that give the account to keywell",
     )
 }

@@ -95,28 +95,23 @@ fn refusal(reply: &Reply, token: &SecretString) -> Problem {
     };
     let code = text(&body["error"], &body["error"]["status"]);
     let said = text(&body["error_description"], &body["error"]["message"]);
-    let (reason, hint) = match code.as_str() {
-        _ if reply.is_passing_fault() => (Reason::Unavailable, "try again"),
-        "invalid_grant" => (
-            Reason::Refused,
-            "the token's key, issuer, audience or time is wrong, or Google cannot fetch the issuer's keys: mend any check above, and see that the issuer is public",
-        ),
-        "unauthorized_client" => (
-            Reason::Refused,
-            "the provider's condition refuses it: the subject fits no identity, or that one is suspended, or someone has added to the condition; `keywell status` shows which",
-        ),
-        "invalid_target" => (
-            Reason::Refused,
-            "the pool or the provider is disabled or deleted: `keywell status` shows a suspension or a restriction, and `keywell outputs` the current credential file",
-        ),
-        "invalid_request" => {
-            (Reason::Refused, "the subject may be over Google's 127 bytes: use a shorter name")
+    let reason = if reply.is_passing_fault() { Reason::Unavailable } else { Reason::Refused };
+    let hint = match code.as_str() {
+        _ if reason.is_transient() => "try again",
+        "invalid_grant" => {
+            "the token's key, issuer, audience or time is wrong, or Google cannot fetch the issuer's keys: mend any check above, and see that the issuer is public"
         }
-        "PERMISSION_DENIED" => (
-            Reason::Refused,
-            "the token does not have this identity's attribute, or the service account does not have its member yet: a new one can take seven minutes",
-        ),
-        _ => (Reason::Refused, "check the connection's endpoint"),
+        "unauthorized_client" => {
+            "the provider's condition refuses it: the subject fits no identity, or that one is suspended, or someone has added to the condition; `keywell status` shows which"
+        }
+        "invalid_target" => {
+            "the pool or the provider is disabled or deleted: `keywell status` shows a suspension or a restriction, and `keywell outputs` the current credential file"
+        }
+        "invalid_request" => "the subject may be over Google's 127 bytes: use a shorter name",
+        "PERMISSION_DENIED" => {
+            "the token does not have this identity's attribute, or the service account does not have its member yet: a new one can take seven minutes"
+        }
+        _ => "check the connection's endpoint",
     };
     let message = match code.as_str() {
         "" => format!("Google answered {}", reply.status),

@@ -157,7 +157,7 @@ impl Rules for Google {
 }
 
 /// The form of the IDs of projects, accounts, pools and providers.
-pub fn is_id(text: &str) -> bool {
+pub(super) fn is_id(text: &str) -> bool {
     let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
     (1..=32).contains(&text.len()) && text.bytes().all(is_allowed) && !text.starts_with('-')
 }

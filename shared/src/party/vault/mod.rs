@@ -235,10 +235,7 @@ fn unlisted(id: &str) -> Problem {
 }
 
 fn if_denied(problem: Problem, right: &str) -> Problem {
-    if problem.reason != Reason::Denied {
-        return problem;
-    }
-    problem.with_hint(format!(
+    problem.if_denied(format!(
         "allow the connection {right}; `keywell connect vault -f MANIFEST --print-setup` prints the whole policy"
     ))
 }
