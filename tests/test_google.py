@@ -308,6 +308,20 @@ def test_a_race_for_a_policy_and_operations_that_are_slow_or_fail(lab):
     assert lab.sign_in(lab.outputs())
 
 
+def test_an_edit_whose_reply_is_lost_does_not_land_on_the_next(lab):
+    lab.start(web=identity(), jobs=identity("apps/jobs"))
+    with lab.stack.cloud.proxy.lose(
+        operation="PATCH /workloadIdentityPools/{id}/providers/{id}", times=1
+    ) as lost:
+        lab.apply(web=identity("other/web"), jobs=identity("other/jobs"))
+    assert lost.hits
+    lab.google.await_operations(lab.issuer)
+
+    for name in ("web", "jobs"):
+        assert lab.sign_in(lab.outputs(name), f"other/{name}")
+        assert not lab.sign_in(lab.outputs(name), f"apps/{name}")
+
+
 def test_suspending_an_identity_and_the_issuer(lab):
     stack, email = lab.stack, lab.account()
     lab.start(web=identity(email=email), jobs=identity("apps/jobs"))

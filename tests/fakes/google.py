@@ -29,6 +29,7 @@ from fakes.google_methods import Methods
 from fakes.google_pools import is_provider, pool_of
 from fakes.server import Request, Response, Server
 from harness.tls import Authority
+from harness.waiting import until
 
 PROJECT, NUMBER = "acme-prod", "123456789012"
 OWNER = "user:owner@example.com"
@@ -156,6 +157,16 @@ class Google(Server):
         """Stands in for the 30 days after a deletion."""
         with self._lock:
             self.pools.purge(name)
+
+    def await_operations(self, issuer_name: str) -> None:
+        """Until those in the issuer's pools have ended, also the ones that nobody polls."""
+
+        def have_ended() -> bool:
+            with self._lock:
+                self.pools.catch_up()
+                return not self.pools.is_busy(f"/kw-{issuer_name}-")
+
+        until(have_ended, "the end of Google's operations")
 
     def trust(self, issuer: str) -> Json:
         """What is held for an issuer's URL, without the parts of names that are its own."""

@@ -131,6 +131,9 @@ class Pools:
             if operation.due < time.monotonic():
                 self._finish(operation)
 
+    def is_busy(self, part_of_name: str) -> bool:
+        return any(part_of_name in name and not it.result for name, it in self._operations.items())
+
     def _finish(self, operation: _Operation) -> None:
         if operation.result:
             return

@@ -353,6 +353,11 @@ class CloudWorld(World):
     google: Google
     entra: Entra
 
+    def expire_leases(self, issuer: str) -> None:
+        # What a dead run has started ends in that time too.
+        self.google.await_operations(issuer)
+        super().expire_leases(issuer)
+
     def trust(self, issuer: str) -> Json:
         url = self.stack.url(issuer)
         held = {"google": self.google.trust(url), "entra": self.entra.trust(url)}

@@ -6,11 +6,11 @@ use std::time::Duration;
 use backon::{BackoffBuilder, ExponentialBuilder, Retryable};
 use keywell_model::text::one_line;
 use keywell_model::{Problem, Reason, Result};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::policy::{self, Policy, SET_POLICY};
 use super::pool::{Location, Pool, State};
@@ -24,6 +24,10 @@ use crate::party::contract::rest::{MAX_PAGES, Rest, is_path_safe};
 /// A project's pools and providers take 600 reads and 60 writes a minute.
 pub(super) const CALLS: Rate = Rate::per_second(5, 50);
 pub(super) const WRITES: Rate = Rate::per_minute(30, 10);
+
+/// How long the other edits of a provider, a suspension among them, wait for one with no answer.
+const LANDS_WITHIN: Duration = Duration::from_secs(5);
+const LOOK_EVERY: Duration = Duration::from_millis(500);
 
 pub(super) struct Iam {
     api: Rest,
@@ -155,7 +159,8 @@ impl Iam {
     }
 
     pub(super) async fn update_pool(&self, pool: &Pool) -> Result<()> {
-        self.update(&pool.name, &["description", "disabled"], pool, "update the pool").await
+        let request = self.patch(&pool.name, &["description", "disabled"]).json(pool);
+        self.operate(request, Repeat::Safe, "update the pool").await
     }
 
     /// Creates or undeletes it. One that was deleted comes back closed, since the manifest may have
@@ -186,10 +191,31 @@ impl Iam {
         let edited = current.edited(edit);
         let mask = current.update_mask(&edited);
         if !mask.is_empty() {
-            self.update(&name, &mask, &edited, "update the provider").await?;
+            let attempt = async || self.update_provider(&name, &mask, &edited).await;
+            attempt.retry(backoff().with_max_times(1)).when(is_unclear).await?;
         }
         written.insert(name, edited);
         Ok(())
+    }
+
+    /// Operations need not end in their order, so one that got no answer could undo the edits after
+    /// it. It cannot be polled: its end shows only in the provider.
+    async fn update_provider(&self, name: &str, mask: &[&str], edited: &Provider) -> Result<()> {
+        let (request, action) = (self.patch(name, mask).json(edited), "update the provider");
+        let problem = match self.operate(request, Repeat::Unsafe, action).await {
+            Err(problem) if is_unclear(&problem) => problem,
+            ended => return ended,
+        };
+        let has_landed = async {
+            loop {
+                sleep(LOOK_EVERY).await;
+                let found: Result<Provider> = self.api.get(name, action).await;
+                if found.is_ok_and(|found| found.update_mask(edited).is_empty()) {
+                    break;
+                }
+            }
+        };
+        timeout(LANDS_WITHIN, has_landed).await.map_err(|_| problem)
     }
 
     pub(super) async fn delete(&self, name: &str, action: &str) -> Result<()> {
@@ -201,16 +227,8 @@ impl Iam {
         self.operate(request, Repeat::Unsafe, action).await
     }
 
-    async fn update(
-        &self,
-        name: &str,
-        mask: &[&str],
-        body: &impl Serialize,
-        action: &str,
-    ) -> Result<()> {
-        let request =
-            self.api.request(Method::PATCH, name).query(&[("updateMask", mask.join(","))]);
-        self.operate(request.json(body), Repeat::Safe, action).await
+    fn patch(&self, name: &str, mask: &[&str]) -> RequestBuilder {
+        self.api.request(Method::PATCH, name).query(&[("updateMask", mask.join(","))])
     }
 
     /// Starts a long-running operation, and waits for its end.
@@ -278,6 +296,10 @@ impl Failure {
 fn backoff() -> ExponentialBuilder {
     let shortest = ExponentialBuilder::new().with_min_delay(Duration::from_millis(100));
     shortest.with_max_delay(Duration::from_secs(2))
+}
+
+fn is_unclear(problem: &Problem) -> bool {
+    problem.reason == Reason::Unavailable
 }
 
 fn if_denied(problem: Problem) -> Problem {
