@@ -90,23 +90,18 @@ pub(super) async fn until(
     let mut awaited = Problem::new(Reason::Pending, "waiting for the functions", hint);
     let _waiting = Waiting::start(issuer.progress, &awaited.message);
     let mut runner = Runner::new();
-    let last_progress = Cell::new(Instant::now());
+    let headway = Cell::new(Headway::new(Instant::now()));
     let follow = async {
         let (mut pause, mut was_stuck, mut private_since) = (FIRST_PAUSE, false, None);
-        let mut furthest = None;
         loop {
             let status = outlast(issuer.stack.status(issuer.name).await, &mut awaited)?;
-            if let Some(status) = status.as_ref().filter(|it| it.progress != runner.progress) {
-                runner.follow(status.progress);
-                // A run that starts its reading over has not come any further.
-                let reached = status.progress.map(|it| (it.done, it.reading_for));
-                if reached.is_none() || reached > furthest {
-                    furthest = reached;
-                    last_progress.set(Instant::now());
-                }
+            if let Some(status) = status.as_ref().filter(|it| it.progress != headway.get().tally) {
+                headway.update(|it| it.after(status.progress, Instant::now()));
+                runner.hold_off(status.progress.is_some());
                 status.progress.into_iter().for_each(|tally| issuer.progress.advanced(tally));
             }
-            let deadline = limit.after(Timestamp::now() - last_progress.get().elapsed());
+            let Headway { tally, at, .. } = headway.get();
+            let deadline = limit.after(Timestamp::now() - at.elapsed());
             if let Some(status) = status.filter(|status| receipts.iter().all(|r| r.is_in(status))) {
                 if let Some(refusal) = receipts.iter().find_map(|each| each.refusal(&status)) {
                     return Err(refusal.into());
@@ -122,7 +117,7 @@ pub(super) async fn until(
                     Verdict::Stuck(error) if was_stuck => return Err(error),
                     Verdict::Stuck(_) => {
                         was_stuck = true;
-                        runner.run(issuer).await?;
+                        runner.run(issuer, tally).await?;
                         continue;
                     }
                     Verdict::Until(at, problem) if at > deadline => {
@@ -148,7 +143,7 @@ pub(super) async fn until(
                 }
             }
             if runner.is_due() {
-                runner.run(issuer).await?;
+                runner.run(issuer, tally).await?;
                 pause = FIRST_PAUSE;
             }
             sleep(pause).await;
@@ -156,14 +151,14 @@ pub(super) async fn until(
         }
     };
     let standstill = async {
-        let end = || last_progress.get() + Duration::from(limit);
+        let end = || headway.get().at + Duration::from(limit);
         while Instant::now() < end() {
             sleep_until(end()).await;
         }
     };
     tokio::select! {
         outcome = follow => outcome,
-        () = standstill => Err(Error::not_ready(match runner.progress {
+        () = standstill => Err(Error::not_ready(match headway.get().tally {
             Some(tally) => awaited.about(format_args!("no progress for {limit} ({tally})")),
             None => awaited.about(format_args!("after {limit}")),
         })),
@@ -181,6 +176,32 @@ fn outlast<T>(read: Result<Option<T>, Problem>, awaited: &mut Problem) -> Result
     }
 }
 
+/// How far the functions are with a long job.
+#[derive(Clone, Copy)]
+struct Headway {
+    /// As the status last told it.
+    tally: Option<Tally>,
+    furthest: Option<(usize, Option<Period>)>,
+    /// When they last came further.
+    at: Instant,
+}
+
+impl Headway {
+    fn new(now: Instant) -> Self {
+        Self { tally: None, furthest: None, at: now }
+    }
+
+    /// A run that starts its reading over has not come any further.
+    fn after(self, tally: Option<Tally>, now: Instant) -> Self {
+        let reached = tally.map(|it| (it.done, it.reading_for));
+        if reached.is_none() || reached > self.furthest {
+            Self { tally, furthest: reached, at: now }
+        } else {
+            Self { tally, ..self }
+        }
+    }
+}
+
 /// Invokes the stages, for the steps that would otherwise wait for the next sweep.
 struct Runner {
     patience: Duration,
@@ -188,26 +209,17 @@ struct Runner {
     next_run: Timestamp,
     /// How many runs in a row have failed.
     failures: u32,
-    /// As the status last told it.
-    progress: Option<Tally>,
 }
 
 impl Runner {
     fn new() -> Self {
         let now = Timestamp::now();
-        Self {
-            patience: PATIENCE,
-            last_run: now,
-            next_run: now + PATIENCE,
-            failures: 0,
-            progress: None,
-        }
+        Self { patience: PATIENCE, last_run: now, next_run: now + PATIENCE, failures: 0 }
     }
 
     /// Functions that are at work need no push.
-    fn follow(&mut self, progress: Option<Tally>) {
-        self.progress = progress;
-        self.next_run = Timestamp::now() + progress.map_or(PATIENCE, |_| LONGEST_PATIENCE);
+    fn hold_off(&mut self, are_at_work: bool) {
+        self.next_run = Timestamp::now() + if are_at_work { LONGEST_PATIENCE } else { PATIENCE };
     }
 
     fn is_due(&self) -> bool {
@@ -223,14 +235,14 @@ impl Runner {
 
     /// Fails only on a function that keeps failing. A user who may upload but not invoke is still
     /// served, by events and sweeps.
-    async fn run(&mut self, issuer: &Issuer<'_>) -> Result<()> {
+    async fn run(&mut self, issuer: &Issuer<'_>, known: Option<Tally>) -> Result<()> {
         self.last_run = Timestamp::now();
         // The run may be the one that takes up a long job. It goes on without its caller.
         let at_work = async {
             loop {
                 sleep(LONGEST_PAUSE).await;
                 let progress = issuer.any_status().await.and_then(|it| it.progress);
-                if progress.is_some() && progress != self.progress {
+                if progress.is_some() && progress != known {
                     break;
                 }
             }
@@ -256,6 +268,20 @@ mod tests {
     use super::*;
     use crate::base::ErrorKind;
     use crate::samples;
+
+    #[test]
+    fn runs_that_only_read_again_make_no_headway() {
+        let start = Instant::now();
+        let (mut headway, mut further) = (Headway::new(start), Vec::new());
+        let told =
+            [(0, Some(5)), (0, Some(10)), (0, Some(5)), (0, Some(10)), (3, None), (3, Some(5))];
+        for (second, (done, reading)) in (1..).zip(told) {
+            let tally = Tally { done, total: 9, reading_for: reading.map(Period::from_secs) };
+            headway = headway.after(Some(tally), start + Duration::from_secs(second));
+            further.push((headway.at - start).as_secs());
+        }
+        assert_eq!(further, [1, 2, 2, 2, 5, 6]);
+    }
 
     #[test]
     fn a_wait_goes_on_only_while_time_can_help() {
