@@ -435,6 +435,26 @@ def test_a_mount_that_others_made_refuses_a_revoked_key_and_keeps_its_settings(
     assert world.status(issuer)["ready"]
 
 
+def test_a_mount_that_others_made_hears_before_a_large_issuer_says_revoked(
+    world, issuer, key, leaked
+):
+    mount = TheirMount(world, issuer, [key, leaked], discovering(world, issuer))
+    identities = {f"other{number}": identity("tailscale") for number in range(21)}
+    identities["web"] = identity(vault={"adopt": f"{mount.path}/web"})
+    world.stack.apply(manifest(issuer, identities, keys={"retain": "0s"}))
+    assert mount.accepts(leaked)
+
+    with world.proxy.record() as calls:
+        revoke(world, issuer, leaked)
+
+    writes = [call for call in calls if call.write and call.function == "register"]
+    refresh = next(call for call in writes if call.target.endswith(f"{mount.path}/config"))
+    statuses = (call for call in writes if call.target.endswith(f"/status/{issuer}.json"))
+    told = next(it for it in statuses if "revoked" in key_states(it.request.json()).values())
+    assert writes.index(refresh) < writes.index(told)
+    assert (mount.accepts(leaked), mount.accepts(key)) == (False, True)
+
+
 @pytest.mark.parametrize("setting", ["provider_config", "jwt_validation_pubkeys"])
 def test_a_mount_that_keywell_cannot_refresh_is_closed_until_its_owner_has(
     world, issuer, key, leaked, setting
