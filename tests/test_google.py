@@ -6,6 +6,7 @@ The workload is google-auth, and `register` has only the rights that the set-up 
 import json
 import re
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 from google.auth import identity_pool
@@ -16,6 +17,7 @@ from fakes.google import PROJECT, Google
 from fakes.google_access import TOKEN_CREATOR, USER, VIEWER
 from fakes.google_pools import pool_of
 from fakes.google_sts import CLOUD_PLATFORM
+from harness.stack import STAGES
 from harness.terminal import write
 from harness.tokens import Key
 from safety.world import complaints
@@ -23,6 +25,7 @@ from safety.world import complaints
 TOKEN_PATH = "/var/run/secrets/keywell/google/token"
 # A project in which tests grant things. keywell has no rights there.
 DATA = "acme-data"
+EDIT = "PATCH /workloadIdentityPools/{id}/providers/{id}"
 ALICE = "user:alice@example.com"
 OFFICE_HOURS = {"title": "office hours", "expression": "request.time.getHours('UTC') < 18"}
 
@@ -310,9 +313,7 @@ def test_a_race_for_a_policy_and_operations_that_are_slow_or_fail(lab):
 
 def test_an_edit_whose_reply_is_lost_does_not_land_on_the_next(lab):
     lab.start(web=identity(), jobs=identity("apps/jobs"))
-    with lab.stack.cloud.proxy.lose(
-        operation="PATCH /workloadIdentityPools/{id}/providers/{id}", times=1
-    ) as lost:
+    with lab.stack.cloud.proxy.lose(operation=EDIT, times=1) as lost:
         lab.apply(web=identity("other/web"), jobs=identity("other/jobs"))
     assert lost.hits
     lab.google.await_operations(lab.issuer)
@@ -320,6 +321,22 @@ def test_an_edit_whose_reply_is_lost_does_not_land_on_the_next(lab):
     for name in ("web", "jobs"):
         assert lab.sign_in(lab.outputs(name), f"other/{name}")
         assert not lab.sign_in(lab.outputs(name), f"apps/{name}")
+
+
+# An identity has its edit, and then the part that narrows trust. Only two are sent again.
+@pytest.mark.parametrize(("fault", "edits"), [("fail", 6 + 2), ("throttle", 6)])
+def test_edits_that_keep_failing_are_not_each_waited_for(lab, fault, edits):
+    names, proxy = ("web", "jobs", "mail"), lab.stack.cloud.proxy
+    lab.start(**{name: identity(f"apps/{name}") for name in names})
+    moved = {name: identity(f"other/{name}") for name in names}
+    rule = {"fail": partial(proxy.fail, 503), "throttle": partial(proxy.throttle, 60)}[fault]
+
+    with lab.stack.events_paused(), rule(operation=EDIT) as refused:
+        lab.stack.upload(lab.issuer, "manifest.yaml", lab.file(**moved).read_text())
+        for stage in STAGES:
+            lab.stack.invoke(stage, {"issuer": lab.issuer})
+    assert len(refused.hits) == edits
+    lab.sweep()
 
 
 def test_suspending_an_identity_and_the_issuer(lab):

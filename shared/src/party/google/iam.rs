@@ -1,5 +1,6 @@
 //! The calls to Google's IAM API.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -28,6 +29,8 @@ pub(super) const WRITES: Rate = Rate::per_minute(30, 10);
 /// How long the other edits of a provider, a suspension among them, wait for one with no answer.
 const LANDS_WITHIN: Duration = Duration::from_secs(5);
 const LOOK_EVERY: Duration = Duration::from_millis(500);
+/// In one run. After so many Google is failing, and more would only hold up the status.
+const MAX_VAIN_WAITS: u8 = 2;
 
 pub(super) struct Iam {
     api: Rest,
@@ -35,6 +38,7 @@ pub(super) struct Iam {
     /// By name: providers as this run last wrote them. They have no etag, and a read may lag, so
     /// one identity's edit could otherwise undo another's. The lock gives edits their turns.
     written: Mutex<BTreeMap<String, Provider>>,
+    vain_waits: Cell<u8>,
     editing_policy: Mutex<()>,
 }
 
@@ -56,7 +60,8 @@ struct Failure {
 impl Iam {
     pub(super) fn new(mut api: Rest, writes: Pace) -> Self {
         api.collision = StatusCode::CONFLICT;
-        Self { api, writes, written: Mutex::default(), editing_policy: Mutex::default() }
+        let (written, vain_waits, editing_policy) = Default::default();
+        Self { api, writes, written, vain_waits, editing_policy }
     }
 
     pub(super) async fn pool(&self, name: &str) -> Result<Option<Pool>> {
@@ -191,8 +196,7 @@ impl Iam {
         let edited = current.edited(edit);
         let mask = current.update_mask(&edited);
         if !mask.is_empty() {
-            let attempt = async || self.update_provider(&name, &mask, &edited).await;
-            attempt.retry(backoff().with_max_times(1)).when(is_unclear).await?;
+            self.update_provider(&name, &mask, &edited).await?;
         }
         written.insert(name, edited);
         Ok(())
@@ -201,21 +205,28 @@ impl Iam {
     /// Operations need not end in their order, so one that got no answer could undo the edits after
     /// it. It cannot be polled: its end shows only in the provider.
     async fn update_provider(&self, name: &str, mask: &[&str], edited: &Provider) -> Result<()> {
-        let (request, action) = (self.patch(name, mask).json(edited), "update the provider");
-        let problem = match self.operate(request, Repeat::Unsafe, action).await {
-            Err(problem) if is_unclear(&problem) => problem,
-            ended => return ended,
+        let action = "update the provider";
+        let shows_edit = async || {
+            let found: Result<Provider> = self.api.get(name, action).await;
+            found.is_ok_and(|found| found.update_mask(edited).is_empty())
         };
-        let has_landed = async {
-            loop {
-                sleep(LOOK_EVERY).await;
-                let found: Result<Provider> = self.api.get(name, action).await;
-                if found.is_ok_and(|found| found.update_mask(edited).is_empty()) {
-                    break;
-                }
+        loop {
+            let request = self.patch(name, mask).json(edited);
+            match self.follow(request, Repeat::Unsafe, action).await {
+                Ok(ended) => return ended,
+                Err(unclear) if self.vain_waits.get() >= MAX_VAIN_WAITS => return Err(unclear),
+                Err(_) => {}
             }
-        };
-        timeout(LANDS_WITHIN, has_landed).await.map_err(|_| problem)
+            let landing = async {
+                while !shows_edit().await {
+                    sleep(LOOK_EVERY).await;
+                }
+            };
+            if timeout(LANDS_WITHIN, landing).await.is_ok() {
+                return Ok(());
+            }
+            self.vain_waits.update(|count| count + 1);
+        }
     }
 
     pub(super) async fn delete(&self, name: &str, action: &str) -> Result<()> {
@@ -233,8 +244,22 @@ impl Iam {
 
     /// Starts a long-running operation, and waits for its end.
     async fn operate(&self, request: RequestBuilder, repeat: Repeat, action: &str) -> Result<()> {
+        self.follow(request, repeat, action).await?
+    }
+
+    /// The outer error leaves open whether the operation has ended, or will.
+    async fn follow(
+        &self,
+        request: RequestBuilder,
+        repeat: Repeat,
+        action: &str,
+    ) -> Result<Result<()>> {
         self.writes.turn().await;
-        let mut operation: Operation = self.api.send(request, repeat, action).await?.json()?;
+        let reply = self.api.send_unchecked(request, repeat, action).await?;
+        if reply.status.is_client_error() {
+            return Ok(self.api.check(reply, action).map(drop));
+        }
+        let mut operation: Operation = self.api.check(reply, action)?.json()?;
         let mut pauses = backoff().with_max_times(20).build();
         while !operation.done {
             let Some(pause) = pauses.next().filter(|_| is_path_safe(&operation.name)) else {
@@ -244,7 +269,7 @@ impl Iam {
             sleep(pause).await;
             operation = self.api.get(&operation.name, action).await?;
         }
-        operation.error.map_or(Ok(()), |failure| Err(failure.problem(action)))
+        Ok(operation.error.map_or(Ok(()), |failure| Err(failure.problem(action))))
     }
 
     async fn list<T: DeserializeOwned>(
@@ -296,10 +321,6 @@ impl Failure {
 fn backoff() -> ExponentialBuilder {
     let shortest = ExponentialBuilder::new().with_min_delay(Duration::from_millis(100));
     shortest.with_max_delay(Duration::from_secs(2))
-}
-
-fn is_unclear(problem: &Problem) -> bool {
-    problem.reason == Reason::Unavailable
 }
 
 fn if_denied(problem: Problem) -> Problem {
