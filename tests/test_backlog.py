@@ -206,6 +206,26 @@ def test_a_revocation_in_a_backlog_tells_of_what_it_could_not_end(cloud, stack, 
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("policy", ["delete", "retain"])
+def test_a_revocation_ends_the_sessions_of_a_role_that_is_yet_to_go(
+    cloud, stack, issuer, key, policy
+):
+    plan = manifest(issuer, roles=18, others=21)
+    plan["identities"]["web"]["aws"]["deletionPolicy"] = policy
+    stack.apply(plan, jwks(key, Key.ec()))
+    session = Workload(stack, issuer, key).assume_role()
+    plan["identities"] = {name: it for name, it in plan["identities"].items() if "aws" not in it}
+
+    with cloud.proxy.slow(4, operation="DeleteRole") as backlog:
+        stack.cli("apply", write(cloud.directory, plan), "--yes", "--allow-removal", "--no-wait")
+        backlog.wait()
+        assert reads_s3(session)
+        told = stack.cli("keys", "revoke", issuer, key.kid, "--yes").stdout
+        assert not reads_s3(session)
+    assert ("no longer manages" in told) == (policy == "retain")
+
+
+@pytest.mark.slow
 def test_long_reads_count_as_progress(cloud, stack, issuer, key):
     stack.apply(manifest(issuer, roles=23), key.jwks)
     # 24 roles, four at once.

@@ -62,7 +62,9 @@ impl Issuer<'_> {
             return Err(Error::not_ready(Problem::new(Reason::NoManifest, message, hint)));
         }
         let sign_in_again = sign_outs(&self.stack.name, before, &key);
-        let mut still_exposed = exposure(&self.stack.name, before);
+        // The revocation may have overtaken a job that lets go of objects.
+        let reached = Status { left_behind: status.left_behind.clone(), ..before.clone() };
+        let mut still_exposed = exposure(&self.stack.name, &reached);
         for issuer in self.minting_issuers(&status).await {
             still_exposed.push(format!(
                 "{issuer} mints from this issuer: what was got with its tokens is not ended."

@@ -57,7 +57,7 @@ pub(crate) fn plan<P: Planner>(
     plan.managed = in_use.map(|found| found.title.clone()).collect();
 
     for removal in &pairing.removals {
-        let steps = narrowings(P::remove(scope, removal));
+        let mut steps = narrowings(P::remove(scope, removal));
         let object = plan.identities.entry(removal.identity.clone()).or_default();
         if removal.is_duplicate {
             object.steps.extend(steps);
@@ -96,6 +96,10 @@ pub(crate) fn plan<P: Planner>(
             meanwhile.extend(end(&removal.identity, removal.object));
         }
         let trusts_on = removal.disposal == Disposal::Release && P::INFO.federates;
+        if trusts_on {
+            // Its release ends nothing, and this is keywell's last chance to.
+            steps.splice(..0, end(&removal.identity, removal.object));
+        }
         plan.departures.push(Departure {
             identity: removal.identity.clone(),
             id: removal.found.id.clone(),

@@ -57,6 +57,8 @@ pub(crate) struct ObjectPlan<W> {
     pub notice: Option<Problem>,
     /// The titles of what goes on trusting the issuer once keywell has let go of it.
     pub leftovers: Vec<String>,
+    /// Whether its going stands in for the steps that would close it, or end what it issued.
+    pub goes_instead: bool,
 }
 
 pub(crate) struct Step<W> {
@@ -114,6 +116,7 @@ impl<W> Plan<W> {
             if !must_wait {
                 object.steps.extend(steps);
                 object.leftovers.extend(leftover);
+                object.goes_instead |= !meanwhile.is_empty();
                 continue;
             }
             object.steps.extend(meanwhile);
@@ -186,6 +189,17 @@ impl<W> ObjectPlan<W> {
         }
     }
 
+    /// Whether a revocation or a suspension waits for it. Upkeep is how Vault learns of a
+    /// revocation, and otherwise has time.
+    pub(crate) fn is_urgent(&self, has_new_revocation: bool) -> bool {
+        self.goes_instead
+            || self.steps.iter().any(|step| match step.effect {
+                Effect::Ends => true,
+                Effect::Upkeep => has_new_revocation,
+                Effect::Widens { .. } | Effect::Narrows => false,
+            })
+    }
+
     /// None of its steps is to run.
     pub(crate) fn stop(&mut self, problem: Problem) {
         self.problem = Some(problem);
@@ -202,16 +216,17 @@ impl<W> ObjectPlan<W> {
     }
 
     fn map<V>(self, convert: &impl Fn(W) -> V) -> ObjectPlan<V> {
-        let Self { steps, resource, claims, sought, problem, notice, leftovers } = self;
+        let Self { steps, resource, claims, sought, problem, notice, leftovers, goes_instead } =
+            self;
         let steps = map_all(steps, convert);
-        ObjectPlan { steps, resource, claims, sought, problem, notice, leftovers }
+        ObjectPlan { steps, resource, claims, sought, problem, notice, leftovers, goes_instead }
     }
 }
 
 impl<W> Default for ObjectPlan<W> {
     fn default() -> Self {
         let (steps, resource, claims, sought, problem, notice, leftovers) = Default::default();
-        Self { steps, resource, claims, sought, problem, notice, leftovers }
+        Self { steps, resource, claims, sought, problem, notice, leftovers, goes_instead: false }
     }
 }
 
@@ -291,6 +306,17 @@ mod tests {
 
     fn step(write: &'static str, effect: Effect<&'static str>) -> Step<&'static str> {
         Step { change: Change::new(Action::Update, write), effect, write }
+    }
+
+    #[test]
+    fn upkeep_is_urgent_only_for_a_revocation() {
+        let urgency = |effect| {
+            let object = ObjectPlan { steps: vec![step("", effect)], ..ObjectPlan::default() };
+            [false, true].map(|has_new_revocation| object.is_urgent(has_new_revocation))
+        };
+        assert_eq!(urgency(Effect::Upkeep), [false, true]);
+        assert_eq!(urgency(Effect::Ends), [true, true]);
+        assert_eq!(urgency(Effect::Narrows), [false, false]);
     }
 
     #[test]

@@ -31,9 +31,9 @@ impl Executor<'_> {
     ) -> Outcome {
         let shared = self.run_object(take(&mut plan.shared), self.recorded.shared.as_ref()).await;
         shared.in_order().into_iter().for_each(|resource| made(None, resource));
+        let has_new_revocation = self.issuer.has_new_revocation();
         let is_urgent = |name: &Name, object: &ObjectPlan<Call>| {
-            // Routine steps are how a party learns of a revocation.
-            object.steps.iter().any(Step::is_routine) || self.issuer.suspensions.stop(Some(name))
+            object.is_urgent(has_new_revocation) || self.issuer.suspensions.stop(Some(name))
         };
         let run = async |(name, mut object): (Name, ObjectPlan<Call>)| {
             object.admit(shared.problem.as_ref());

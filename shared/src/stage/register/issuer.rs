@@ -273,7 +273,7 @@ impl Issuer {
         }
     }
 
-    fn has_new_revocation(&self) -> bool {
+    pub(super) fn has_new_revocation(&self) -> bool {
         self.keyring().revoked.len() > self.status().map_or(0, |it| it.revoked_keys().count())
     }
 
