@@ -155,6 +155,15 @@ def test_each_new_key_is_one_security_event(world, issuer, key):
         assert sum(kms_key["fingerprint"] in event for event in events) == 1
 
 
+def test_the_last_part_of_a_sweep_fails_again_when_lambda_retries_it(world):
+    last_part = {"continue": {"run": 1, "sweep": 1}}
+    with world.proxy.fail(403, operation="GetObject", target="/state/keyring/ops-home.json"):
+        for event in (None, last_part):
+            with pytest.raises(FunctionError, match="ops-home"):
+                world.stack.invoke("publish", event)
+    world.stack.invoke("publish", last_part)
+
+
 def test_an_issuer_with_damaged_state_does_not_stop_the_sweep(world, issuer, key):
     name = "state/keyring/a-damaged.json"
     with world.stack.events_paused():
@@ -166,15 +175,6 @@ def test_an_issuer_with_damaged_state_does_not_stop_the_sweep(world, issuer, key
             with suppress(FunctionError):
                 world.stack.invoke(stage)
     assert world.status(issuer)["ready"]
-
-
-def test_the_last_part_of_a_sweep_fails_again_when_lambda_retries_it(world):
-    last_part = {"continue": {"run": 1, "sweep": 1}}
-    with world.proxy.fail(403, operation="GetObject", target="/state/keyring/ops-home.json"):
-        for event in (None, last_part):
-            with pytest.raises(FunctionError, match="ops-home"):
-                world.stack.invoke("publish", event)
-    world.stack.invoke("publish", last_part)
 
 
 def test_no_credential_reaches_a_log_or_the_control_bucket(world):
